@@ -1,0 +1,167 @@
+"""Compiles, checks and times a workload in JAX."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from functools import cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from benchmarks import namespaces, timing
+from benchmarks.job import Job, Measure, Record
+from benchmarks.workload import Array, Operand, Ops, Workload
+
+# Operands repeat one buffer of random numbers, which compiles far faster than a generator. Its
+# length is prime, so that the repetition lines up with no row or block.
+_POOL_SIZE = 1_000_003
+_OPERAND_OFFSET = 123_457
+
+# For programs whose own speed does not matter.
+_UNTUNED = {"xla_gpu_autotune_level": 0}
+
+
+@cache
+def _random_pool() -> jax.Array:
+    return jax.device_put(np.random.default_rng(0).random(_POOL_SIZE, dtype=np.float32))
+
+
+@partial(jax.jit, static_argnums=1, compiler_options=_UNTUNED)
+def _fill(pool: jax.Array, operands: tuple[Operand, ...]) -> list[jax.Array]:
+    arrays = []
+    for k, operand in enumerate(operands):
+        index = (lax.iota("uint32", operand.size) + k * _OPERAND_OFFSET) % _POOL_SIZE
+        uniform = pool.at[index].get(mode="promise_in_bounds")
+        arrays.append(operand.values(uniform).astype(operand.dtype).reshape(operand.shape))
+    return arrays
+
+
+def make_arrays(operands: Sequence[Operand]) -> list[jax.Array]:
+    """Random arrays, made on the device, and the same at every call."""
+    return jax.block_until_ready(_fill(_random_pool(), tuple(operands))) if operands else []
+
+
+def linearise(
+    function: Callable[..., Array], wanted: Sequence[int], *operands: Array
+) -> tuple[Array, Callable[..., Any]]:
+    """`jax.vjp` with respect to the operands at the positions `wanted`."""
+
+    def of_wanted(*chosen: Array) -> Array:
+        changed = dict(zip(wanted, chosen, strict=True))
+        return function(*(changed.get(k, operand) for k, operand in enumerate(operands)))
+
+    return jax.vjp(of_wanted, *(operands[k] for k in wanted))
+
+
+def program(
+    function: Callable[..., Array], wanted: Sequence[int], mode: str
+) -> Callable[..., tuple[Array, ...]]:
+    """A function of `Workload.arguments(mode)` that returns the result, then any gradients."""
+
+    def forward(*operands: Array) -> tuple[Array, ...]:
+        return (function(*operands),)
+
+    def step(*arguments: Array) -> tuple[Array, ...]:
+        result, pullback = linearise(function, wanted, *arguments[:-1])
+        # In a model, other layers come between the passes and keep XLA from merging them.
+        result, cotangent = lax.optimization_barrier((result, arguments[-1]))
+        return (result, *pullback(cotangent))
+
+    return forward if mode == "forward" else step
+
+
+def _widen(x: jax.Array) -> jax.Array:
+    return x.astype("float32") if x.dtype.itemsize == 2 else x
+
+
+def relative_error(actual: jax.Array, expected: jax.Array, *, mean: bool) -> jax.Array:
+    """The largest or the mean error, relative to the largest or the mean finite value.
+
+    It is infinite unless the two have their infinities and NaNs in the same places.
+    """
+    if actual.shape != expected.shape:
+        raise ValueError(f"a result has shape {actual.shape}, not {expected.shape}")
+    actual = actual.astype(expected.dtype)
+    same = (actual == expected) | (jnp.isnan(actual) & jnp.isnan(expected))
+    error = jnp.abs(actual - expected).astype("float32")
+    error = jnp.where(same, 0, jnp.where(jnp.isnan(error), jnp.inf, error))
+    scale = jnp.where(jnp.isfinite(expected), jnp.abs(expected), 0).astype("float32")
+    norm = jnp.sum if mean else jnp.max
+    return norm(error) / jnp.maximum(norm(scale), jnp.finfo("float32").tiny)
+
+
+def check(
+    workload: Workload, ops: Ops, arguments: Sequence[jax.Array], results: Sequence[jax.Array]
+) -> float:
+    """The worst error of a program's results, against `ops` in at least 32 bits."""
+
+    @partial(jax.jit, compiler_options=_UNTUNED)
+    def errors(arguments: Sequence[jax.Array], results: Sequence[jax.Array]) -> list[jax.Array]:
+        wide = [_widen(argument) for argument in arguments]
+        if len(arguments) == len(workload.operands):
+            expected = [workload.bind(ops)(*wide)]
+        else:
+            value, pullback = linearise(workload.bind(ops), workload.wanted, *wide[:-1])
+            expected = [value, *pullback(wide[-1])]
+        pairs = zip(results, expected, strict=True)
+        return [relative_error(*pair, mean=workload.composite) for pair in pairs]
+
+    return float(np.max(jax.device_get(errors(arguments, results))))
+
+
+def peak_bytes(compiled: jax.stages.Compiled) -> int:
+    """The memory that the compiler sets aside for arguments, results and temporaries."""
+    memory = compiled.memory_analysis()
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
+    return held - memory.alias_size_in_bytes
+
+
+def timed(job: Job) -> Measure:
+    workload = job.workload
+    assert workload is not None
+    x64 = workload.result.dtype == "float64"
+    with jax.enable_x64(x64):
+        arguments = make_arrays(workload.arguments(job.mode))
+        function = program(namespaces.build(job.variant, workload.bind), workload.wanted, job.mode)
+        compiled = jax.jit(function).lower(*arguments).compile()
+        results = compiled(*arguments)
+        if results[0].dtype != workload.result.dtype:
+            raise TypeError(f"the result is {results[0].dtype}, not {workload.result.dtype}")
+        error = check(workload, namespaces.reference(job.variant), arguments, results)
+        # A reference cycle left by tracing must not keep gigabytes alive into the next job.
+        for array in (*arguments, *results):
+            array.delete()
+
+    def measure() -> Record:
+        with jax.enable_x64(x64):
+            times = timing.measure(compiled, *make_arrays(workload.arguments(job.mode)))
+        return asdict(times) | {
+            "floor_bytes": workload.floor_bytes(job.mode),
+            "peak_bytes": peak_bytes(compiled),
+            "error": error,
+            "correct": error <= workload.tolerance,
+        }
+
+    return measure
+
+
+_negate = jax.jit(jnp.negative)
+
+
+def ping() -> None:
+    """Runs a kernel and waits for it, which raises if a fault has ruined the CUDA context."""
+    _negate(_random_pool()).block_until_ready()
+
+
+def start(*, on_gpu: bool, profiled: bool, memory_share: float) -> None:
+    """Pays the once-a-process costs, while the other workers are paying theirs.
+
+    JAX has taken the memory share from the environment.
+    """
+    if on_gpu and jax.default_backend() == "cpu":
+        raise RuntimeError("JAX finds no GPU: install its CUDA wheels")
+    ping()
+    if profiled:
+        timing.measure(_negate, _random_pool())

@@ -1,0 +1,77 @@
+"""The operator namespaces that JAX runs, and how each benchmarked variant uses them."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+import jaxops
+from benchmarks.workload import Array, Ops
+
+JAX_NUMPY = Ops(
+    clip=jnp.clip,
+    maximum=lambda *xs: reduce(jnp.maximum, xs),
+    minimum=lambda *xs: reduce(jnp.minimum, xs),
+    add=jnp.add,
+    pow=jnp.power,
+    linspace=jnp.linspace,
+    log=jnp.log,
+    round=jnp.round,
+    sigmoid=jax.nn.sigmoid,
+    stop_gradient=lax.stop_gradient,
+    where=jnp.where,
+)
+
+_OPERATORS = {
+    name: getattr(jaxops, name) for name in ("clip", "maximum", "minimum", "add", "pow", "linspace")
+}
+JAXOPS = JAX_NUMPY._replace(**_OPERATORS)
+JAXOPS_XLA = JAX_NUMPY._replace(
+    **{name: partial(operator, implementation="xla") for name, operator in _OPERATORS.items()}
+)
+
+
+def _strict_clip(x: Array, low: Array = None, high: Array = None) -> Array:
+    if low is not None:
+        x = jnp.where(x > low, x, low)
+    return x if high is None else jnp.where(x < high, x, high)
+
+
+def _all_ties(extreme: Callable[..., Array], *xs: Array) -> Array:
+    value = lax.stop_gradient(extreme(*xs))
+    return value + sum(jnp.where(x == value, x - lax.stop_gradient(x), 0) for x in xs)
+
+
+def _wide_linspace(start: float, stop: float, num: int, dtype: str) -> Array:
+    steps = jnp.arange(num, dtype="float64" if dtype == "float64" else "float32")
+    return start + steps * ((stop - start) / (num - 1))
+
+
+# Ties are common in 16 bits, so each library is checked against its own rule for them.
+JAX_NUMPY_REFERENCE = JAX_NUMPY._replace(linspace=_wide_linspace)
+JAXOPS_REFERENCE = JAX_NUMPY_REFERENCE._replace(
+    clip=_strict_clip,
+    maximum=partial(_all_ties, JAX_NUMPY.maximum),
+    minimum=partial(_all_ties, JAX_NUMPY.minimum),
+)
+
+_NAMESPACES = {
+    "jaxops": JAXOPS,
+    "jaxops-xla": JAXOPS_XLA,
+    "fuse": JAXOPS,
+    "fuse-jnp": JAX_NUMPY,
+    "xla": JAX_NUMPY,
+}
+
+
+def build(variant: str, bind: Callable[[Ops], Callable[..., Array]]) -> Callable[..., Array]:
+    """The function that `bind` makes of the variant's namespace, fused if the variant is."""
+    function = bind(_NAMESPACES[variant])
+    return jaxops.fuse(function) if variant in ("fuse", "fuse-jnp") else function
+
+
+def reference(variant: str) -> Ops:
+    """Ordinary JAX operations with the variant's gradients."""
+    return JAX_NUMPY_REFERENCE if _NAMESPACES[variant] is JAX_NUMPY else JAXOPS_REFERENCE

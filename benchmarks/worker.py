@@ -1,0 +1,81 @@
+"""The worker process: prepares jobs when asked, and measures them when asked again."""
+
+import importlib
+import os
+import signal
+import traceback
+from multiprocessing.connection import Connection
+from types import ModuleType
+
+from benchmarks.job import Job, Kind, Measure, Record
+
+
+def _configure(kind: Kind, memory_share: float) -> None:
+    # Without CUDA graphs, every kernel is a launch of its own that the profiler is sure to see,
+    # and no two overlap, so their times add up.
+    flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_enable_command_buffer="
+    os.environ.pop("XLA_CLIENT_MEM_FRACTION", None)
+    os.environ.update(
+        XLA_FLAGS=flags.strip(),
+        XLA_PYTHON_CLIENT_PREALLOCATE="false",
+        XLA_PYTHON_CLIENT_MEM_FRACTION=f"{memory_share:.4f}",
+        TORCHINDUCTOR_COMPILE_THREADS="1",
+        TEARDOWN_CUPTI="0",
+    )
+    os.environ.setdefault("KINETO_LOG_LEVEL", "5")
+    if kind is Kind.COLD:
+        os.environ.update(CUDA_CACHE_DISABLE="1", JAX_ENABLE_COMPILATION_CACHE="false")
+
+
+def _failure(error: Exception) -> Record:
+    return {"failure": f"{type(error).__name__}: {error}", "traceback": traceback.format_exc()}
+
+
+def _is_usable(runner: ModuleType) -> bool:
+    try:
+        runner.ping()
+    except Exception:
+        return False
+    return True
+
+
+def _prepare(job: Job) -> Measure:
+    module, function = job.task.rsplit(".", 1)
+    return getattr(importlib.import_module(f"benchmarks.{module}"), function)(job)
+
+
+def serve(connection: Connection, kind: Kind, memory_share: float, on_gpu: bool) -> None:
+    """Replies once on starting and once to each request, always with the GPU left idle.
+
+    A reply with "fatal" is the last.
+    """
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    _configure(kind, memory_share)
+    # CUPTI takes one subscriber, so a process loads JAX or PyTorch, never both.
+    name = "torch_runner" if kind in (Kind.TORCH, Kind.LARGE_TORCH) else "jax_runner"
+    try:
+        runner = importlib.import_module(f"benchmarks.{name}")
+        runner.start(on_gpu=on_gpu, profiled=kind is not Kind.COLD, memory_share=memory_share)
+    except Exception as error:
+        connection.send(_failure(error) | {"fatal": True})
+        return
+    connection.send({})
+
+    prepared: list[Measure] = []
+    while True:
+        try:
+            job = connection.recv()
+        except EOFError:
+            return
+        try:
+            # A job asks for its preparation; None asks for the oldest prepared measurement.
+            if job is None:
+                reply = prepared.pop(0)()
+            else:
+                prepared.append(_prepare(job))
+                reply = {}
+        except Exception as error:
+            reply = _failure(error)
+            if not _is_usable(runner):
+                reply["fatal"] = True
+        connection.send(reply)

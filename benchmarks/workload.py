@@ -1,0 +1,122 @@
+"""A function with its operands, described without reference to any array library."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from math import prod
+from typing import Any, NamedTuple
+
+# An array of whichever library supplies the `Ops`.
+Array = Any
+
+ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "int32": 4}
+
+# A few roundings in each type: enough for a peer that rounds after every operation.
+TOLERANCES = {"float16": 4e-3, "bfloat16": 2e-2, "float32": 5e-5, "float64": 1e-11, "int32": 0.0}
+
+
+class Ops(NamedTuple):
+    """The functions that a workload may call. Arithmetic uses Python's operators."""
+
+    clip: Callable[..., Array]
+    maximum: Callable[..., Array]
+    minimum: Callable[..., Array]
+    add: Callable[..., Array]
+    pow: Callable[..., Array]
+    linspace: Callable[..., Array]
+    log: Callable[..., Array]
+    round: Callable[..., Array]
+    sigmoid: Callable[..., Array]
+    stop_gradient: Callable[..., Array]
+    where: Callable[..., Array]
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An array of values uniform in [low, high)."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    low: float = 0.5
+    high: float = 2.0
+    whole: bool = False
+    """Whether the values are rounded down to whole numbers."""
+    zeros: float = 0.0
+    """The share of the elements that are zero instead."""
+    gradient: bool = True
+    """Whether a step differentiates with respect to it."""
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * ITEM_BYTES[self.dtype]
+
+    def values(self, uniform: Array) -> Array:
+        """Maps samples of [0, 1) to this operand's distribution, in the samples' own type."""
+        rescaled = abs(uniform - self.zeros) / (1 - self.zeros)
+        values = self.low + (self.high - self.low) * rescaled
+        if self.whole:
+            values = values // 1
+        return values * (uniform >= self.zeros) if self.zeros else values
+
+    def shrunk(self, extent: int) -> "Operand":
+        return replace(self, shape=tuple(min(n, extent) for n in self.shape))
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`function(ops, *operands)`, or `function(ops, result)` where there is no operand."""
+
+    name: str
+    function: Callable[..., Array]
+    operands: tuple[Operand, ...]
+    result: Operand
+    rereads: bool = False
+    """Whether the backward pass needs the operands again, where a mask would not do."""
+    composite: bool = False
+    """Whether it has intermediates. Rounding one may turn a near-tie, which changes single
+    elements entirely, so such a workload is checked by its mean error and not its largest."""
+    allowed_error: float | None = None
+
+    def bind(self, ops: Ops) -> Callable[..., Array]:
+        """The function of the operands alone."""
+        if self.operands:
+            return partial(self.function, ops)
+        return partial(self.function, ops, self.result)
+
+    def shrunk(self, extent: int = 6) -> "Workload":
+        """The same workload with no dimension longer than `extent`."""
+        operands = tuple(operand.shrunk(extent) for operand in self.operands)
+        return replace(self, operands=operands, result=self.result.shrunk(extent))
+
+    @property
+    def wanted(self) -> tuple[int, ...]:
+        """The positions of the operands whose gradients a step returns."""
+        return tuple(k for k, operand in enumerate(self.operands) if operand.gradient)
+
+    @property
+    def tolerance(self) -> float:
+        if self.allowed_error is not None:
+            return self.allowed_error
+        rounding = max(TOLERANCES[array.dtype] for array in (*self.operands, self.result))
+        return max(3 * rounding, 1e-3) if self.composite else rounding
+
+    def arguments(self, mode: str) -> tuple[Operand, ...]:
+        """What the "forward" or the "step" program takes: a step's last is the cotangent."""
+        if mode == "forward":
+            return self.operands
+        # Unscaled, a sum of 2**26 cotangents would overflow float16.
+        scale = 2.0**-12 if self.result.dtype == "float16" else 1.0
+        return (*self.operands, replace(self.result, low=0.5 * scale, high=2 * scale))
+
+    def floor_bytes(self, mode: str) -> int:
+        """The least traffic: each array that a pass needs, once. Masks count as nothing."""
+        inputs = sum(operand.nbytes for operand in self.operands)
+        forward = inputs + self.result.nbytes
+        if mode == "forward":
+            return forward
+        gradients = sum(self.operands[k].nbytes for k in self.wanted)
+        return forward + self.result.nbytes + gradients + (inputs if self.rereads else 0)
