@@ -113,7 +113,7 @@ def check(
 
 def peak_bytes(compiled: jax.stages.Compiled) -> int:
     """The memory that the compiler sets aside for arguments, results and temporaries."""
-    memory = compiled.memory_analysis()
+    memory: Any = compiled.memory_analysis()
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
     return held - memory.alias_size_in_bytes
 

@@ -42,7 +42,7 @@ TORCH = Ops(
     stop_gradient=lambda x: x.detach(),
     where=torch.where,
 )
-REFERENCE = TORCH._replace(linspace=lambda *args, dtype: _linspace(*args, "float64"))
+REFERENCE = TORCH._replace(linspace=lambda a, b, num, dtype: _linspace(a, b, num, "float64"))
 
 
 def make_tensors(operands: Sequence[Operand]) -> list[torch.Tensor]:
