@@ -1,0 +1,76 @@
+// The second stage of a sum: adds the parts that Reduce wrote, in a fixed order.
+#pragma once
+
+#include "kernels/reduce.cuh"
+
+namespace jaxops {
+
+constexpr int kFinishThreads = 512;
+
+// The Spec's `Sums` lists those of its Outputs that are summed.
+template <class Spec, class = typename Spec::Sums>
+struct Finish;
+
+template <class Spec, class... Sums>
+struct Finish<Spec, List<Sums...>> {
+  using Geometry = Tiling<Spec>;
+  using Index = typename Spec::Index;
+
+  void* const* buffers;
+  const Geometry& geometry;
+
+  template <class V>
+  static JAXOPS_FN V* shared() {
+    __shared__ V memory[kFinishThreads];
+    return memory;
+  }
+
+  // A block is `rows` threads to an element by `columns` elements.
+  template <class S>
+  JAXOPS_FN void add_parts(Index block, Index blocks) const {
+    using V = typename S::Value;
+    const Index parts = geometry.template parts<S>();
+    const Index size = geometry.space.template size<S::kAlong>();
+    if (parts == 1) return;
+
+    // Aim at four parts a thread, but keep eight columns, a whole sector of memory, if there are.
+    u32 column_bits = 9;
+    static_assert(kFinishThreads == 1 << 9);
+    while (column_bits > 0 && Index(4 * kFinishThreads) >> column_bits < parts &&
+           (column_bits > 3 || size <= 1u << (column_bits - 1))) {
+      --column_bits;
+    }
+    const u32 columns = 1u << column_bits, rows = kFinishThreads >> column_bits;
+    const u32 row = threadIdx.x >> column_bits;
+
+    V* const memory = shared<V>();
+    for (Index first = block * columns; first < size; first += blocks * columns) {
+      const Index element = first + (threadIdx.x & (columns - 1));
+      V total = 0;
+      if (element < size) {
+#pragma unroll 8
+        for (Index part = row; part < parts; part += rows) {
+          total += S::parts(buffers)[part * size + element];
+        }
+      }
+      for (u32 half = rows / 2; half; half /= 2) {
+        if (row >= half && row < 2 * half) memory[threadIdx.x] = total;
+        __syncthreads();
+        if (row < half) total += memory[threadIdx.x + half * columns];
+      }
+      if (row == 0 && element < size) S::store(buffers, element, total);
+      if (rows > 1) __syncthreads();
+    }
+  }
+
+  // The blocks are dealt out to the sums in turn.
+  JAXOPS_FN void run() const {
+    constexpr u32 kCount = sizeof...(Sums);
+    u32 turn = 0;
+    ((blockIdx.x % kCount == turn++ ? add_parts<Sums>(blockIdx.x / kCount, gridDim.x / kCount)
+                                    : void()),
+     ...);
+  }
+};
+
+}  // namespace jaxops

@@ -1,0 +1,108 @@
+// The instructions that C++ cannot spell. Device code includes no CUDA header, so that NVRTC alone
+// compiles it; the tests' emulator supplies its own versions of the JAXOPS_EMULATED section.
+#pragma once
+
+#define JAXOPS_FN __device__ __forceinline__
+
+namespace jaxops {
+
+using i8 = signed char;
+using i16 = short;
+using i32 = int;
+using i64 = long long;
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using f32 = float;
+using f64 = double;
+
+template <class To, class From>
+JAXOPS_FN To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+namespace hardware {
+
+#ifndef JAXOPS_EMULATED
+
+#define JAXOPS_UNARY(name, instruction)             \
+  JAXOPS_FN f32 name(f32 x) {                       \
+    f32 y;                                          \
+    asm(instruction " %0, %1;" : "=f"(y) : "f"(x)); \
+    return y;                                       \
+  }
+
+// Approximations, good to about 2**-22. The `ftz` ones read and write subnormals as zero.
+JAXOPS_UNARY(log2, "lg2.approx.f32")
+JAXOPS_UNARY(log2_ftz, "lg2.approx.ftz.f32")
+JAXOPS_UNARY(exp2_ftz, "ex2.approx.ftz.f32")  // Exact for whole numbers.
+JAXOPS_UNARY(reciprocal_ftz, "rcp.approx.ftz.f32")
+JAXOPS_UNARY(sqrt, "sqrt.approx.f32")
+
+// Within 2 ulp over the whole range, with no branch.
+JAXOPS_FN f32 divide(f32 a, f32 b) {
+  f32 quotient;
+  asm("div.full.f32 %0, %1, %2;" : "=f"(quotient) : "f"(a), "f"(b));
+  return quotient;
+}
+
+JAXOPS_FN f32 from_f16(u16 bits) {
+  f32 x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+
+JAXOPS_FN u16 to_f16(f32 x) {
+  u16 bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+}
+
+#endif
+
+// IEEE 754's maximum and minimum: NaN propagates, and -0 is below +0.
+template <class Bits, class F>
+JAXOPS_FN F maximum_by_comparison(F a, F b) {
+  if (a == b) return bit_cast<F>(bit_cast<Bits>(a) & bit_cast<Bits>(b));
+  return a > b || a != a ? a : b;
+}
+
+JAXOPS_FN f64 maximum(f64 a, f64 b) { return maximum_by_comparison<u64>(a, b); }
+JAXOPS_FN f64 minimum(f64 a, f64 b) { return -maximum(-a, -b); }
+
+#if __CUDA_ARCH__ >= 800
+
+#define JAXOPS_BINARY(Result, constraint, name, instruction)          \
+  JAXOPS_FN Result name(f32 a, f32 b) {                               \
+    Result y;                                                         \
+    asm(instruction " %0, %2, %1;" : constraint(y) : "f"(a), "f"(b)); \
+    return y;                                                         \
+  }
+
+JAXOPS_BINARY(f32, "=f", maximum, "max.NaN.f32")
+JAXOPS_BINARY(f32, "=f", minimum, "min.NaN.f32")
+// Two values rounded into one word, the first in its low half.
+JAXOPS_BINARY(u32, "=r", to_f16_pair, "cvt.rn.f16x2.f32")
+JAXOPS_BINARY(u32, "=r", to_bf16_pair, "cvt.rn.bf16x2.f32")
+
+#else
+
+JAXOPS_FN f32 maximum(f32 a, f32 b) { return maximum_by_comparison<u32>(a, b); }
+JAXOPS_FN f32 minimum(f32 a, f32 b) { return -maximum(-a, -b); }
+
+JAXOPS_FN u32 to_bf16(f32 x) {
+  const u32 bits = bit_cast<u32>(x);
+  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // Ties go to even.
+}
+
+JAXOPS_FN u32 to_f16_pair(f32 a, f32 b) { return to_f16(a) | u32(to_f16(b)) << 16; }
+JAXOPS_FN u32 to_bf16_pair(f32 a, f32 b) { return to_bf16(a) | to_bf16(b) << 16; }
+
+#endif
+
+}  // namespace hardware
+}  // namespace jaxops

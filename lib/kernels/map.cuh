@@ -1,0 +1,124 @@
+// The kernel for programs with no sums. It walks the flat index in aligned packs, whatever the
+// length of a row, and finds the elements of broadcast inputs by division.
+//
+// Besides the members in operand.cuh, its Spec has kNearDims: the fewest innermost dimensions that
+// hold a whole pack. A pack leaves them at most once, which spares most of the divisions.
+#pragma once
+
+#include "kernels/operand.cuh"
+
+namespace jaxops {
+
+template <class Spec, class = typename Spec::Inputs, class = typename Spec::Outputs>
+struct Map;
+
+template <class Spec, class... Inputs, class... Outputs>
+struct Map<Spec, List<Inputs...>, List<Outputs...>> {
+  using Index = typename Spec::Index;
+  static constexpr int kLanes = Spec::kLanes, kPacks = Spec::kPacks;
+  static constexpr Dims kAll = kFirstDims<Spec::kRank>;
+  static constexpr Dims kNear = Spec::kNearDims, kFar = kAll & ~kNear;
+
+  struct Geometry {
+    Box<Index, Spec::kRank> space;
+    Divisor<Index> period;  // The size of the near dimensions.
+  };
+
+  void* const* buffers;
+  const Geometry& geometry;
+
+  // Where an array keeps the n-th point of the dimensions `Among`.
+  template <Dims Along, Dims Among = kAll>
+  JAXOPS_FN Index offset(Index n) const {
+    if constexpr ((Along & Among) == Among) return n;
+    return geometry.space.template offset<Along & Among>(geometry.space.template point<Among>(n));
+  }
+
+  template <class In>
+  JAXOPS_FN typename In::Value element(Index offset) const {
+    return In::template load<1>(buffers, offset)[0];
+  }
+
+  template <class In>
+  JAXOPS_FN auto gather(Index first) const {
+    constexpr Dims kAlong = In::kAlong;
+    Index far = first;
+    const Index near = kFar ? geometry.period.peel(far) : first;
+    const Index remaining = kFar ? geometry.period - near : kLanes;
+    const Index stride = geometry.space.template size<kAlong & kNear>();
+    const Index before = offset<kAlong, kFar>(kFar ? far : 0) * stride;
+    const Index after = offset<kAlong, kFar>(kFar ? far + (remaining < kLanes) : 0) * stride;
+
+    Lanes<typename In::Value, kLanes> lanes;
+    if constexpr ((kAlong & kNear) == 0) {
+      const auto early = element<In>(before), late = element<In>(after);
+#pragma unroll
+      for (int i = 0; i < kLanes; ++i) lanes[i] = Index(i) < remaining ? early : late;
+    } else {
+#pragma unroll
+      for (int i = 0; i < kLanes; ++i) {
+        const bool early = Index(i) < remaining;
+        lanes[i] = element<In>((early ? before : after) +
+                               offset<kAlong, kNear>(early ? near + i : i - remaining));
+      }
+    }
+    return lanes;
+  }
+
+  template <class In>
+  JAXOPS_FN auto load(Index first) const {
+    using How = Access<Spec, In::kAlong>;
+    if constexpr (How::kUniform) {
+      return Lanes<typename In::Value, kLanes>::filled(element<In>(offset<In::kAlong>(first)));
+    } else if constexpr (How::kContiguous) {
+      return In::template load<kLanes>(buffers, offset<In::kAlong>(first));
+    } else {
+      return gather<In>(first);
+    }
+  }
+
+  JAXOPS_FN void whole_packs(Index first, Index end) const {
+    Registers<kPacks, kLanes, Inputs..., Outputs...> values;
+    // Every load is issued before the first use. A pack past the end reads the thread's first one
+    // again, because a branch here would make each load wait for the one before.
+#pragma unroll
+    for (int p = 0; p < kPacks; ++p) {
+      const Index at = first + p * kThreads * kLanes;
+      ((values.template of<Inputs>()[p] = load<Inputs>(at < end ? at : first)), ...);
+    }
+#pragma unroll
+    for (int p = 0; p < kPacks; ++p) {
+#pragma unroll
+      for (int i = 0; i < kLanes; ++i) {
+        Spec::body(values.template of<Inputs>()[p][i]..., values.template of<Outputs>()[p][i]...);
+      }
+      const Index at = first + p * kThreads * kLanes;
+      if (at < end) (Outputs::store(buffers, at, values.template of<Outputs>()[p]), ...);
+    }
+  }
+
+  // Each thread takes four elements, so that it owns whole bytes of a mask.
+  JAXOPS_FN void tail(Index first, Index end) const {
+#pragma unroll 1
+    for (Index at = first; at < end && at < first + 4; ++at) {
+      Registers<1, 1, Outputs...> values;
+      Spec::body(element<Inputs>(offset<Inputs::kAlong>(at))...,
+                 values.template of<Outputs>()[0][0]...);
+      (Outputs::store(buffers, at, values.template of<Outputs>()[0]), ...);
+    }
+  }
+
+  // One more block than the whole packs need is launched when elements are left over.
+  JAXOPS_FN void run() const {
+    const Index size = geometry.space.size(), packed = size / kLanes * kLanes;
+    const Index block = Index(blockIdx.x) * (kThreads * kPacks * kLanes);
+    const Index first = block + threadIdx.x * kLanes;
+    if (first < packed) {
+      whole_packs(first, packed);
+    } else if (kLanes > 1 && block >= packed) {
+      tail(packed + 4 * threadIdx.x, size);
+    }
+  }
+};
+
+}  // namespace jaxops

@@ -1,0 +1,95 @@
+// Loads and stores of one element, and of a pack: consecutive elements moved as whole vectors.
+#pragma once
+
+#include "kernels/types.cuh"
+
+namespace jaxops {
+
+template <class T, int N>
+struct Lanes {
+  T lane[N];
+
+  JAXOPS_FN T& operator[](int i) { return lane[i]; }
+  JAXOPS_FN const T& operator[](int i) const { return lane[i]; }
+
+  static JAXOPS_FN Lanes filled(T value) {
+    Lanes lanes;
+#pragma unroll
+    for (int i = 0; i < N; ++i) lanes[i] = value;
+    return lanes;
+  }
+};
+
+// The memory of N elements. Masks fill each byte from its low bits up, as XLA packs them.
+template <class T, int N>
+struct Pack {
+  static constexpr int kWordBits = kBits<T> == 64 ? 64 : kBits<T> * N < 32 ? kBits<T> * N : 32;
+  static constexpr int kPerWord = kWordBits / kBits<T>;
+  static constexpr int kWords = N / kPerWord;
+  static constexpr int kBytes = (kBits<T> * N + 7) / 8;
+  using Word = Unsigned<kWordBits>;
+
+  struct alignas(kBytes < 16 ? kBytes : 16) Words {
+    Word word[kWords];
+  };
+
+  // `offset` counts elements, and is a multiple of N.
+  template <class Index>
+  static JAXOPS_FN u8* address(void* array, Index offset) {
+    if constexpr (kBits<T> < 8) {
+      return static_cast<u8*>(array) + offset / (8 / kBits<T>);
+    } else {
+      return static_cast<u8*>(array) + u64(offset) * (kBits<T> / 8);
+    }
+  }
+
+  template <class Index>
+  static JAXOPS_FN Lanes<Register<T>, N> load(void* array, Index offset) {
+    Words words;
+#ifdef JAXOPS_UNALIGNED
+    memcpy(&words, address(array, offset), kBytes);
+#else
+    words = *reinterpret_cast<const Words*>(address(array, offset));
+#endif
+    const int skipped = kWordBits < 8 ? offset % (8 / kWordBits) * kWordBits : 0;
+    Lanes<Register<T>, N> lanes;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const Word word = words.word[i / kPerWord];
+      lanes[i] = decode<T>(word >> (skipped + i % kPerWord * kBits<T>));
+    }
+    return lanes;
+  }
+
+  template <class Index, class Value>
+  static JAXOPS_FN void store(void* array, Index offset, const Lanes<Value, N>& lanes) {
+    Words words = {};
+    if constexpr (kHalf<T> && N > 1) {
+#pragma unroll
+      for (int i = 0; i < kWords; ++i) {
+        words.word[i] = encode_pair<T>(f32(lanes[2 * i]), f32(lanes[2 * i + 1]));
+      }
+    } else if constexpr (kBits<T> < 8) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) words.word[i / kPerWord] += lanes[i] << i % kPerWord * kBits<T>;
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        words.word[i / kPerWord] |= Word(encode<T>(Register<T>(lanes[i])))
+                                    << i % kPerWord * kBits<T>;
+      }
+    }
+    if constexpr (kWordBits < 8) {
+      // Part of a byte: one thread must store all of the byte's parts, in order.
+      const int skipped = offset % (8 / kWordBits) * kWordBits;
+      if (skipped) words.word[0] = *address(array, offset) | words.word[0] << skipped;
+    }
+#ifdef JAXOPS_UNALIGNED
+    memcpy(address(array, offset), &words, kBytes);
+#else
+    *reinterpret_cast<Words*>(address(array, offset)) = words;
+#endif
+  }
+};
+
+}  // namespace jaxops

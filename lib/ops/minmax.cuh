@@ -1,0 +1,33 @@
+// maximum and minimum. Bit i of their mask says that input i gets the cotangent, or a share of it.
+#pragma once
+
+#include "kernels/math.cuh"
+
+namespace jaxops::minmax {
+
+template <bool Largest, class T, class... Rest>
+JAXOPS_FN T value(T best, Rest... rest) {
+  ((best = Largest ? maximum(best, rest) : minimum(best, rest)), ...);
+  return best;
+}
+
+// Nothing equals a NaN result, so it leaves every bit clear.
+template <bool FirstOnly, class T, class... Inputs>
+JAXOPS_FN u32 mask(T result, Inputs... inputs) {
+  u32 bits = 0, i = 0;
+  ((bits |= u32(inputs == result) << i++), ...);
+  return FirstOnly ? bits & -bits : bits;
+}
+
+// `Sharers` is the most inputs that the cotangent can be split among: 1 if it is not split.
+template <int Input, int Sharers, class F>
+JAXOPS_FN F gradient(F g, u32 mask) {
+  if constexpr (Sharers == 2) {
+    g *= mask == 3 ? F(0.5) : F(1);
+  } else if constexpr (Sharers > 2) {
+    if (mask & (mask - 1)) g /= F(__popc(mask));
+  }
+  return mask >> Input & 1 ? g : F(0);
+}
+
+}  // namespace jaxops::minmax

@@ -1,0 +1,87 @@
+// The few functions of the CUDA driver's API that we call, declared here so that building needs no
+// CUDA toolkit. Nothing refers to a current or default device: each call names its own.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "runtime/shared_library.h"
+
+namespace jaxops {
+
+class Driver : SharedLibrary {
+ public:
+  using Stream = struct OpaqueStream*;
+  using Function = struct OpaqueFunction*;
+
+  static const Driver& Get() {
+    static const Driver driver;
+    return driver;
+  }
+
+  int DeviceCount() const {
+    int count = 0;
+    Check("cuDeviceGetCount", &count);
+    return count;
+  }
+
+  // Such as 90, for sm_90.
+  int Capability(int ordinal) const {
+    constexpr int kMajor = 75, kMinor = 76;  // Values of CUdevice_attribute.
+    int device = 0, major = 0, minor = 0;
+    Check("cuDeviceGet", &device, ordinal);
+    Check("cuDeviceGetAttribute", &major, kMajor, device);
+    Check("cuDeviceGetAttribute", &minor, kMinor, device);
+    return 10 * major + minor;
+  }
+
+  // Loads a cubin onto the stream's device, for the life of the process.
+  std::vector<Function> Load(Stream stream, const std::string& cubin,
+                             const std::vector<std::string>& names) const {
+    void *context = nullptr, *module = nullptr;
+    Check("cuStreamGetCtx", stream, &context);
+    Check("cuCtxPushCurrent_v2", context);
+    const int status = Find<int(void**, const void*)>("cuModuleLoadData")(&module, cubin.data());
+    Check("cuCtxPopCurrent_v2", &context);
+    Explain(status, "loading a kernel",
+            ". If NVRTC's CUDA version is newer than the driver's, upgrade the driver or set "
+            "JAXOPS_NVRTC to an older libnvrtc.so.");
+
+    std::vector<Function> functions(names.size());
+    for (size_t i = 0; i < names.size(); ++i) {
+      Check("cuModuleGetFunction", &functions[i], module, names[i].c_str());
+    }
+    return functions;
+  }
+
+  void Launch(Function function, unsigned blocks, unsigned threads, Stream stream,
+              void** arguments) const {
+    Explain(launch_(function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, nullptr),
+            "cuLaunchKernel");
+  }
+
+ private:
+  using LaunchKernel = int(Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                           unsigned, Stream, void**, void**);
+
+  Driver()
+      : SharedLibrary("libcuda.so.1", "Install NVIDIA's driver, or pass implementation=\"xla\"."),
+        launch_(Find<LaunchKernel>("cuLaunchKernel")) {}
+
+  void Explain(int status, const char* action, const char* remedy = "") const {
+    if (status == 0) return;
+    const char* name = nullptr;
+    Find<int(int, const char**)>("cuGetErrorName")(status, &name);
+    throw std::runtime_error(std::string(action) + " failed with " +
+                             (name ? name : std::to_string(status)) + remedy);
+  }
+
+  template <class... Arguments>
+  void Check(const char* function, Arguments... arguments) const {
+    Explain(Find<int(Arguments...)>(function)(arguments...), function);
+  }
+
+  LaunchKernel* launch_;
+};
+
+}  // namespace jaxops

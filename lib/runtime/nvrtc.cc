@@ -1,0 +1,107 @@
+#include "runtime/nvrtc.h"
+
+#include <algorithm>
+#include <memory>
+#include <mutex>
+#include <stdexcept>
+#include <vector>
+
+#include "runtime/shared_library.h"
+
+namespace jaxops::nvrtc {
+namespace {
+
+constexpr int kOldestCapability = 75;
+constexpr char kInstall[] =
+    "jaxops compiles its kernels with NVRTC: install jaxops with the extra that matches your "
+    "driver, [cuda13] or [cuda12], or set JAXOPS_NVRTC to the path of libnvrtc.so.";
+
+using Program = struct OpaqueProgram*;
+
+// The few functions of nvrtc.h that we call. Each returns 0 on success.
+struct Api : SharedLibrary {
+  explicit Api(const std::string& path) : SharedLibrary(path, kInstall) {}
+
+  template <class... Arguments>
+  int Call(const char* function, Arguments... arguments) const {
+    return Find<int(Arguments...)>(function)(arguments...);
+  }
+
+  template <class... Arguments>
+  void Check(const char* function, Arguments... arguments) const {
+    if (const int status = Call(function, arguments...)) {
+      throw std::runtime_error(std::string(function) + " failed with " +
+                               Find<const char*(int)>("nvrtcGetErrorString")(status));
+    }
+  }
+
+  std::string Read(Program program, const std::string& getter) const {
+    size_t size = 0;
+    Check((getter + "Size").c_str(), program, &size);
+    std::string bytes(size, '\0');
+    Check(getter.c_str(), program, bytes.data());
+    return bytes;
+  }
+
+  bool Supports(int capability) const {
+    int count = 0;
+    Check("nvrtcGetNumSupportedArchs", &count);
+    std::vector<int> capabilities(count);
+    Check("nvrtcGetSupportedArchs", capabilities.data());
+    return std::ranges::count(capabilities, capability);
+  }
+};
+
+std::mutex path_mutex;
+std::string library_path = "libnvrtc.so";
+
+Api Open() {
+  const std::scoped_lock lock(path_mutex);
+  return Api(library_path);
+}
+
+}  // namespace
+
+void Use(std::string path) {
+  const std::scoped_lock lock(path_mutex);
+  library_path = std::move(path);
+}
+
+std::string Version() {
+  int major = 0, minor = 0;
+  Open().Check("nvrtcVersion", &major, &minor);
+  return std::to_string(major) + "." + std::to_string(minor);
+}
+
+std::string Compile(const std::string& source, int capability, bool aligned) {
+  const std::string target = "sm_" + std::to_string(capability);
+  if (capability < kOldestCapability) {
+    throw std::runtime_error("this GPU is " + target + ", and the kernels need sm_" +
+                             std::to_string(kOldestCapability) +
+                             " or newer. Pass implementation=\"xla\" to run without them.");
+  }
+  const Api api = Open();
+  if (!api.Supports(capability)) {
+    throw std::runtime_error("NVRTC " + Version() + " cannot compile for this GPU, " + target +
+                             ". Upgrade nvidia-cuda-nvrtc, or pass implementation=\"xla\".");
+  }
+
+  Program program = nullptr;
+  api.Check("nvrtcCreateProgram", &program, source.c_str(), "jaxops.cu", 0, nullptr, nullptr);
+  const auto destroy = [&](Program* owned) { api.Call("nvrtcDestroyProgram", owned); };
+  const std::unique_ptr<Program, decltype(destroy)> owner(&program, destroy);
+
+  // Without contraction, the error-free sums in pow stay error-free, and a value that the backward
+  // kernel recomputes equals the forward one.
+  const std::string architecture = "--gpu-architecture=" + target;
+  std::vector<const char*> options = {architecture.c_str(), "--std=c++17", "--fmad=false"};
+  if (!aligned) options.push_back("-DJAXOPS_UNALIGNED");
+  if (api.Call("nvrtcCompileProgram", program, int(options.size()), options.data())) {
+    throw std::runtime_error("NVRTC " + Version() + " could not compile a kernel for " + target +
+                             ". Pass implementation=\"xla\" to run without it, and report this:\n" +
+                             api.Read(program, "nvrtcGetProgramLog").c_str());
+  }
+  return api.Read(program, "nvrtcGetCUBIN");
+}
+
+}  // namespace jaxops::nvrtc

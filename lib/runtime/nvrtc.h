@@ -1,0 +1,17 @@
+// Compiles kernel source to machine code. It needs NVRTC, but no GPU and no driver.
+#pragma once
+
+#include <string>
+
+namespace jaxops::nvrtc {
+
+// Names the library that later calls use. Python finds it, since it usually lies in a wheel.
+void Use(std::string path);
+
+// NVRTC's version, such as "13.0".
+std::string Version();
+
+// The cubin for a compute capability such as 90. Any number of threads may call this at once.
+std::string Compile(const std::string& source, int capability, bool aligned);
+
+}  // namespace jaxops::nvrtc
