@@ -1,0 +1,13 @@
+"""Exact, fast CUDA operators for JAX."""
+
+from jaxops.cuda import runtime as _runtime
+from jaxops.cuda.runtime import export_checks
+from jaxops.ops.add import add
+from jaxops.ops.clip import clip
+from jaxops.ops.linspace import linspace
+from jaxops.ops.minmax import maximum, minimum
+from jaxops.ops.pow import pow
+
+__all__ = ["add", "clip", "export_checks", "linspace", "maximum", "minimum", "pow"]
+
+_runtime.register()

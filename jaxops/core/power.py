@@ -1,0 +1,25 @@
+"""The float power, which serves both `jaxops.pow` and JAX's own in a fused region."""
+
+import functools
+from collections.abc import Callable
+
+from jax import Array
+
+from jaxops.cuda.dtypes import F32, F64, DType, spell
+from jaxops.cuda.program import Op, Value
+
+HEADER = "ops/pow.cuh"
+
+
+def analyse(dtype: DType) -> Op:
+    """The work that a power and its derivatives share. To XLA it is just the pair of operands."""
+    cuda = f"pow::analyse<{spell(dtype)}, {{constant[1]}}>({{args}})"
+    return Op("", cuda, lambda x, y: (x, y), HEADER, cost={F32: 45, F64: 150}.get(dtype, 10))
+
+
+def value(
+    dtype: DType, xla: Callable[[DType, tuple[Array, Array]], Array]
+) -> Callable[[Value, Value], Value]:
+    """`x ** y` to the accuracy of `dtype`."""
+    op = Op("pow", "pow::value({0})", functools.partial(xla, dtype), HEADER, 12, key=(dtype, xla))
+    return lambda x, y: op(analyse(dtype)(x, y))

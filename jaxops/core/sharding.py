@@ -1,0 +1,138 @@
+"""Runs a kernel across devices: each launches it on its own shard, and sums finish with a psum."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax.experimental.custom_partitioning import (
+    ArrayMapping,
+    SdyShardingRule,
+    custom_partitioning,
+)
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, NamedSharding
+
+from jaxops.core import scalar
+from jaxops.core.space import Space, partitions_of
+from jaxops.cuda import call
+from jaxops.cuda.dtypes import U64, register
+from jaxops.cuda.kernel import Kernel, Shape
+from jaxops.cuda.program import Builder, Value
+
+
+def _names(partition: Any) -> tuple[Any, ...]:
+    return () if partition is None else partition if isinstance(partition, tuple) else (partition,)
+
+
+def _ways(mesh: Any, partition: Any) -> int:
+    return prod(mesh.shape[name] for name in _names(partition))
+
+
+def _on_shard(kernel: Kernel, space: Space, mesh: Any, operands: Sequence[Array]) -> list[Array]:
+    shape = tuple(n // _ways(mesh, p) for n, p in zip(space.shape, space.partitions, strict=True))
+    across = [
+        tuple(name for axis in output.summed for name in _names(space.partitions[axis]))
+        for output in kernel.outputs
+    ]
+    # A sum that goes on across devices is not rounded to 16 bits first.
+    outputs = [
+        output._replace(dtype=register(output.dtype)) if names else output
+        for output, names in zip(kernel.outputs, across, strict=True)
+    ]
+    local = replace(kernel, outputs=tuple(outputs))
+
+    with jax.enable_x64(True):
+        if (axis := kernel.position_axis) is not None and space.partitions[axis]:
+            start = lax.axis_index(space.partitions[axis]).astype(U64) * shape[axis]
+            local, operands = _counting_from(local), [*operands, start.reshape([1] * len(shape))]
+        values = call.launch(local, shape, operands)
+    return [
+        (lax.psum(value, names) if names else value).astype(output.dtype)
+        for value, names, output in zip(values, across, kernel.outputs, strict=True)
+    ]
+
+
+def _counting_from(kernel: Kernel) -> Kernel:
+    """The kernel with one more operand, which is added to its position."""
+    builder = Builder([*kernel.program.inputs, U64])
+    *inputs, start = builder.inputs
+
+    def shifted(position: Value) -> Value:
+        return scalar.ADD(position, scalar.convert(start, position.dtype))
+
+    outputs = builder.inline(kernel.program, inputs, position=shifted)
+    return replace(kernel, program=builder.finish(outputs))
+
+
+def explicit(kernel: Kernel, space: Space, mesh: AbstractMesh, operands: Sequence[Array]) -> Any:
+    """For a mesh whose types say how everything is sharded."""
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.shard_map(
+            lambda *shards: _on_shard(kernel, space, mesh, shards),
+            in_specs=tuple(space.spec(x.shape) for x in operands),
+            out_specs=[space.spec(output.shape(space.shape)) for output in kernel.outputs],
+            axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
+            check_vma=False,
+        )(*operands)
+
+
+def automatic(kernel: Kernel, space: Space, operands: Sequence[Array]) -> Any:
+    """For a mesh on which the compiler chooses shardings, and then calls `partition` back."""
+    in_shapes = [x.shape for x in operands]
+    out_shapes = [output.shape(space.shape) for output in kernel.outputs]
+
+    def partition(mesh: Any, inputs: Any, outputs: Any) -> Any:
+        chosen = _common_sharding(space.shape, mesh, [*outputs, *inputs])
+
+        def shardings(shapes: Sequence[Shape]) -> tuple[NamedSharding, ...]:
+            return tuple(NamedSharding(mesh, chosen.spec(shape)) for shape in shapes)
+
+        def on_shard(*shards: Array) -> tuple[Array, ...]:
+            return tuple(_on_shard(kernel, chosen, mesh, shards))
+
+        return mesh, on_shard, shardings(out_shapes), shardings(in_shapes)
+
+    def factors(shapes: Sequence[Shape], prefix: str) -> tuple[ArrayMapping, ...]:
+        # A broadcast or summed dimension has a factor of its own, which nothing else shares.
+        return tuple(
+            ArrayMapping(*(f"{prefix}{i}_{d}" if n == 1 else f"d{d}" for d, n in enumerate(shape)))
+            for i, shape in enumerate(shapes)
+        )
+
+    @custom_partitioning
+    def whole(*arrays: Array) -> tuple[Array, ...]:
+        return tuple(call.launch(kernel, space.shape, arrays))
+
+    rule = SdyShardingRule(factors(in_shapes, "in"), factors(out_shapes, "out"))
+    whole.def_partition(partition, sharding_rule=rule)
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+        return whole(*operands)
+
+
+def _common_sharding(shape: Shape, mesh: Any, arrays: Sequence[Any]) -> Space:
+    """Shards each dimension as the largest array that shards it does, so that the least moves."""
+    partitions: list[Any] = [None] * len(shape)
+    for array in sorted(arrays, key=lambda array: -array.size):
+        for d, partition in enumerate(partitions_of(array)):
+            taken = {name for each in partitions for name in _names(each)}
+            free = partitions[d] is None and taken.isdisjoint(_names(partition))
+            # An uneven shard is padded, and its padding would enter the sums.
+            if free and array.shape[d] % _ways(mesh, partition) == 0:
+                partitions[d] = partition or None
+    return Space(shape, tuple(partitions))
+
+
+def knowing_devices(ctx: Any, mesh: AbstractMesh) -> Any:
+    """`custom_partitioning` lowers only in a context that lists devices.
+
+    JAX lists them only if it saw that primitive while tracing. They merely give the mesh a concrete
+    form, in which shardings are positions, so any device will do.
+    """
+    module = ctx.module_context
+    if module.axis_context.device_assignment and module.axis_context.abstract_mesh:
+        return ctx
+    context = mlir.ShardingContext(mesh.size, (jax.devices()[0],) * mesh.size, mesh)
+    return ctx.replace(module_context=module.replace(axis_context=context))

@@ -1,0 +1,1 @@
+"""From a kernel spec to a custom call: launch plans, source text, and the native runtime."""

@@ -1,0 +1,50 @@
+"""The element types that kernels know."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+DType = np.dtype[Any]
+
+BOOL, U8, U32, U64 = map(np.dtype, ("bool", "uint8", "uint32", "uint64"))
+F16, F32, F64 = map(np.dtype, ("float16", "float32", "float64"))
+BF16, U2, U4 = map(np.dtype, (jnp.bfloat16, jnp.uint2, jnp.uint4))
+
+HALVES = (F16, BF16)
+FLOATS = (*HALVES, F32, F64)
+INTEGERS = tuple(np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64))
+
+
+class Spelling(NamedTuple):
+    cuda: str  # In lib/kernels/types.cuh.
+    ffi: int  # In XLA_FFI_DataType.
+    bits: int
+
+
+SPELLINGS: dict[DType, Spelling] = {
+    BOOL: Spelling("bool", 1, 8),
+    **{
+        t: Spelling(f"{t.kind}{8 * t.itemsize}", 2 + i, 8 * t.itemsize)
+        for i, t in enumerate(INTEGERS)
+    },
+    F16: Spelling("f16", 10, 16),
+    F32: Spelling("f32", 11, 32),
+    F64: Spelling("f64", 12, 64),
+    BF16: Spelling("bf16", 16, 16),
+    U4: Spelling("u4", 22, 4),
+    U2: Spelling("u2", 27, 2),
+}
+
+
+def spell(dtype: DType) -> str:
+    return SPELLINGS[dtype].cuda
+
+
+def bits(dtype: DType) -> int:
+    return SPELLINGS[dtype].bits
+
+
+def register(dtype: DType) -> DType:
+    """The type in which a program holds, and a sum accumulates, values of `dtype`."""
+    return F32 if dtype in HALVES else U32 if dtype in (U2, U4) else dtype

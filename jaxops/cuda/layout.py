@@ -1,0 +1,104 @@
+"""A launch's index space with adjacent dimensions merged, and how each array lies in it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
+
+from jaxops.cuda.dtypes import DType, bits
+from jaxops.cuda.kernel import Kernel, Shape
+
+# A set of dimensions as bits, the outermost lowest, as in lib/kernels/operand.cuh.
+Dims = int
+
+THREADS = 256  # kThreads there.
+
+
+def dims_of(members: Iterable[int]) -> Dims:
+    return sum(1 << d for d in members)
+
+
+def size_along(extents: Sequence[int], dims: Dims) -> int:
+    return prod(n for d, n in enumerate(extents) if dims >> d & 1)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+class Array(NamedTuple):
+    dtype: DType
+    along: Dims  # Where it varies. It is broadcast, or summed, along the rest.
+
+
+@dataclass(frozen=True)
+class Layout:
+    extents: Shape
+    inputs: tuple[Array, ...]
+    outputs: tuple[Array, ...]
+    position: Dims  # What the program's position varies along.
+
+    @classmethod
+    def of(cls, kernel: Kernel, space: Shape, operands: Sequence[Shape]) -> Layout:
+        position = tuple(n if axis == kernel.position_axis else 1 for axis, n in enumerate(space))
+        shapes = [*operands, *(output.shape(space) for output in kernel.outputs), position]
+
+        extents: list[int] = []
+        patterns: list[list[bool]] = []
+        for axis, extent in enumerate(space):
+            if extent == 1:
+                continue
+            pattern = [shape[axis] != 1 for shape in shapes]
+            if patterns and pattern == patterns[-1]:
+                extents[-1] *= extent
+            else:
+                extents.append(extent)
+                patterns.append(pattern)
+        if not extents:
+            extents, patterns = [1], [[True] * len(shapes)]
+
+        along = [
+            dims_of(d for d, on in enumerate(row) if on) for row in zip(*patterns, strict=True)
+        ]
+        dtypes = [*kernel.program.inputs, *(output.dtype for output in kernel.outputs)]
+        arrays = tuple(map(Array, dtypes, along))
+        return cls(tuple(extents), arrays[: len(operands)], arrays[len(operands) :], along[-1])
+
+    @property
+    def rank(self) -> int:
+        return len(self.extents)
+
+    @property
+    def size(self) -> int:
+        return prod(self.extents)
+
+    @property
+    def every(self) -> Dims:
+        return (1 << self.rank) - 1
+
+    @property
+    def index_bits(self) -> int:
+        """A `Divisor` needs dividends below half of the range, overhanging tiles included."""
+        return 32 if self.size <= 2**31 - 2**16 else 64
+
+    @property
+    def sums(self) -> list[Array]:
+        return [output for output in self.outputs if output.along != self.every]
+
+    def streams(self, arrays: Iterable[Array]) -> list[int]:
+        """The bits an element of each of these arrays that is as large as the space."""
+        return [bits(array.dtype) for array in arrays if array.along == self.every]
+
+    def inner(self, d: int) -> Dims:
+        """Dimension `d` and those inside it."""
+        return self.every >> d << d
+
+    def divisors(self, extents: Iterable[int]) -> tuple[int, ...]:
+        """The launch arguments that make a `Divisor` of each extent."""
+        words: list[int] = []
+        for n in extents:
+            shift = (n - 1).bit_length()
+            words += n, (2**self.index_bits * (2**shift - n)) // n + 1, shift
+        return tuple(words)

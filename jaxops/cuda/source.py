@@ -1,0 +1,137 @@
+"""A kernel's source: the headers of lib/ that it needs, its scalar body, and its instantiation.
+
+The text is self-contained, so an exported or cached program never meets newer headers. It holds
+no extent, so one compilation serves many shapes, and no text from the user.
+"""
+
+import functools
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from jaxops.cuda.dtypes import register, spell
+from jaxops.cuda.kernel import Kernel
+from jaxops.cuda.layout import Layout
+from jaxops.cuda.plan import Variant
+from jaxops.cuda.program import POSITION, Program
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries the headers; an editable install reads them from the checkout.
+HEADERS = _PACKAGE / "include" if (_PACKAGE / "include").is_dir() else _PACKAGE.parent / "lib"
+
+_TEMPLATE = """\
+{headers}
+namespace jaxops {{
+struct Spec {{
+  using Index = u{layout.index_bits};
+  static constexpr int kRank = {layout.rank}, kLanes = {variant.lanes}, kPacks = {variant.packs};
+  static constexpr Dims kPackDims = {variant.pack_dims}, kNearDims = {variant.near_dims};
+  static constexpr Dims kRunDims = {variant.run_dims};
+  static constexpr bool kRagged = {variant.ragged:d};
+  using Inputs = List<{inputs}>;
+  using Outputs = List<{outputs}>;
+{extra}
+{body}
+}};
+}}
+using Buffers = jaxops::Buffers<{buffers}>;
+"""
+
+_ENTRY_POINT = """\
+extern "C" __global__ void __launch_bounds__(jaxops::{threads})
+{name}(const Buffers buffers, const jaxops::{template}<jaxops::Spec>::Geometry geometry) {{
+  jaxops::{template}<jaxops::Spec>{{buffers.at, geometry}}.run();
+}}
+"""
+
+
+def source(kernel: Kernel, layout: Layout, variant: Variant) -> str:
+    """The buffers are the operands, then the outputs, then scratch space for each sum."""
+    program = kernel.program
+    inputs = [f"Input<{i}, {spell(t)}, {along}>" for i, (t, along) in enumerate(layout.inputs)]
+    for op, _, dtype in program.instructions:
+        if op is POSITION:
+            inputs.append(f"Position<{spell(dtype)}, {layout.position}>")
+
+    first_scratch = len(layout.inputs) + len(layout.outputs)
+    outputs, sums = [], list[str]()
+    for i, ((dtype, along), value) in enumerate(
+        zip(layout.outputs, value_types(program), strict=True), len(layout.inputs)
+    ):
+        if along == layout.every:
+            outputs.append(f"Output<{i}, {spell(dtype)}, {value}>")
+        else:
+            sums.append(f"Sum<{i}, {first_scratch + len(sums)}, {spell(dtype)}, {value}, {along}>")
+            outputs.append(sums[-1])
+
+    header, extra = "kernels/map.cuh", ""
+    entry_points = [(kernel.name, variant.template, "kThreads")]
+    if sums:
+        header = "kernels/finish.cuh"
+        patterns = {layout.every, layout.position, *(array.along for array in layout.inputs)}
+        layouts = ", ".join(f"Layout<{along}>" for along in sorted(patterns))
+        extra = f"  using Sums = List<{', '.join(sums)}>;\n  using Layouts = List<{layouts}>;\n"
+        entry_points.append((f"{kernel.name}_finish", "Finish", "kFinishThreads"))
+
+    text = _TEMPLATE.format(
+        headers=_amalgamate([header, *sorted({each.op.header for each in program.instructions})]),
+        layout=layout,
+        variant=variant,
+        inputs=", ".join(inputs),
+        outputs=", ".join(outputs),
+        extra=extra,
+        body=_body(program),
+        buffers=first_scratch + len(sums),
+    )
+    return text + "".join(
+        _ENTRY_POINT.format(name=name, template=template, threads=threads)
+        for name, template, threads in entry_points
+    )
+
+
+def value_types(program: Program) -> list[str]:
+    return [spell(register(program.dtypes[n])) for n in program.outputs if n is not None]
+
+
+@functools.lru_cache(maxsize=1024)
+def _body(program: Program) -> str:
+    parameters = [f"{spell(register(dtype))} v{i}" for i, dtype in enumerate(program.inputs)]
+    constant = [False] * len(parameters)
+    lines = []
+    for number, (op, args, dtype) in enumerate(program.instructions, len(program.inputs)):
+        names, known = [f"v{arg}" for arg in args], [constant[arg] for arg in args]
+        constant.append(all(known) and op is not POSITION)
+        if op is POSITION:
+            parameters.append(f"{spell(dtype)} v{number}")
+            continue
+        flags = [str(flag).lower() for flag in known]
+        expression = op.cuda.format(*names, args=", ".join(names), constant=flags)
+        lines.append(f"const auto v{number} = {expression};")
+    parameters += [f"{name}& out{i}" for i, name in enumerate(value_types(program))]
+    lines += [f"out{i} = v{number};" for i, number in enumerate(program.outputs)]
+    statements = "".join(f"    {line}\n" for line in lines)
+    return f"  static JAXOPS_FN void body({', '.join(parameters)}) {{\n{statements}  }}"
+
+
+@functools.cache
+def _read(header: str) -> tuple[list[str], str]:
+    """What a header includes, and its code without comments or indentation."""
+    text = (HEADERS / header).read_text()
+    code = re.sub(r'//.*|#include ".*"|#pragma once', "", text)
+    lines = filter(None, map(str.strip, code.splitlines()))
+    return re.findall(r'#include "(.*)"', text), "\n".join(lines)
+
+
+def _amalgamate(headers: Iterable[str]) -> str:
+    ordered: dict[str, str] = {}
+
+    def visit(header: str) -> None:
+        if header not in ordered:
+            includes, code = _read(header)
+            for include in includes:
+                visit(include)
+            ordered[header] = code
+
+    for header in headers:
+        visit(header)
+    return "\n".join(ordered.values())

@@ -1,0 +1,174 @@
+"""linspace."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxops.core import arguments, promotion, scalar
+from jaxops.core.function import Function, Type, define
+from jaxops.core.operator import Operator
+from jaxops.core.passes import Implementation
+from jaxops.core.space import Space
+from jaxops.cuda.dtypes import BOOL, F32, F64, FLOATS, INTEGERS, U32, U64, DType
+from jaxops.cuda.program import POSITION, Op, Value
+
+LINSPACE = Operator("linspace")
+
+_HEADER = "ops/linspace.cuh"
+
+
+def linspace(
+    start: ArrayLike,
+    stop: ArrayLike,
+    num: int,
+    *,
+    endpoint: bool = True,
+    dtype: DTypeLike | None = None,
+    implementation: Implementation = None,
+) -> Array:
+    """`num` evenly spaced points, of shape `(num, *broadcast shape of the ends)`.
+
+    Float points are computed in float64 from the nearer end: the ends are exact, and no point
+    steps backwards. Integer points are exact, and truncated toward zero.
+
+    Args:
+        start, stop: Scalars or arrays, which get gradients. They are converted to `dtype` first.
+            For an integer `dtype`, a Python or NumPy end must fit it, and a JAX array saturates.
+        num: A concrete integer of at least 1.
+        endpoint: If false, the points are the first `num` of `num + 1`.
+        dtype: By default the ends' type, or a float if they are integers.
+        implementation: "cuda", "xla", or None for "cuda" on an NVIDIA GPU and "xla" elsewhere.
+    """
+    if dtype is not None:
+        dtype = jax.dtypes.canonicalize_dtype(jnp.dtype(dtype))
+        promotion.check_type("linspace", "the dtype", dtype)
+    if dtype is not None and dtype in INTEGERS:
+        start, stop = _integer_end(start, dtype), _integer_end(stop, dtype)
+    else:
+        start, stop = _float_end(start), _float_end(stop)
+    start, stop = arguments.screen("linspace", (start, stop), implementation)
+    if type(num) is not int or num < 1:
+        num = _count(num)
+    return _linspace(start, stop, num, bool(endpoint), dtype, implementation)
+
+
+def _count(num: Any) -> Any:
+    if jax.export.is_symbolic_dim(num):
+        return num
+    array = None if isinstance(num, jax.core.Tracer) else np.asarray(num)
+    if array is None or array.size != 1 or array.dtype.kind not in "iu":
+        raise TypeError(
+            f"jaxops.linspace: num must be a concrete integer, not {num!r}. "
+            "Under jit, make it a static argument."
+        )
+    if array.item() < 1:
+        raise ValueError(f"jaxops.linspace: num must be at least 1, not {num}.")
+    return array.item()
+
+
+def _float_end(end: Any) -> Any:
+    return arguments.as_float(end) if type(end) is int and not 0 <= end < 128 else end
+
+
+def _integer_end(end: Any, dtype: DType) -> Any:
+    """Converts an end that is on the host, where no bit of it has been lost yet."""
+    end = arguments.as_operand("linspace", end)
+    if isinstance(end, jax.Array) or np.iscomplexobj(end):
+        return end
+    limits, array = np.iinfo(dtype), np.asarray(end)
+    for value in (np.min(array), np.max(array)) if array.size else ():
+        whole = isinstance(value, int | np.integer) or math.isfinite(value)
+        if not whole or not limits.min <= int(value) <= limits.max:
+            raise ValueError(
+                f"jaxops.linspace: the end {value} does not fit {dtype}, which holds "
+                f"{limits.min} to {limits.max}. Choose a wider dtype."
+            )
+    return array.astype(dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+def _linspace(
+    start: Array,
+    stop: Array,
+    num: int,
+    endpoint: bool,
+    dtype: DType | None,
+    implementation: Implementation,
+) -> Array:
+    promotion.check_operand_types("linspace", [start, stop])
+    if dtype is None:
+        dtype = jnp.result_type(start, stop)
+        if dtype == BOOL or dtype in INTEGERS:
+            dtype = F64 if dtype.itemsize == 8 else F32
+
+    ends = promotion.align("linspace", [start, stop])
+    space = Space.spanned_by(ends).insert(0, num)
+    operands = [lax.reshape(end, (1, *end.shape)) for end in ends]
+    # As an operand, the count needs no kernel of its own. With x64 off, a 64-bit one cannot be.
+    intervals = jax.core.max_dim(num - endpoint, 1)
+    huge = isinstance(intervals, int) and intervals >= 2**31
+    if not huge:
+        operands.append(jnp.full((1,) * len(space.shape), intervals, U32))
+    function = _function(tuple(map(Type.of, operands)), dtype, intervals if huge else None)
+    return LINSPACE(function, operands, implementation, space=space, position_axis=0)[0]
+
+
+@functools.cache
+def _function(inputs: tuple[Type, ...], dtype: DType, intervals: int | None) -> Function:
+    def prepare(start: Value, stop: Value, n: Value | None = None) -> list[Value]:
+        n = n or start.constant(intervals, U64)
+        fit = scalar.saturate if dtype in INTEGERS else scalar.convert
+        return [fit(start, dtype), fit(stop, dtype), n.builder.emit(POSITION, (), n.dtype), n]
+
+    def gradients(g: Value, start: Value, stop: Value, i: Value, n: Value) -> list[Value | None]:
+        return [_gradient(False)(g, i, n), _gradient(True)(g, i, n), None][: len(inputs)]
+
+    return define(inputs, Type(dtype), value=_VALUE, gradients=gradients, prepare=prepare)
+
+
+# These follow the header line by line, and it gives the reasons.
+def _float_point(start: Array, stop: Array, i: Array, n: Array) -> Array:
+    a, b, unit = start.astype(F64), stop.astype(F64), jnp.ones((), F64)
+    if start.dtype == F64:
+        size = jnp.maximum(jnp.abs(a), jnp.abs(b))
+        unit = jnp.where(size > 2.0**1000, 4, jnp.where(size < 2.0**-900, 2.0**-200, unit))
+        a, b = a / unit, b / unit
+    early = i < n - i
+    steps = jnp.where(early, i, n - i)
+    step = (b - a) / n.astype(F64)
+    point = jnp.where(early, a, b) + steps.astype(F64) * jnp.where(early, step, -step)
+    point = (jnp.where(i == n - i, (a + b) / 2, point) * unit).astype(start.dtype)
+    point = jnp.where(jnp.isfinite(start) & jnp.isfinite(stop), point, start + stop)
+    return jnp.where(steps == 0, jnp.where(early, start, stop), point)
+
+
+def _integer_point(start: Array, stop: Array, i: Array, n: Array) -> Array:
+    rising = start <= stop
+    a, b, i, n = (x.astype(U64) for x in (start, stop, i, n))
+    span = jnp.where(rising, b - a, a - b)
+    spare = span % n
+    carried = (i.astype(F64) * (spare.astype(F64) / n.astype(F64)) + 0.5).astype(U64)
+    rest = spare * i - carried * n
+    whole = span // n * i + carried - (rest >= n)
+    point = jnp.where(rising, a + whole, a - whole).astype(start.dtype)
+    return jnp.where(rest == 0, point, jnp.where(rising, point + (point < 0), point - (point > 0)))
+
+
+def _point(start: Array, stop: Array, i: Array, n: Array) -> Array:
+    return (_float_point if start.dtype in FLOATS else _integer_point)(start, stop, i, n)
+
+
+_VALUE = Op("linspace", "linspace::value({args})", _point, _HEADER, cost=25)
+
+
+def _gradient(of_stop: bool) -> Op:
+    def xla(g: Array, i: Array, n: Array) -> Array:
+        return g * ((i if of_stop else n - i).astype(F64) / n.astype(F64)).astype(g.dtype)
+
+    return Op("", f"linspace::gradient<{of_stop:d}>({{args}})", xla, _HEADER, cost=5)

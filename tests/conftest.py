@@ -1,0 +1,63 @@
+import os
+
+import pytest
+
+# Read when JAX starts its backends. Test processes share the GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+
+import jax
+
+from tests import emulator
+
+GPU = jax.default_backend() == "gpu"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail if there is no GPU")
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--proofs", action="store_true", help="also run the long checks on the GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--require-gpu") and not GPU:
+        raise pytest.UsageError("--require-gpu: JAX found no GPU. `python -m jaxops` says why.")
+
+
+def pytest_runtest_setup(item):
+    for marker, option in ("slow", "--slow"), ("proof", "--proofs"):
+        if item.get_closest_marker(marker) and not item.config.getoption(option):
+            pytest.skip(f"runs with {option}")
+    if not GPU and (item.get_closest_marker("gpu") or item.get_closest_marker("proof")):
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _emulation(request):
+    """A test marked `emulated` has the CPU run kernels. Switching clears JAX's caches, so a test
+    that names its implementation, and does not care, leaves it as it is."""
+    if request.node.get_closest_marker("emulated"):
+        emulator.enable(not GPU)
+    elif "emulated_cpu" in request.fixturenames:
+        emulator.enable(True)
+    elif "implementation" not in request.fixturenames:
+        emulator.enable(False)
+
+
+@pytest.fixture
+def emulated_cpu():
+    """The eight virtual CPU devices, running kernels, even on a machine with a GPU."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield jax.devices("cpu")
+
+
+@pytest.fixture(params=["xla", "cuda"])
+def implementation(request):
+    if request.param == "cuda" and not GPU and not request.node.get_closest_marker("emulated"):
+        pytest.skip("needs a GPU")
+    return request.param
+
+
+@pytest.fixture
+def keeps_subnormals(implementation):
+    return implementation == "cuda"

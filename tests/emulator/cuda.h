@@ -1,0 +1,178 @@
+// Enough of CUDA for a host compiler to run the kernels' own source. A block's threads are fibers
+// that take turns between barriers. It includes little, since each kernel compiles it again.
+#pragma once
+
+#include <stdlib.h>
+#include <string.h>
+#include <ucontext.h>
+
+#define JAXOPS_EMULATED
+#define __device__
+#define __forceinline__ inline
+#define __global__
+#define __launch_bounds__(...)
+
+// Virtual devices run on threads of their own. AddressSanitizer guards only plain statics.
+#ifdef __SANITIZE_ADDRESS__
+#define __shared__ static
+#else
+#define __shared__ static thread_local
+#endif
+
+struct Dimension {
+  unsigned x;
+};
+__shared__ Dimension threadIdx, blockIdx, gridDim;
+
+namespace emulator {
+
+constexpr unsigned kMostThreads = 512, kStackBytes = 1 << 17;
+
+struct Block {
+  void (*body)(void**);
+  void** arguments;
+  ucontext_t scheduler, fiber[kMostThreads];
+  unsigned barriers, finished;
+  double exchange[2][kMostThreads];
+  char stack[kMostThreads][kStackBytes];
+};
+__shared__ Block* block;
+
+inline void RunFiber() {
+  block->body(block->arguments);
+  ++block->finished;
+}
+
+inline void Resume(unsigned thread) {
+  ucontext_t* fiber = &block->fiber[thread];
+  if (block->barriers == 0) {
+    getcontext(fiber);
+    fiber->uc_stack.ss_sp = block->stack[thread];
+    fiber->uc_stack.ss_size = kStackBytes;
+    fiber->uc_link = &block->scheduler;
+    makecontext(fiber, RunFiber, 0);
+  }
+  threadIdx.x = thread;
+  swapcontext(&block->scheduler, fiber);
+}
+
+inline void RunBlock(unsigned threads) {
+  block->barriers = block->finished = 0;
+  Resume(0);
+  if (block->finished) {  // The kernel has no barrier, so it needs no fibers.
+    for (threadIdx.x = 1; threadIdx.x < threads; ++threadIdx.x) block->body(block->arguments);
+    return;
+  }
+  for (unsigned thread = 1; thread < threads; ++thread) Resume(thread);
+  while (block->finished == 0) {
+    // The order alternates, so that a missing barrier shows as a wrong result.
+    const bool backwards = ++block->barriers % 2;
+    for (unsigned i = 0; i < threads; ++i) Resume(backwards ? threads - 1 - i : i);
+  }
+  if (block->finished != threads) abort();  // Some threads skipped a barrier.
+}
+
+inline void Launch(void (*body)(void**), unsigned blocks, unsigned threads, void** arguments) {
+  block = static_cast<Block*>(malloc(sizeof(Block)));
+  block->body = body;
+  block->arguments = arguments;
+  gridDim.x = blocks;
+  for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) RunBlock(threads);
+  free(block);
+}
+
+template <class Buffers, class Geometry>
+void Call(void (*kernel)(Buffers, Geometry), void** arguments) {
+  kernel(*static_cast<Buffers*>(arguments[0]), *static_cast<Geometry*>(arguments[1]));
+}
+
+}  // namespace emulator
+
+// Defines a function that takes what cuLaunchKernel takes.
+#define EMULATE(stage, kernel)                                                            \
+  extern "C" [[gnu::visibility("default")]] void stage(unsigned blocks, unsigned threads, \
+                                                       void** arguments) {                \
+    emulator::Launch([](void** each) { emulator::Call(kernel, each); }, blocks, threads,  \
+                     arguments);                                                          \
+  }
+
+inline void __syncthreads() {
+  swapcontext(&emulator::block->fiber[threadIdx.x], &emulator::block->scheduler);
+}
+
+// The kernels shuffle only where the whole block does.
+template <class T>
+T __shfl_xor_sync(unsigned, T value, unsigned apart) {
+  double* exchange = emulator::block->exchange[emulator::block->barriers % 2];
+  exchange[threadIdx.x] = value;
+  __syncthreads();
+  return T(exchange[threadIdx.x ^ apart]);
+}
+
+inline unsigned __umulhi(unsigned a, unsigned b) { return 1ull * a * b >> 32; }
+inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
+  return (unsigned __int128)a * b >> 64;
+}
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline int __float2int_rd(float x) {
+  if (x != x) return 0;
+  return x < -0x1p31f ? -0x7fffffff - 1 : x >= 0x1p31f ? 0x7fffffff : int(__builtin_floorf(x));
+}
+
+#define OVERLOAD(name)                      \
+  template <class... Rest>                  \
+  float name(float x, Rest... rest) {       \
+    return __builtin_##name##f(x, rest...); \
+  }                                         \
+  template <class... Rest>                  \
+  double name(double x, Rest... rest) {     \
+    return __builtin_##name(x, rest...);    \
+  }                                         \
+  template <class... Rest>                  \
+  float name##f(float x, Rest... rest) {    \
+    return __builtin_##name##f(x, rest...); \
+  }
+
+OVERLOAD(ceil)
+OVERLOAD(copysign)
+OVERLOAD(cos)
+OVERLOAD(erf)
+OVERLOAD(erfc)
+OVERLOAD(exp)
+OVERLOAD(exp2)
+OVERLOAD(expm1)
+OVERLOAD(fabs)
+OVERLOAD(floor)
+OVERLOAD(fma)
+OVERLOAD(fmax)
+OVERLOAD(fmin)
+OVERLOAD(log)
+OVERLOAD(log1p)
+OVERLOAD(pow)
+OVERLOAD(rint)
+OVERLOAD(round)
+OVERLOAD(sin)
+OVERLOAD(sqrt)
+OVERLOAD(tanh)
+
+template <class F>
+F rsqrt(F x) {
+  return F(1 / __builtin_sqrt(x));
+}
+
+// Rounded correctly, where the GPU approximates: the GPU's own tests measure its errors.
+namespace jaxops::hardware {
+
+inline float flush(float x) { return fabs(x) < 0x1p-126f ? copysign(0.0f, x) : x; }
+
+inline float log2(float x) { return __builtin_log2f(x); }
+inline float log2_ftz(float x) { return log2(flush(x)); }
+inline float exp2_ftz(float x) { return flush(::exp2(x)); }
+inline float reciprocal_ftz(float x) { return flush(1 / flush(x)); }
+inline float sqrt(float x) { return ::sqrt(x); }
+inline float divide(float a, float b) { return a / b; }
+
+inline float from_f16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+inline unsigned short to_f16(float x) { return __builtin_bit_cast(unsigned short, _Float16(x)); }
+
+}  // namespace jaxops::hardware

@@ -1,0 +1,73 @@
+// A CPU handler for the jaxops custom call. It reads the same record as the CUDA handler, has the
+// host compiler build the same source over cuda.h, and runs the same launches.
+#include <unistd.h>
+
+#include <cfenv>
+#include <filesystem>
+#include <fstream>
+#include <map>
+#include <mutex>
+
+#include "runtime/record.h"
+#include "runtime/shared_library.h"
+
+namespace jaxops {
+namespace {
+
+using Launch = void(unsigned blocks, unsigned threads, void** arguments);
+
+std::string folder, compiler;
+
+std::string Quoted(const std::string& path) { return " '" + path + "'"; }
+
+const SharedLibrary& Compiled(const Record& record, bool aligned) {
+  static std::mutex mutex;
+  static std::map<std::string, SharedLibrary> libraries;
+  const std::scoped_lock lock(mutex);
+  const std::string path = folder + "/" + std::string(record.digest) + (aligned ? ".so" : "u.so");
+  if (!std::filesystem::exists(path)) {
+    const std::string draft = path + std::to_string(getpid());  // Other processes share the folder.
+    std::ofstream source(draft + ".cc");
+    source << (aligned ? "" : "#define JAXOPS_UNALIGNED\n") << record.source;
+    for (size_t i = 0; i < record.stage_count(); ++i) {
+      source << "EMULATE(stage" << i << ", " << record.entry_point(i) << ")\n";
+    }
+    source.close();
+    if (std::system((compiler + Quoted(draft + ".cc") + " -o" + Quoted(draft)).c_str())) {
+      throw Fault("the emulator could not compile " + draft + ".cc");
+    }
+    std::filesystem::remove(draft + ".cc");
+    std::filesystem::rename(draft, path);
+  }
+  return libraries.try_emplace(path, path, "").first->second;
+}
+
+ffi::Error Execute(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                   ffi::Dictionary attributes) {
+  return Reporting([&] {
+    const Record record(attributes);
+    std::vector<void*> addresses = record.Addresses(operands, results);
+    const SharedLibrary& library = Compiled(record, Aligned(addresses));
+    void* arguments[] = {addresses.data(), const_cast<int64_t*>(record.geometry.begin())};
+
+    std::fenv_t flushing;  // XLA's threads flush subnormals; a GPU does not.
+    std::fegetenv(&flushing);
+    std::fesetenv(FE_DFL_ENV);
+    for (size_t i = 0; i < record.stage_count(); ++i) {
+      const auto [blocks, threads] = record.stage(i);
+      library.Find<Launch>(i ? "stage1" : "stage0")(blocks, threads, arguments);
+    }
+    std::fesetenv(&flushing);
+  });
+}
+
+}  // namespace
+}  // namespace jaxops
+
+extern "C" void Configure(const char* folder, const char* compiler) {
+  jaxops::folder = folder;
+  jaxops::compiler = compiler;
+}
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(Emulate, jaxops::Execute,
+                              xla::ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs());
