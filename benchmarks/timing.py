@@ -45,7 +45,7 @@ def summarise(launches: Sequence[tuple[str, float]], repeats: int, wall_us: floa
     if not usual:
         raise RuntimeError(f"the profiler saw no kernel recur in {repeats} calls: {dict(counts)}")
     launches = [launch for launch in launches if launch[0] in usual]
-    # A profiler can lose records at either end of its session. The launches are periodic, so any
+    # A profiler can lose records at either end of its trace. The launches are periodic, so any
     # run of one period still holds each of a call's launches once.
     period = sum(ceil(count / repeats) for count in usual.values())
     calls = []
@@ -95,7 +95,7 @@ def measure(function: Callable[..., Any], *args: Any, repeats: int = REPEATS) ->
 
     from jax.experimental.mosaic.gpu.profiler import Cupti
 
-    # Detaching CUPTI after each session is slow, and attaching it again can crash CUDA graphs.
+    # Detaching CUPTI after each trace is slow, and attaching it again can crash CUDA graphs.
     profiler = Cupti(finalize=False)
     repeated = _Repeats(call, repeats)
     _, launches = profiler.measure(repeated, aggregate=False)()

@@ -89,7 +89,7 @@ def _trace(call: Callable[[], None], repeats: int) -> list[tuple[str, float]]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*Profiler clears events")
         with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-            # The profiler drops what its clock puts outside the session, so keep off the edges.
+            # The profiler drops what its clock puts outside the trace, so keep off the edges.
             time.sleep(0.002)
             for _ in range(repeats):
                 call()

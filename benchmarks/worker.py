@@ -14,11 +14,12 @@ def _configure(kind: Kind, memory_share: float) -> None:
     # Without CUDA graphs, every kernel is a launch of its own that the profiler is sure to see,
     # and no two overlap, so their times add up.
     flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_enable_command_buffer="
-    os.environ.pop("XLA_CLIENT_MEM_FRACTION", None)
+    # JAX refuses to start with both this older name and the newer one set.
+    os.environ.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", None)
     os.environ.update(
         XLA_FLAGS=flags.strip(),
         XLA_PYTHON_CLIENT_PREALLOCATE="false",
-        XLA_PYTHON_CLIENT_MEM_FRACTION=f"{memory_share:.4f}",
+        XLA_CLIENT_MEM_FRACTION=f"{memory_share:.4f}",
         TORCHINDUCTOR_COMPILE_THREADS="1",
         TEARDOWN_CUPTI="0",
     )
