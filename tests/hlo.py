@@ -1,0 +1,101 @@
+"""Reads lowered and compiled programs. Lowering for CUDA needs no GPU."""
+
+import re
+from collections import Counter
+from math import prod
+from typing import NamedTuple
+
+import jax
+from jax.extend.mlir import ir
+
+from jaxops.cuda.runtime import TARGET
+
+COLLECTIVES = "all-reduce", "all-gather", "all-to-all", "collective-permute", "reduce-scatter"
+
+
+class Tensor(NamedTuple):
+    dtype: str  # As MLIR spells it: "f32", "bf16", "ui2".
+    shape: tuple[int, ...]
+
+    @property
+    def size(self):
+        return prod(self.shape)
+
+
+class Operation(NamedTuple):
+    name: str  # A jaxops call's is its kernel's, such as "jaxops_clip"; others are "stablehlo.add".
+    operands: tuple[Tensor, ...]
+    results: tuple[Tensor, ...]  # A kernel's outputs, and then scratch space for each sum.
+
+
+def lower(fn, *args, platform="cuda"):
+    """`fn` may be jitted already, and `args` may be ShapeDtypeStructs."""
+    jitted = fn if hasattr(fn, "trace") else jax.jit(fn)
+    return jitted.trace(*args).lower(lowering_platforms=(platform,))
+
+
+def operations(lowered):
+    """Every operation in program order. Those of a function appear each time that it is called."""
+    functions = {f.sym_name.value: f.operation for f in _bodies(lowered.compiler_ir())}
+
+    def within(parent):
+        for op in (op.operation for r in parent.regions for b in r.blocks for op in b.operations):
+            if op.name == "func.call":
+                yield from within(functions[op.attributes["callee"].value])
+            else:
+                yield Operation(_name(op), _tensors(op.operands), _tensors(op.results))
+                yield from within(op)
+
+    return list(within(functions["main"]))
+
+
+def calls(lowered):
+    """The jaxops custom calls."""
+    return [op for op in operations(lowered) if op.name.startswith("jaxops")]
+
+
+def kernels(fn, *args):
+    """The names of the kernels that `fn` launches on a GPU."""
+    return [call.name for call in calls(lower(fn, *args))]
+
+
+def compiled_calls(compiled):
+    """The jaxops custom calls after partitioning, with the types that one device sees.
+
+    Types are as HLO spells them: "f32", "u2".
+    """
+    found = []
+    for line in compiled.as_text().splitlines():
+        if f'custom_call_target="{TARGET}"' in line:
+            results = line.split(" = ", 1)[1].split(" custom-call(")[0]
+            operands = re.search(r"operand_layout_constraints=\{(.*?\})?\}", line)[1] or ""
+            name = re.search(r'\bname = \\?"(\w+)', line)[1]
+            found.append(Operation(name, _parsed(operands), _parsed(results)))
+    return found
+
+
+def collectives(compiled):
+    """How many of each kind the compiled program holds."""
+    return Counter(re.findall(rf" ({'|'.join(COLLECTIVES)})(?:-start)?\(", compiled.as_text()))
+
+
+def _bodies(module):
+    return [op for op in module.body.operations if op.operation.name == "func.func"]
+
+
+def _name(op):
+    if op.name == "stablehlo.custom_call" and op.attributes["call_target_name"].value == TARGET:
+        return ir.DictAttr(op.attributes["mhlo.backend_config"])["name"].value
+    return op.name
+
+
+def _tensors(values):
+    types = [value.type for value in values if isinstance(value.type, ir.RankedTensorType)]
+    return tuple(Tensor(str(each.element_type), tuple(each.shape)) for each in types)
+
+
+def _parsed(types):
+    return tuple(
+        Tensor(dtype, tuple(map(int, re.findall(r"\d+", shape))))
+        for dtype, shape in re.findall(r"(\w+)\[([\d,]*)\]", types)
+    )
