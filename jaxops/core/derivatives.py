@@ -76,7 +76,7 @@ def _zero(output: Array) -> ad.Zero:
     return ad.Zero(jax.typeof(output).to_tangent_aval())
 
 
-def forward_jvp(primals: Any, tangents: Any, *, step: Pass, **_: Any) -> tuple[Any, Any]:
+def forward_jvp(primals: Any, tangents: Any, *, step: Pass) -> tuple[Any, Any]:
     moving = _moving(primals, tangents)
     floats = [j for j, wanted in enumerate(step.wanted) if wanted.type.dtype in FLOATS]
     if not moving or not floats:
@@ -93,7 +93,7 @@ def forward_jvp(primals: Any, tangents: Any, *, step: Pass, **_: Any) -> tuple[A
     return outputs, _replacing(list(map(_zero, outputs)), floats, pushed)
 
 
-def linear_transpose(cotangents: Any, *operands: Any, step: Pass, **_: Any) -> list[Any]:
+def linear_transpose(cotangents: Any, *operands: Any, step: Pass) -> list[Any]:
     split = len(operands) - len(step.given)
     linear = zip(step.given, operands[split:], strict=True)
     unknown = {i: x.aval for i, x in linear if ad.is_undefined_primal(x)}
@@ -102,7 +102,7 @@ def linear_transpose(cotangents: Any, *operands: Any, step: Pass, **_: Any) -> l
     return [None] * split + [outputs.get(i) for i in step.given]
 
 
-def linear_jvp(primals: Any, tangents: Any, *, step: Pass, **_: Any) -> tuple[Any, Any]:
+def linear_jvp(primals: Any, tangents: Any, *, step: Pass) -> tuple[Any, Any]:
     """A higher derivative: the same pass on the linear operands' tangents, plus the change that
     the residuals' tangents make, which JAX finds from the XLA definition."""
     split = len(primals) - len(step.given)

@@ -1,6 +1,7 @@
 """Lowers a pass to its kernel, partitioned as the program is, or to its XLA definition."""
 
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any
 
 import jax
@@ -31,12 +32,12 @@ def _to_xla(ctx: Any, values: Sequence[Any], step: Pass, obstacle: str | None = 
     return _lower(ctx, values, lambda operands: xla.evaluate(kernel, step.space, operands))
 
 
-def without_kernels(ctx: Any, *values: Any, step: Pass, **_: Any) -> Any:
+def without_kernels(ctx: Any, *values: Any, step: Pass) -> Any:
     platforms = ", ".join(ctx.platforms or ctx.module_context.platforms)
     return _to_xla(ctx, values, step, f"the platform {platforms}: it needs an NVIDIA GPU")
 
 
-def with_kernels(ctx: Any, *values: Any, step: Pass, **_: Any) -> Any:
+def with_kernels(ctx: Any, *values: Any, step: Pass) -> Any:
     kernel, space = step.kernel(ctx.avals_in), step.space
     if step.implementation == "xla":
         return _to_xla(ctx, values, step)
@@ -45,24 +46,20 @@ def with_kernels(ctx: Any, *values: Any, step: Pass, **_: Any) -> Any:
     if 0 in space.shape:
         return _to_xla(ctx, values, step)
 
-    context, mesh = ctx.module_context.axis_context, mesh_of(ctx.avals_in)
+    context = ctx.module_context.axis_context
     in_shard_map = isinstance(context, mlir.SPMDAxisContext)
+    mesh = mesh_of(ctx.avals_in)
+    devices = context.mesh.size if in_shard_map else context.num_devices
     if in_shard_map:
-        unmapped = {name: n for name, n in context.mesh.shape.items() if n > 1}.keys()
-        unmapped -= context.manual_axes
-    else:
-        mesh = context.abstract_mesh or mesh
-        unmapped = {name for name, n in mesh.shape.items() if n > 1}
+        devices //= prod(context.mesh.shape[name] for name in context.manual_axes)
 
-    if not unmapped if in_shard_map else context.num_devices == 1:
+    if devices == 1:
         return _lower(ctx, values, lambda operands: call.launch(kernel, space.shape, operands))
-    if unmapped and unmapped <= set(mesh.explicit_axes):
+    if devices == prod(mesh.shape[name] for name in mesh.explicit_axes):
         return _lower(ctx, values, lambda xs: sharding.explicit(kernel, space, mesh, xs))
     if in_shard_map:
         return _to_xla(ctx, values, step, "a shard_map that leaves some mesh axes automatic")
     if ctx.module_context.lowering_parameters.for_export:
         return _to_xla(ctx, values, step, "the export of a program with automatic mesh axes")
-    if mesh.size != context.num_devices:
-        return _to_xla(ctx, values, step, "several devices whose shardings name no mesh")
-    ctx = sharding.knowing_devices(ctx, mesh)
-    return _lower(ctx, values, lambda operands: sharding.automatic(kernel, space, operands))
+    ctx = sharding.listing_devices(ctx)
+    return _lower(ctx, values, lambda xs: sharding.automatic(kernel, space, devices, xs))

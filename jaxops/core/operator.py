@@ -68,7 +68,7 @@ def _primitive(name: str) -> Primitive:
     return primitive
 
 
-def _abstract_eval(*operands: Any, step: Pass, **_: Any) -> list[Any]:
+def _abstract_eval(*operands: Any, step: Pass) -> list[Any]:
     return [step.space.aval(wanted.type, wanted.summed, operands) for wanted in step.wanted]
 
 
@@ -77,7 +77,7 @@ def _compiled(step: Pass, *operands: Array) -> list[Array]:
     return step.bind(operands)
 
 
-def _run(*operands: Array, step: Pass, **_: Any) -> list[Array]:
+def _run(*operands: Array, step: Pass) -> list[Array]:
     # To find a NaN, `jit` runs its function again without compiling, which would lead back here.
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         outputs = _compiled(step, *operands)
@@ -87,7 +87,7 @@ def _run(*operands: Array, step: Pass, **_: Any) -> list[Array]:
     return outputs
 
 
-def _batch(operands: Any, axes: Any, *, step: Pass, **_: Any) -> tuple[list[Array], list[int]]:
+def _batch(operands: Any, axes: Any, *, step: Pass) -> tuple[list[Array], list[int]]:
     """The batch is one more dimension of the space, along which other operands are broadcast."""
     # It goes where the largest operand has it, so that one is not transposed.
     batched = [(x, axis) for x, axis in zip(operands, axes, strict=True) if axis is not None]

@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 
 from jaxops.core import scalar
 from jaxops.core.function import Function, Type
-from jaxops.core.space import Space, mesh_beacon
+from jaxops.core.space import Space
 from jaxops.cuda.dtypes import DType
 from jaxops.cuda.kernel import Axes, Kernel, Output
 from jaxops.cuda.program import Builder, Program, Value
@@ -73,8 +73,7 @@ class Pass:
         step = self.keeping(present)
         if not step.wanted:
             return [None] * len(present)
-        operands = self.space.conform(operands)
-        outputs = iter(self.primitive.bind(*operands, step=step, **mesh_beacon(operands)))
+        outputs = iter(self.primitive.bind(*self.space.conform(operands), step=step))
         return [next(outputs) if there else None for there in present]
 
     def keeping(self, used: Sequence[bool]) -> Pass:

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 from math import prod
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array, lax
 from jax.experimental.custom_partitioning import (
     ArrayMapping,
@@ -16,7 +18,7 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding
 
 from jaxops.core import scalar
-from jaxops.core.space import Space, partitions_of
+from jaxops.core.space import Space
 from jaxops.cuda import call
 from jaxops.cuda.dtypes import U64, register
 from jaxops.cuda.kernel import Kernel, Shape
@@ -79,13 +81,13 @@ def explicit(kernel: Kernel, space: Space, mesh: AbstractMesh, operands: Sequenc
         )(*operands)
 
 
-def automatic(kernel: Kernel, space: Space, operands: Sequence[Array]) -> Any:
+def automatic(kernel: Kernel, space: Space, devices: int, operands: Sequence[Array]) -> Any:
     """For a mesh on which the compiler chooses shardings, and then calls `partition` back."""
     in_shapes = [x.shape for x in operands]
     out_shapes = [output.shape(space.shape) for output in kernel.outputs]
 
-    def partition(mesh: Any, inputs: Any, outputs: Any) -> Any:
-        chosen = _common_sharding(space.shape, mesh, [*outputs, *inputs])
+    def partition(_: Any, inputs: Any, outputs: Any) -> Any:
+        mesh, chosen = _common_sharding(space.shape, devices, [*outputs, *inputs])
 
         def shardings(shapes: Sequence[Shape]) -> tuple[NamedSharding, ...]:
             return tuple(NamedSharding(mesh, chosen.spec(shape)) for shape in shapes)
@@ -107,32 +109,66 @@ def automatic(kernel: Kernel, space: Space, operands: Sequence[Array]) -> Any:
         return tuple(call.launch(kernel, space.shape, arrays))
 
     rule = SdyShardingRule(factors(in_shapes, "in"), factors(out_shapes, "out"))
-    whole.def_partition(partition, sharding_rule=rule)
+    whole.def_partition(partition, decode_shardings=False, sharding_rule=rule)
     with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
         return whole(*operands)
 
 
-def _common_sharding(shape: Shape, mesh: Any, arrays: Sequence[Any]) -> Space:
+def _common_sharding(shape: Shape, devices: int, arrays: Sequence[Any]) -> tuple[Any, Space]:
     """Shards each dimension as the largest array that shards it does, so that the least moves."""
+    arrays = sorted(arrays, key=lambda array: -array.size)
+    mesh, proposals = _as_mesh_axes(np.concatenate([_tiles(x, devices) for x in arrays]))
     partitions: list[Any] = [None] * len(shape)
-    for array in sorted(arrays, key=lambda array: -array.size):
-        for d, partition in enumerate(partitions_of(array)):
-            taken = {name for each in partitions for name in _names(each)}
-            free = partitions[d] is None and taken.isdisjoint(_names(partition))
-            # An uneven shard is padded, and its padding would enter the sums.
-            if free and array.shape[d] % _ways(mesh, partition) == 0:
-                partitions[d] = partition or None
-    return Space(shape, tuple(partitions))
+    for (array, d), names in zip(product(arrays, range(len(shape))), proposals, strict=True):
+        taken = {name for each in partitions for name in _names(each)}
+        # An uneven shard is padded, and its padding would enter the sums.
+        while array.shape[d] % _ways(mesh, names):
+            names = names[:-1]
+        if names and partitions[d] is None and taken.isdisjoint(names):
+            partitions[d] = names
+    return mesh, Space(shape, tuple(partitions))
 
 
-def knowing_devices(ctx: Any, mesh: AbstractMesh) -> Any:
+def _tiles(array: Any, devices: int) -> np.ndarray:
+    """For each dimension and each device, which of the dimension's pieces the device holds."""
+    sharding = array.sharding._to_xla_hlo_sharding(array.ndim)
+    if not sharding.is_tiled():
+        return np.zeros((array.ndim, devices), int)
+    places = np.argsort(sharding.tile_assignment_devices())
+    return np.array(np.unravel_index(places, sharding.tile_assignment_dimensions())[: array.ndim])
+
+
+def _as_mesh_axes(tiles: np.ndarray) -> tuple[AbstractMesh, list[tuple[str, ...]]]:
+    """The finest mesh that has these rows of `_tiles` as products of its axes, and those axes.
+
+    The program's own mesh would not do: a lowering is not told of one that only `jit`'s arguments
+    name, and the compiler splits axes at a reshape. A poor fit moves data, and is still right.
+    """
+
+    def steps_evenly(size: int) -> bool:
+        steps = np.diff(tiles.reshape(len(tiles), tiles.shape[1] // size, size))
+        return bool((steps == steps[:, :1, :1]).all())
+
+    sizes: dict[str, int] = {}
+    strides = {}
+    while (left := tiles.shape[1]) > 1:  # From the fastest axis to the slowest.
+        size = next((n for n in range(2, left) if left % n == 0 and steps_evenly(n)), left)
+        name = f"axis{len(sizes)}"
+        sizes, strides[name], tiles = {name: size, **sizes}, tiles[:, 1], tiles[:, ::size]
+    axes = [
+        tuple(name for _, name in sorted((-s[row], name) for name, s in strides.items() if s[row]))
+        for row in range(len(tiles))
+    ]
+    return AbstractMesh(tuple(sizes.values()), tuple(sizes)), axes
+
+
+def listing_devices(ctx: Any) -> Any:
     """`custom_partitioning` lowers only in a context that lists devices.
 
-    JAX lists them only if it saw that primitive while tracing. They merely give the mesh a concrete
-    form, in which shardings are positions, so any device will do.
+    JAX lists them only if it saw that primitive while tracing. Here they are merely counted, so any
+    device will do.
     """
     module = ctx.module_context
-    if module.axis_context.device_assignment and module.axis_context.abstract_mesh:
-        return ctx
-    context = mlir.ShardingContext(mesh.size, (jax.devices()[0],) * mesh.size, mesh)
+    count = module.axis_context.num_devices
+    context = mlir.ShardingContext(count, (jax.devices()[0],) * count)
     return ctx.replace(module_context=module.replace(axis_context=context))

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
-from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxops.core.function import Type
@@ -81,20 +80,3 @@ def partitions_of(x: Any) -> tuple[Any, ...]:
 def mesh_of(avals: Sequence[ShapedArray]) -> AbstractMesh:
     meshes = (x.sharding.mesh for x in avals)
     return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
-
-
-def mesh_beacon(operands: Sequence[Array]) -> dict[str, Any]:
-    """A primitive parameter that makes JAX tell the lowering its mesh, where types do not.
-
-    Shardings given only to `jit`, or as constraints, are not in the operands' types. JAX passes
-    their mesh on only if it finds a `custom_partitioning` in the program or in a jaxpr that is a
-    parameter there. It then insists on real devices, so the beacon is left out where it can be.
-    """
-    if not mesh_of([jax.typeof(x) for x in operands]).empty or jax.device_count() == 1:
-        return {}
-    return {"beacon": _beacon()}
-
-
-@functools.cache
-def _beacon() -> Any:
-    return jax.make_jaxpr(custom_partitioning(lambda: ()))().jaxpr
