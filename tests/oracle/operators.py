@@ -127,13 +127,15 @@ def pow(x, y, *, dtype, axis=None):
 
     y = round_to(y, working_type(dtype)) if is_float(np.asarray(y).dtype) else widen(y)
     x, y = _lay(convert(x, dtype), y, axis)
-    value = np.asarray(np.power(x, y))
     ordinary = np.isfinite(x) & np.isfinite(y) & (x != 0)
+    # glibc's powl(-inf, -2**63) is inf, so the C library is trusted with magnitudes only.
+    size, unreal = np.power(np.abs(x), y), np.isfinite(x) & (x < 0) & (y != np.rint(y))
+    value = np.where(unreal, np.nan, np.where(np.signbit(x) & (np.abs(y) % 2 == 1), -size, size))
 
     # `y - 1` may round even in long double, so its magnitude and its parity are taken apart.
-    lowered = np.where(ordinary, np.power(np.abs(x), y) / np.abs(x), np.power(np.abs(x), y - 1))
+    lowered = np.where(ordinary, size / np.abs(x), np.power(np.abs(x), y - 1))
     lowered = np.where(np.signbit(x) & (y % 2 == 0), -lowered, lowered)
-    lowered = np.where(ordinary & np.isnan(value), np.nan, lowered)
+    lowered = np.where(unreal, np.nan, lowered)
     dx = np.where(lowered == 0, 0, y * lowered)
     dy = np.where(value == 0, 0, np.log(x) * value)
     dy = np.where(x < 0, np.nan, np.where((x == 0) & (y < 0), -np.inf, dy))

@@ -67,6 +67,9 @@ def gradient_range(result, index, cotangent, like, keeps_subnormals=True):
     # Where partial sums can overflow, the outcome depends on their order.
     finite_size = total(np.where(np.isfinite(terms), np.abs(terms), 0))
     free = (count > 1) & (finite_size > np.finfo(working).max)
+    # A derivative within its error of 0 may be 0, which an infinite cotangent turns into NaN.
+    may_vanish = (partial.derivative != 0) & (np.abs(partial.derivative) <= partial.slack)
+    free = free | (total(np.isinf(cotangent) & may_vanish) > 0)
     if not keeps_subnormals:
         involved = _subnormal_operands(result) | is_subnormal(cotangent, result.dtype)
         involved |= is_subnormal(partial.derivative, working) | is_subnormal(terms, working)
