@@ -1,0 +1,3 @@
+from tests.operators.conftest import check
+
+__all__ = ["check"]
