@@ -2,12 +2,24 @@
 
 from jaxops.cuda import runtime as _runtime
 from jaxops.cuda.runtime import export_checks
+from jaxops.fusion.explain import explain
+from jaxops.fusion.fuse import fuse
 from jaxops.ops.add import add
 from jaxops.ops.clip import clip
 from jaxops.ops.linspace import linspace
 from jaxops.ops.minmax import maximum, minimum
 from jaxops.ops.pow import pow
 
-__all__ = ["add", "clip", "export_checks", "linspace", "maximum", "minimum", "pow"]
+__all__ = [
+    "add",
+    "clip",
+    "explain",
+    "export_checks",
+    "fuse",
+    "linspace",
+    "maximum",
+    "minimum",
+    "pow",
+]
 
 _runtime.register()

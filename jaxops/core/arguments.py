@@ -1,4 +1,4 @@
-"""Checks of arguments that must run before `jit` hides Python values. They are on the eager path."""
+"""Argument checks that must run before `jit` hides Python values, and so on every eager call."""
 
 import functools
 import operator

@@ -1,7 +1,7 @@
 """A differentiable elementwise function, as two scalar programs that know nothing of shapes."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -30,12 +30,14 @@ class Function:
         backward: From the residuals, and then a cotangent for each result, to a gradient for each
             input.
         saved: The residuals are the mask if there is one, and otherwise these inputs.
+        notes: What `explain` says of where it came from.
     """
 
     results: tuple[Type, ...]
     forward: Program
     backward: Program
     saved: tuple[int, ...]
+    notes: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def mask(self) -> DType | None:

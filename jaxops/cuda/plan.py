@@ -16,13 +16,13 @@ from jaxops.cuda.layout import THREADS, Dims, Layout, ceil_div, size_along
 FINISH_THREADS = 512  # kFinishThreads in lib/kernels/finish.cuh.
 VECTOR_BITS = 128
 
-# Below this many packs the GPU is not full, and more threads beat more packs to a thread.
-FULL_GPU_PACKS = 2**19
-# The bits that a thread should have in flight to hide the latency of memory.
-BITS_IN_FLIGHT = 256
-# Caps a thread's unrolled instructions and its live values, for compile time and registers.
-UNROLLED_COST = 1200
-LIVE_VALUES = 64
+FULL_GPU_THREADS = 2**18  # About what an H200 runs at once.
+BITS_IN_FLIGHT = 256  # What a thread should be loading, to hide the latency of memory.
+HEAVY_COST = (
+    20  # From here on arithmetic sets the pace, so index work is spread over more elements.
+)
+# These cap a thread's elements, for the sake of registers and compile time.
+MOST_ELEMENTS, UNROLLED_COST, LIVE_VALUES = 16, 1600, 128
 
 
 @dataclass(frozen=True)
@@ -61,24 +61,28 @@ def _power_of_two(at_most: float) -> int:
     return 1 << max(int(at_most).bit_length() - 1, 0)
 
 
-def _widths(layout: Layout, cost: int) -> tuple[int, int]:
-    """The lanes of the widest useful pack, and the most elements that a thread should hold."""
+def _share(layout: Layout, cost: int) -> tuple[int, int]:
+    """The lanes of the widest useful pack, and the elements that a thread holds at a time."""
     arrays = [*layout.inputs, *layout.outputs]
     widest = max(layout.streams(arrays) or [bits(array.dtype) for array in arrays])
     varying = sum(array.along != 0 for array in arrays)
-    most = _power_of_two(min(16, UNROLLED_COST / max(cost, 1), LIVE_VALUES / max(varying, 1)))
-    return min(VECTOR_BITS // widest, most), most
+    most = _power_of_two(
+        min(MOST_ELEMENTS, UNROLLED_COST / (cost + 1), LIVE_VALUES / (varying + 1))
+    )
+    lanes = min(VECTOR_BITS // widest, most)
+
+    read = sum(layout.streams(layout.inputs))
+    wanted = most if cost >= HEAVY_COST or not read else 1.5 * BITS_IN_FLIGHT / read
+    # A small array is better served by more threads.
+    wanted = min(wanted, most, layout.size / FULL_GPU_THREADS)
+    return lanes, max(lanes, _power_of_two(wanted))
 
 
 def _plan_map(layout: Layout, cost: int) -> Plan:
-    lanes, most = _widths(layout, cost)
+    lanes, elements = _share(layout, cost)
     lanes = max(lanes, *(8 // bits(output.dtype) for output in layout.outputs))  # Whole bytes.
+    packs = max(elements // lanes, 1)
     whole_packs, left_over = divmod(layout.size, lanes)
-
-    packs = 1
-    if whole_packs >= FULL_GPU_PACKS:
-        read = sum(layout.streams(layout.inputs)) * lanes
-        packs = _power_of_two(min(ceil_div(BITS_IN_FLIGHT, read) if read else 4, most / lanes, 4))
 
     inner_sizes = [prod(layout.extents[d:]) for d in range(layout.rank)]
     holds_pack = max((d for d, n in enumerate(inner_sizes) if n >= lanes), default=0)
@@ -91,10 +95,7 @@ def _plan_map(layout: Layout, cost: int) -> Plan:
 
 
 def _plan_reduce(layout: Layout, cost: int) -> Plan:
-    lanes, most = _widths(layout, cost)
-    read = sum(layout.streams(layout.inputs))
-    wanted = _power_of_two(2 * ceil_div(BITS_IN_FLIGHT, read or 32) - 1)
-    best = tiling.choose(layout, lanes, max(lanes, min(wanted, most)))
+    best = tiling.choose(layout, *_share(layout, cost))
 
     scratch, finish_blocks = [], 0
     for total in layout.sums:

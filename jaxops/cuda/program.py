@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -77,6 +77,18 @@ class Program:
     def used_inputs(self) -> tuple[int, ...]:
         used = {*self.outputs, *(arg for each in self.instructions for arg in each.args)}
         return tuple(i for i in range(len(self.inputs)) if i in used)
+
+    def depending_on(self, inputs: Iterable[int]) -> set[int]:
+        """These inputs, and every value that is computed from one of them."""
+        reached = set(inputs)
+        for number, instruction in enumerate(self.instructions, len(self.inputs)):
+            if not reached.isdisjoint(instruction.args):
+                reached.add(number)
+        return reached
+
+    def zeroing(self, zero: Sequence[bool]) -> Program:
+        outputs = [None if z else output for output, z in zip(self.outputs, zero, strict=True)]
+        return _pruned(self.inputs, self.instructions, outputs, range(len(self.inputs)))
 
     def select(self, outputs: Sequence[int]) -> Program:
         """The program that computes only these of the outputs."""

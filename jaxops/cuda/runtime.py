@@ -1,4 +1,4 @@
-"""Connects the native module to JAX and to NVRTC. Nothing here starts a backend or needs a driver."""
+"""Connects the native module to JAX and to NVRTC. It starts no backend and needs no driver."""
 
 import functools
 import importlib.util

@@ -70,7 +70,7 @@ class Tiling:
 
 
 def _sides(extent: int, room: int, multiple: int) -> list[int]:
-    """Sides that cut `extent` into nearly equal pieces, of up to `room`, half of that, and so on."""
+    """Sides that cut `extent` into nearly equal pieces, of up to `room`, half that, and so on."""
     sides = []
     while room >= multiple:
         pieces = ceil_div(extent, room // multiple * multiple)
@@ -94,9 +94,6 @@ def _tiles(extents: tuple[int, ...], room: int, lanes: int) -> Iterator[tuple[in
 
 def choose(layout: Layout, widest: int, slots: int) -> Tiling:
     """The best tiling with `slots` to a thread, in packs of up to `widest` lanes."""
-    # A small array needs fewer slots, and its kernel then compiles and starts sooner.
-    while slots > widest and layout.size < THREADS * slots * RESIDENT_BLOCKS:
-        slots //= 2
     candidates = (
         Tiling(layout, tile, lanes, slots)
         for lanes in (widest >> k for k in range(widest.bit_length()))

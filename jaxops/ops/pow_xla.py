@@ -36,7 +36,7 @@ def _masked(g: Array, where: Array) -> Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
 def _derivative(dtype: DType, m: int, n: int, x: Array, y: Array) -> Array:
-    """`x ** y` differentiated `m` times in `x` and `n` times in `y`: a factor times x ** (y - m)."""
+    """`x ** y` differentiated `m` times in `x` and `n` in `y`: a factor times x ** (y - m)."""
     with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"):
         wide = F32 if dtype in HALVES else F64
         base, exponent = jnp.asarray(x, wide), jnp.asarray(y).astype(wide)
@@ -57,11 +57,13 @@ def _derivative(dtype: DType, m: int, n: int, x: Array, y: Array) -> Array:
             if dtype in (BF16, F64):  # The wide type has no more range: go by the square root.
                 root = _magnitude(base, (exponent - m) / 2)
                 product = jnp.where(_is_normal(power), product, factor * root * root)
-                vanishes = root == 0
+                vanishes &= (root == 0) | (base == 0) | jnp.isinf(base)
             vanishes = vanishes & ~jnp.isnan(factor) | (factor == 0)
             power = jnp.where(vanishes | (m == 0) & (base == 0) & (exponent >= 0), 0, product)
 
-        power = jnp.where(odd & jnp.signbit(base), -power, power)
+        # A logarithm makes a negative base NaN, and takes -0 for 0.
+        negative = base < 0 if n else jnp.signbit(base)
+        power = jnp.where(odd & negative, -power, power)
         unreal = ~whole & (base < 0) & jnp.isfinite(base)
         return jnp.where(unreal, jnp.nan, power).astype(x.dtype)
 

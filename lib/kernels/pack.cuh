@@ -43,6 +43,12 @@ struct Pack {
     }
   }
 
+  // Where a pack of less than a byte starts in its byte.
+  template <class Index>
+  static JAXOPS_FN int first_bit(Index offset) {
+    return kWordBits < 8 ? u32(offset) * kBits<T> % 8 : 0;
+  }
+
   template <class Index>
   static JAXOPS_FN Lanes<Register<T>, N> load(void* array, Index offset) {
     Words words;
@@ -51,7 +57,7 @@ struct Pack {
 #else
     words = *reinterpret_cast<const Words*>(address(array, offset));
 #endif
-    const int skipped = kWordBits < 8 ? offset % (8 / kWordBits) * kWordBits : 0;
+    const int skipped = first_bit(offset);
     Lanes<Register<T>, N> lanes;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
@@ -81,7 +87,7 @@ struct Pack {
     }
     if constexpr (kWordBits < 8) {
       // Part of a byte: one thread must store all of the byte's parts, in order.
-      const int skipped = offset % (8 / kWordBits) * kWordBits;
+      const int skipped = first_bit(offset);
       if (skipped) words.word[0] = *address(array, offset) | words.word[0] << skipped;
     }
 #ifdef JAXOPS_UNALIGNED

@@ -59,12 +59,6 @@ JAXOPS_FN auto analyse(F x, Y y) {
   return Power<F, Magnitude>{x, exponent, Magnitude(fabs(x), exponent.high, exponent.low)};
 }
 
-// A factor that cannot turn a power of exactly 0 into NaN.
-template <class F>
-JAXOPS_FN F at_most_finite(F factor) {
-  return fmin(factor, kSame<F, f32> ? F(0x1.fffffep127) : F(0x1.fffffffffffffp1023));
-}
-
 template <class F, class M>
 JAXOPS_FN F value(const Power<F, M>& power) {
   const F magnitude = power.magnitude.value();
@@ -74,7 +68,9 @@ JAXOPS_FN F value(const Power<F, M>& power) {
 template <class F, class M>
 JAXOPS_FN F base_gradient(F g, const Power<F, M>& power) {
   const F y = power.y.high;
-  const F lowered = power.magnitude.lowered(copysign(at_most_finite(fabs(y)), y));
+  // Here and below the factor is kept finite, so that a power of exactly 0 gives 0.
+  constexpr F kFinite = kSame<F, f32> ? 0x1.fffffep127 : 0x1.fffffffffffffp1023;
+  const F lowered = power.magnitude.lowered(fmax(fmin(y, kFinite), -kFinite));
   const bool lowered_odd = power.y.whole && !power.y.odd && is_finite(y);
   const F derivative = power.of_base(power.unit_base() || y == 1 ? y : lowered, lowered_odd);
   return y == 0 ? 0 : g * derivative;
@@ -83,7 +79,7 @@ JAXOPS_FN F base_gradient(F g, const Power<F, M>& power) {
 template <class F, class M>
 JAXOPS_FN F exponent_gradient(F g, const Power<F, M>& power) {
   const F x = power.x, y = power.y.high, log = power.magnitude.log();
-  const F product = power.magnitude.times(at_most_finite(log));
+  const F product = power.magnitude.times(fmin(log, F(1024)));
   const F derivative = x < 0 ? not_a_number<F>() : x == 1 || y == 0 ? log : product;
   return x == 0 && y >= 0 ? 0 : g * derivative;
 }

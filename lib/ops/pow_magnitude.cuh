@@ -14,8 +14,7 @@ namespace jaxops::pow {
 
 constexpr f32 kLn2 = 0x1.62e430p-1f;
 
-// For 16-bit results, by the hardware's log2 and exp2. A power is the square of its root, which
-// stays in range where the power does not.
+// For 16-bit results, by the hardware's log2 and exp2.
 template <class T>
 struct HalfMagnitude {
   f32 y, log2;
@@ -32,15 +31,17 @@ struct HalfMagnitude {
     }
   }
 
-  JAXOPS_FN f32 scaled(f32 factor, f32 half_exponent) const {
-    const f32 root = hardware::exp2_ftz(half_exponent * log2);
+  JAXOPS_FN f32 scaled(f32 factor, f32 exponent) const {
+    if constexpr (kSame<T, f16>) return factor * hardware::exp2_ftz(exponent * log2);
+    // bfloat16 has all of float32's range. A power's root stays in range where it does not.
+    const f32 root = hardware::exp2_ftz(exponent * log2 * 0.5f);
     return factor * root * root;
   }
 
   JAXOPS_FN f32 log() const { return log2 * kLn2; }
   JAXOPS_FN f32 value() const { return times(1); }
-  JAXOPS_FN f32 times(f32 factor) const { return scaled(factor, 0.5f * y); }
-  JAXOPS_FN f32 lowered(f32 factor) const { return scaled(factor, fmaf(0.5f, y, -0.5f)); }
+  JAXOPS_FN f32 times(f32 factor) const { return scaled(factor, y); }
+  JAXOPS_FN f32 lowered(f32 factor) const { return scaled(factor, y - 1); }
 };
 
 // For float32. The logarithm and its product with y are pairs of floats, since an error in the
@@ -121,7 +122,7 @@ struct DoubleMagnitude {
 
   // exp's error here is below 2e-13, within the derivatives' bound.
   JAXOPS_FN f64 by_root(f64 factor, f64 exponent) const {
-    const f64 root = exp(exponent / 2 * log());
+    const f64 root = exp(exponent * log() / 2);
     return factor * root * root;
   }
 

@@ -1,0 +1,141 @@
+"""explain."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.interpreters import partial_eval
+
+from jaxops.core.operator import PRIMITIVES
+from jaxops.cuda.dtypes import FLOATS, SPELLINGS
+from jaxops.fusion import graph
+from jaxops.fusion.fuse import Call, arrays_in
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One jaxops kernel. Arrays are written as in a jaxpr: `f32[8,128]`."""
+
+    name: str
+    operations: tuple[str, ...]
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+    bytes_moved: int
+    repeats: int  # The product of the lengths of the scans around it.
+    source: str
+    notes: tuple[str, ...]  # What ended its region.
+
+    def __str__(self) -> str:
+        times = f", {self.repeats} times" * (self.repeats != 1)
+        lines = [
+            f"{self.name}: {_size(self.bytes_moved)}{times}, from {self.source}",
+            f"does   {', '.join(self.operations)}",
+            f"reads  {' '.join(self.reads)}",
+            f"writes {' '.join(self.writes)}",
+            *self.notes,
+        ]
+        return "  " + "\n    ".join(lines)
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """The jaxops kernels that a function and its gradient launch on a GPU."""
+
+    forward: tuple[Launch, ...]
+    backward: tuple[Launch, ...]
+    residual_bytes: int  # All that is kept between the passes, XLA's arrays and arguments included.
+
+    def __repr__(self) -> str:
+        lines = []
+        for title, launches in ("forward", self.forward), ("backward", self.backward):
+            moved = sum(launch.bytes_moved * launch.repeats for launch in launches)
+            count = f"{len(launches)} jaxops kernel{'s' * (len(launches) != 1)}"
+            lines += [f"{title}: {count}, {_size(moved)} moved", *map(str, launches)]
+        return "\n".join([*lines, f"residuals: {_size(self.residual_bytes)}"])
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Reports the jaxops kernels that `fn(*args, **kwargs)` and its gradient launch on a GPU.
+
+    It only traces, so it needs no GPU, and an argument may be a `jax.ShapeDtypeStruct`. The
+    gradient is with respect to every float array. Pass a fused function to see its regions.
+    """
+    call, arrays = Call(args, kwargs), arrays_in(args, kwargs)
+
+    def forward(*arrays: Any) -> Any:
+        def of_floats(floats: dict[int, Any]) -> Any:
+            results = call.apply(fn, [floats.get(i, x) for i, x in enumerate(arrays)])
+            return list(filter(_is_float, jax.tree.leaves(results))), results
+
+        return jax.vjp(
+            of_floats, {i: x for i, x in enumerate(arrays) if _is_float(x)}, has_aux=True
+        )
+
+    first, (results, pullback, _) = jax.make_jaxpr(forward, return_shape=True)(*arrays)
+    second = jax.make_jaxpr(lambda pullback, cotangents: pullback(cotangents))(pullback, results)
+    residual_bytes = sum(map(_bytes, jax.tree.leaves(pullback)))
+    return Report(_launches(first), _launches(second), residual_bytes)
+
+
+def _is_float(x: Any) -> bool:
+    return jax.typeof(x).dtype in FLOATS
+
+
+def _launches(closed: Any) -> tuple[Launch, ...]:
+    live, _ = partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars))
+    return tuple(_walk(live, None, 1))
+
+
+def _walk(jaxpr: Any, caller: JaxprEqn | None, repeats: int) -> Iterator[Launch]:
+    for eqn in graph.with_callers_source(jaxpr, caller):
+        if eqn.primitive in PRIMITIVES:
+            yield from _launch(eqn, repeats)
+            continue
+        length = eqn.params["length"] if eqn.primitive.name == "scan" else 1
+        for body in jaxprs_in_params(eqn.params):
+            yield from _walk(body, eqn, repeats * length)
+
+
+def _launch(eqn: Any, repeats: int) -> Iterator[Launch]:
+    step, operands = eqn.params["step"], [atom.aval for atom in eqn.invars]
+    kernel = step.kernel(operands)
+    forwarded = kernel.forwarded(step.space.shape, tuple(x.shape for x in operands))
+    computed = [i for i in range(len(kernel.outputs)) if i not in forwarded]
+    if step.implementation == "xla" or 0 in step.space.shape or not computed:
+        return
+    reads = [operands[i] for i in kernel.only(computed)[1]]
+    writes = [eqn.outvars[i].aval for i in computed]
+    operations = [each.op.name for each in step.function.forward.instructions if each.op.name]
+    operations += [
+        f"sum over {axes}" for axes in dict.fromkeys(o.summed for o in kernel.outputs) if axes
+    ]
+    yield Launch(
+        kernel.name,
+        tuple(operations),
+        tuple(map(_array, reads)),
+        tuple(map(_array, writes)),
+        sum(map(_bytes, [*reads, *writes])),
+        repeats,
+        graph.source_line(eqn),
+        step.function.notes,
+    )
+
+
+def _array(aval: Any) -> str:
+    return f"{SPELLINGS[aval.dtype].cuda}[{','.join(map(str, aval.shape))}]"
+
+
+def _bytes(x: Any) -> int:
+    packed = isinstance(x.dtype, np.dtype) and x.dtype in SPELLINGS
+    return -(-prod(x.shape) * (SPELLINGS[x.dtype].bits if packed else 8 * x.dtype.itemsize) // 8)
+
+
+def _size(count: int) -> str:
+    for unit, scale in ("GB", 1e9), ("MB", 1e6), ("kB", 1e3):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count} B"
