@@ -44,6 +44,7 @@ def test_new_values_cause_no_compilation_and_no_host_copy(implementation, compil
     call(x, first)
     assert compilations
     compilations.clear()
+    # The guard bites on a GPU. On the CPU there is no transfer to see.
     with jax.transfer_guard_device_to_host("disallow_explicit"):
         for y in others:
             call(x, y)

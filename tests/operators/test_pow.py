@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import jaxops
 from tests import oracle
 from tests.operators.harness import Weak, assert_identical
 from tests.operators.samples import (
@@ -170,6 +171,11 @@ def test_an_integer_exponent_is_used_at_its_exact_value(check, dtype, exponent_t
 def test_a_python_integer_exponent_keeps_its_parity(check, exponent):
     value, _ = check("pow", array([-1, 1], "bfloat16"), exponent)
     assert_identical(value, [-1, 1])
+
+
+def test_a_python_exponent_beyond_64_bits_keeps_its_parity(implementation):
+    value = jaxops.pow(array([-2, -1, -0.5, 1]), 2**70 + 1, implementation=implementation)
+    assert_identical(value, [-INF, -1, -0.0, 1])
 
 
 @pytest.mark.parametrize("dtype", emulating(INTEGERS, "int8", "int32", "int64", "uint64"))

@@ -19,7 +19,7 @@ from tests.operators.samples import (
 
 # Each example is a compilation, which is why there are few, and why each fills whole arrays.
 quick = hypothesis.settings(
-    max_examples=12,
+    max_examples=15,
     derandomize=True,
     database=None,
     deadline=None,
@@ -33,7 +33,7 @@ quick = hypothesis.settings(
 # Floats have gradients, so they are drawn more often than their number would have it.
 types = st.sampled_from(FLOATS * 4 + INTEGERS)
 seeds = st.integers(0, 2**16)
-extents = st.sampled_from([3, 8, 2, 7, 1, 17, 4, 0])
+extents = st.sampled_from([7, 8, 3, 17, 2, 4, 12] * 3 + [1, 0])
 
 
 @st.composite
@@ -60,8 +60,8 @@ def operands(draw, shapes):
 
 @st.composite
 def shapes_that_broadcast(draw, count):
-    full = tuple(draw(st.lists(extents, min_size=1, max_size=4)))
-    masks = st.lists(st.booleans(), min_size=len(full), max_size=len(full))
+    full = tuple(draw(st.lists(extents, min_size=2, max_size=4)))
+    masks = st.lists(st.sampled_from([False, False, True]), min_size=len(full), max_size=len(full))
     shapes = [np.where(draw(masks), 1, full).tolist() for _ in range(count)]
     return [tuple(shape[draw(st.integers(0, len(full))) // 2 :]) for shape in shapes]
 
@@ -70,7 +70,7 @@ def shapes_that_broadcast(draw, count):
 def shapes_and_axis(draw):
     if draw(st.booleans()):
         return draw(shapes_that_broadcast(2)), draw(st.sampled_from([None, -1]))
-    full = draw(array_strategies.array_shapes(min_dims=2, max_dims=4, min_side=2, max_side=7))
+    full = draw(array_strategies.array_shapes(min_dims=2, max_dims=4, min_side=3, max_side=9))
     axis = draw(st.integers(0, len(full) - 1))
     part = full[axis : axis + draw(st.integers(1, len(full) - 1))]
     part += (1,) * draw(st.integers(0, len(full) - 1 - len(part)))
@@ -129,7 +129,7 @@ def test_pow(check, data, layout, positive):
     data=st.data(),
     shapes=shapes_that_broadcast(2),
     dtype=types,
-    num=st.integers(1, 40),
+    num=st.sampled_from([17, 40, 5, 64, 2, 1]),
     endpoint=st.booleans(),
 )
 def test_linspace(check, data, shapes, dtype, num, endpoint):
