@@ -21,11 +21,12 @@ from jaxops.cuda.dtypes import FLOATS
 
 
 def _transposed(step: Pass, residuals: Sequence[Array], linear: Sequence[Any], of: Any) -> Any:
-    """Runs the pass that takes a linear operand for each of `step`'s outputs, None for zero.
+    """Runs the pass that takes a linear operand for each of `step`'s outputs.
 
     `of` maps the number of each output wanted from it to that output's abstract value.
     """
-    given = {w.number: x for w, x in zip(step.wanted, linear, strict=True) if x is not None}
+    pairs = zip(step.wanted, linear, strict=True)
+    given = {w.number: x for w, x in pairs if not isinstance(x, ad.Zero | SymbolicZero)}
     wanted = [Wanted(i, Type.of(x), step.space.broadcast_axes(x.shape)) for i, x in of.items()]
     direction = Direction.TANGENT if step.direction is Direction.BACKWARD else Direction.BACKWARD
     transposed = replace(step, direction=direction, given=tuple(given), wanted=tuple(wanted))
@@ -51,8 +52,7 @@ def _with_custom_vjp(step: Pass, avals: Sequence[Any], moving: Sequence[int]) ->
         return outputs, [saved]
 
     def backward(residuals: list[Array], cotangents: list[Any]) -> tuple[Array | None, ...]:
-        linear = [None if isinstance(g, SymbolicZero) else g for g in cotangents]
-        gradients = _transposed(step, residuals, linear, {i: avals[i] for i in moving})
+        gradients = _transposed(step, residuals, cotangents, {i: avals[i] for i in moving})
         return tuple(gradients.get(i) for i in range(len(avals)))
 
     apply.defvjp(forward, backward, symbolic_zeros=True)
@@ -93,12 +93,23 @@ def forward_jvp(primals: Any, tangents: Any, *, step: Pass) -> tuple[Any, Any]:
     return outputs, _replacing(list(map(_zero, outputs)), floats, pushed)
 
 
+def forward_transpose(cotangents: Any, *operands: Any, step: Pass) -> list[Any]:
+    """A function is linear in the inputs that its derivative does not read, as `add` is in both."""
+    function = step.function
+    unknown = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
+    if function.mask is not None or not unknown.keys().isdisjoint(function.saved):
+        raise NotImplementedError(
+            f"{step.public_name}: it is not linear, so it cannot be transposed. Use jax.vjp."
+        )
+    outputs = _transposed(step, [operands[i] for i in function.saved], cotangents, unknown)
+    return [outputs.get(i) for i in range(len(operands))]
+
+
 def linear_transpose(cotangents: Any, *operands: Any, step: Pass) -> list[Any]:
     split = len(operands) - len(step.given)
     linear = zip(step.given, operands[split:], strict=True)
     unknown = {i: x.aval for i, x in linear if ad.is_undefined_primal(x)}
-    known = [None if isinstance(g, ad.Zero) else g for g in cotangents]
-    outputs = _transposed(step, operands[:split], known, unknown)
+    outputs = _transposed(step, operands[:split], cotangents, unknown)
     return [None] * split + [outputs.get(i) for i in step.given]
 
 
@@ -118,7 +129,8 @@ def linear_jvp(primals: Any, tangents: Any, *, step: Pass) -> tuple[Any, Any]:
 
         avals = [jax.typeof(x) for x in primals]
         at, along = [primals[i] for i in curved], [tangents[i] for i in curved]
-        terms.append(jax.jvp(of_residuals, at, along)[1])
+        with jax.debug_nans(False), jax.debug_infs(False):  # Definitions make and discard both.
+            terms.append(jax.jvp(of_residuals, at, along)[1])
 
     def total(j: int) -> Any:
         present = [term[j] for term in terms if term[j] is not None]

@@ -25,8 +25,8 @@ def _lower(ctx: Any, values: Sequence[Any], run: Callable[[Sequence[Array]], Any
 def _to_xla(ctx: Any, values: Sequence[Any], step: Pass, obstacle: str | None = None) -> Any:
     if obstacle and step.implementation == "cuda":
         raise ValueError(
-            f'{step.primitive.name.replace("_", ".", 1)}: implementation="cuda" cannot serve '
-            f'{obstacle}. Pass implementation=None or "xla", which give the same result.'
+            f'{step.public_name}: implementation="cuda" cannot serve {obstacle}. '
+            'Pass implementation=None or "xla", which give the same result.'
         )
     kernel = step.kernel(ctx.avals_in)
     return _lower(ctx, values, lambda operands: xla.evaluate(kernel, step.space, operands))
@@ -61,5 +61,7 @@ def with_kernels(ctx: Any, *values: Any, step: Pass) -> Any:
         return _to_xla(ctx, values, step, "a shard_map that leaves some mesh axes automatic")
     if ctx.module_context.lowering_parameters.for_export:
         return _to_xla(ctx, values, step, "the export of a program with automatic mesh axes")
+    if not getattr(jax.config, "jax_use_shardy_partitioner", True):
+        return _to_xla(ctx, values, step, "automatic mesh axes under the GSPMD partitioner")
     ctx = sharding.listing_devices(ctx)
     return _lower(ctx, values, lambda xs: sharding.automatic(kernel, space, devices, xs))

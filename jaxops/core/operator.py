@@ -29,6 +29,7 @@ class Operator:
             _primitive(f"jaxops_{name}{suffix}") for suffix in ("", "_backward", "_tangent")
         )
         ad.primitive_jvps[forward] = derivatives.forward_jvp
+        ad.primitive_transposes[forward] = derivatives.forward_transpose
         for linear in (backward, tangent):
             ad.primitive_jvps[linear] = derivatives.linear_jvp
             ad.primitive_transposes[linear] = derivatives.linear_transpose
@@ -43,7 +44,7 @@ class Operator:
         summed: Sequence[Axes] | None = None,
         position_axis: int | None = None,
     ) -> list[Array]:
-        """Applies `function` to operands of one rank. Results keep the axes they are summed over."""
+        """Applies `function` to operands of one rank. A summed axis keeps extent 1."""
         sums = summed or [()] * len(function.results)
         return Pass(
             self.primitives,
@@ -78,12 +79,15 @@ def _compiled(step: Pass, *operands: Array) -> list[Array]:
 
 
 def _run(*operands: Array, step: Pass) -> list[Array]:
+    checks = [("nan", jnp.isnan, jax.debug_nans.value), ("inf", jnp.isinf, jax.debug_infs.value)]
     # To find a NaN, `jit` runs its function again without compiling, which would lead back here.
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         outputs = _compiled(step, *operands)
-    for name, flag, test in ("nan", jax.debug_nans, jnp.isnan), ("inf", jax.debug_infs, jnp.isinf):
-        if flag.value and any(test(x).any() for x in outputs if x.dtype in FLOATS):
-            raise FloatingPointError(f"invalid value ({name}) encountered in {step.primitive.name}")
+        for name, test, enabled in checks:
+            if enabled and any(test(x).any() for x in outputs if x.dtype in FLOATS):
+                raise FloatingPointError(
+                    f"invalid value ({name}) encountered in {step.primitive.name}"
+                )
     return outputs
 
 

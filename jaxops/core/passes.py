@@ -62,6 +62,10 @@ class Pass:
     def primitive(self) -> Primitive:
         return self.primitives[self.direction]
 
+    @property
+    def public_name(self) -> str:
+        return self.primitives[Direction.FORWARD].name.replace("_", ".", 1)
+
     def kernel(self, operands: Sequence[Any]) -> Kernel:
         """`operands` need only have dtypes."""
         outputs = tuple(Output(wanted.type.dtype, wanted.summed) for wanted in self.wanted)
@@ -70,10 +74,10 @@ class Pass:
     def bind(self, operands: Sequence[Array]) -> list[Any]:
         """The wanted outputs. One that is zero by construction is None, and is not computed."""
         present = [value is not None for value in self._program(operands).outputs]
-        step = self.keeping(present)
+        step = replace(self.keeping(present), space=self.space.on_mesh_of(operands))
         if not step.wanted:
             return [None] * len(present)
-        outputs = iter(self.primitive.bind(*self.space.conform(operands), step=step))
+        outputs = iter(self.primitive.bind(*step.space.conform(operands), step=step))
         return [next(outputs) if there else None for there in present]
 
     def keeping(self, used: Sequence[bool]) -> Pass:

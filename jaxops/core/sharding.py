@@ -24,6 +24,9 @@ from jaxops.cuda.dtypes import U64, register
 from jaxops.cuda.kernel import Kernel, Shape
 from jaxops.cuda.program import Builder, Value
 
+# Under a mesh with explicit axes JAX annotates each value, which is wrong for a single shard.
+_NO_MESH = AbstractMesh((), ())
+
 
 def _names(partition: Any) -> tuple[Any, ...]:
     return () if partition is None else partition if isinstance(partition, tuple) else (partition,)
@@ -93,7 +96,8 @@ def automatic(kernel: Kernel, space: Space, devices: int, operands: Sequence[Arr
             return tuple(NamedSharding(mesh, chosen.spec(shape)) for shape in shapes)
 
         def on_shard(*shards: Array) -> tuple[Array, ...]:
-            return tuple(_on_shard(kernel, chosen, mesh, shards))
+            with jax.sharding.use_abstract_mesh(_NO_MESH):
+                return tuple(_on_shard(kernel, chosen, mesh, shards))
 
         return mesh, on_shard, shardings(out_shapes), shardings(in_shapes)
 
@@ -110,7 +114,7 @@ def automatic(kernel: Kernel, space: Space, devices: int, operands: Sequence[Arr
 
     rule = SdyShardingRule(factors(in_shapes, "in"), factors(out_shapes, "out"))
     whole.def_partition(partition, decode_shardings=False, sharding_rule=rule)
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+    with jax.sharding.use_abstract_mesh(_NO_MESH):
         return whole(*operands)
 
 

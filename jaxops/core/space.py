@@ -19,6 +19,7 @@ from jaxops.cuda.kernel import Axes, Output, Shape
 class Space(NamedTuple):
     shape: Shape
     partitions: tuple[Any, ...]  # The explicit mesh axes that each dimension is sharded over.
+    mesh: AbstractMesh | None = None  # Theirs. The operands of a tangent pass may not name it.
 
     @classmethod
     def spanned_by(cls, operands: Sequence[Array]) -> Space:
@@ -27,14 +28,20 @@ class Space(NamedTuple):
             shape = lax.broadcast_shapes(*(x.shape for x in operands))
             return cls(shape, (None,) * len(shape))
         # JAX combines explicit shardings, and says what is wrong if they conflict.
-        like = jax.eval_shape(lambda *xs: functools.reduce(jnp.logical_or, xs), *operands)
+        combine = jax.make_jaxpr(lambda *xs: functools.reduce(jnp.logical_or, xs))
+        (like,) = combine(*operands).out_avals
         return cls(like.shape, partitions_of(like))
 
     def insert(self, axis: int, extent: int, partition: Any = None) -> Space:
-        return Space(
-            (*self.shape[:axis], extent, *self.shape[axis:]),
-            (*self.partitions[:axis], partition, *self.partitions[axis:]),
+        return self._replace(
+            shape=(*self.shape[:axis], extent, *self.shape[axis:]),
+            partitions=(*self.partitions[:axis], partition, *self.partitions[axis:]),
         )
+
+    def on_mesh_of(self, operands: Sequence[Array]) -> Space:
+        if self.mesh is not None or not any(self.partitions):
+            return self
+        return self._replace(mesh=mesh_of([jax.typeof(x) for x in operands]))
 
     def broadcast_axes(self, shape: Shape) -> Axes:
         return tuple(axis for axis, n in enumerate(shape) if n != self.shape[axis])
@@ -56,14 +63,19 @@ class Space(NamedTuple):
     def conform(self, operands: Sequence[Array]) -> list[Array]:
         """Shards the operands as the space is, and makes all vary over the same manual axes.
 
-        Neither moves data. Their transposes are the collectives that gradients need.
+        Only an unreduced operand moves, to finish its sum. The transposes of these casts are the
+        collectives that gradients need.
         """
         avals = [jax.typeof(x) for x in operands]
-        varying = frozenset().union(*(x.manual_axis_type.varying for x in avals))
+        manual = [aval.manual_axis_type for aval in avals]
+        varying = frozenset().union(*(each.varying | each.reduced for each in manual))
         conformed = []
         for x, aval in zip(operands, avals, strict=True):
-            if any(self.partitions) and aval.sharding.spec != self.spec(aval.shape):
-                x = jax.reshard(x, NamedSharding(mesh_of(avals), self.spec(aval.shape)))
+            mesh = aval.sharding.mesh if self.mesh is None else self.mesh
+            if (mesh, spec := self.spec(x.shape)) != (aval.sharding.mesh, aval.sharding.spec):
+                x = jax.reshard(x, NamedSharding(mesh, spec))
+            if unreduced := aval.manual_axis_type.unreduced:
+                x = lax.psum(x, tuple(sorted(unreduced, key=str)))
             if missing := varying - aval.manual_axis_type.varying:
                 x = lax.pcast(x, tuple(sorted(missing, key=str)), to="varying")
             conformed.append(x)
@@ -71,10 +83,7 @@ class Space(NamedTuple):
 
 
 def partitions_of(x: Any) -> tuple[Any, ...]:
-    described = isinstance(x, jax.ShapeDtypeStruct | ShapedArray)
-    sharding = (x if described else jax.typeof(x)).sharding
-    spec = tuple(sharding.spec.partitions) if isinstance(sharding, NamedSharding) else ()
-    return (*spec, *[None] * (x.ndim - len(spec)))
+    return tuple((x if isinstance(x, ShapedArray) else jax.typeof(x)).sharding.spec.partitions)
 
 
 def mesh_of(avals: Sequence[ShapedArray]) -> AbstractMesh:
