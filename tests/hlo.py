@@ -68,7 +68,7 @@ def compiled_calls(compiled):
     for line in compiled.as_text().splitlines():
         if f'custom_call_target="{TARGET}"' in line:
             results = line.split(" = ", 1)[1].split(" custom-call(")[0]
-            operands = re.search(r"operand_layout_constraints=\{(.*?\})?\}", line)[1] or ""
+            operands = re.search(r"operand_layout_constraints=\{((\{.*?\}|[^{}])*)", line)[1]
             name = re.search(r'\bname = \\?"(\w+)', line)[1]
             found.append(Operation(name, _parsed(operands), _parsed(results)))
     return found
