@@ -17,7 +17,8 @@ from jax.interpreters import ad
 from jaxops.core import xla
 from jaxops.core.function import Type
 from jaxops.core.passes import Direction, Pass, Wanted
-from jaxops.cuda.dtypes import FLOATS
+from jaxops.core.space import mesh_of
+from jaxops.cuda.dtypes import FLOATS, U8
 
 
 def _transposed(step: Pass, residuals: Sequence[Array], linear: Sequence[Any], of: Any) -> Any:
@@ -33,6 +34,15 @@ def _transposed(step: Pass, residuals: Sequence[Array], linear: Sequence[Any], o
     return dict(zip(of, transposed.bind([*residuals, *given.values()]), strict=True))
 
 
+def _stays_put(avals: Sequence[Any]) -> bool:
+    """Whether a mask is sure not to move between devices, and so may be narrower than a byte.
+
+    XLA's CPU collectives overrun the buffers of packed types.
+    """
+    mesh = mesh_of(avals)
+    return mesh.size <= 1 or mesh.are_all_axes_explicit or mesh.are_all_axes_manual
+
+
 def _with_custom_vjp(step: Pass, avals: Sequence[Any], moving: Sequence[int]) -> Callable[..., Any]:
     function = step.function
 
@@ -44,8 +54,8 @@ def _with_custom_vjp(step: Pass, avals: Sequence[Any], moving: Sequence[int]) ->
         inputs = [primal.value for primal in primals]
         if function.mask is None:
             return step.bind(inputs), [inputs[i] for i in function.saved]
-        mask = Wanted(len(function.results), Type(function.mask))
-        if mask in step.wanted:  # A higher derivative is differentiating this rule's own pass.
+        mask = Wanted(len(function.results), Type(function.mask if _stays_put(avals) else U8))
+        if step.wanted[-1].number == mask.number:  # A higher derivative, of this rule's own pass.
             outputs = step.bind(inputs)
             return outputs, outputs[-1:]
         *outputs, saved = replace(step, wanted=(*step.wanted, mask)).bind(inputs)

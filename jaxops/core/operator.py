@@ -107,7 +107,7 @@ def _batch(operands: Any, axes: Any, *, step: Pass) -> tuple[list[Array], list[i
         position_axis=None if step.position_axis is None else shifted(step.position_axis),
     ).bind(
         [
-            lax.reshape(x, (*x.shape[:at], 1, *x.shape[at:]))
+            lax.reshape(x, (*jnp.shape(x)[:at], 1, *jnp.shape(x)[at:]))
             if axis is None
             else jnp.moveaxis(x, axis, at)
             for x, axis in zip(operands, axes, strict=True)

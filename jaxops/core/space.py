@@ -72,7 +72,7 @@ class Space(NamedTuple):
         conformed = []
         for x, aval in zip(operands, avals, strict=True):
             mesh = aval.sharding.mesh if self.mesh is None else self.mesh
-            if (mesh, spec := self.spec(x.shape)) != (aval.sharding.mesh, aval.sharding.spec):
+            if (mesh, spec := self.spec(aval.shape)) != (aval.sharding.mesh, aval.sharding.spec):
                 x = jax.reshard(x, NamedSharding(mesh, spec))
             if unreduced := aval.manual_axis_type.unreduced:
                 x = lax.psum(x, tuple(sorted(unreduced, key=str)))
