@@ -35,11 +35,12 @@ def train(kind):
     with jax.set_mesh(mesh):
         compiled = jax.jit(training_step).lower(x, gamma).compile()
         value, gamma = compiled(x, gamma)
-    return {
-        "results": [value.item(), *gamma.tolist()],
-        "rows": [call.operands[0].shape[0] for call in hlo.compiled_calls(compiled)],
-        "collectives": hlo.collectives(compiled),
-    }
+    return [value.item(), *gamma.tolist()], compiled
+
+
+def described(results, compiled):
+    rows = [call.operands[0].shape[0] for call in hlo.compiled_calls(compiled)]
+    return {"results": results, "rows": rows, "collectives": hlo.collectives(compiled)}
 
 
 def distributed(port, rank):
@@ -52,7 +53,7 @@ def distributed(port, rank):
         coordinator_bind_address=address,
         initialization_timeout=60,
     )
-    return {kind: train(kind) for kind in ("Auto", "Explicit")}
+    return {kind: described(*train(kind)) for kind in ("Auto", "Explicit")}
 
 
 def cached(folder, *kinds):
@@ -62,6 +63,7 @@ def cached(folder, *kinds):
     events = Counter()
     jax.monitoring.register_event_listener(lambda name, **_: events.update([Path(name).name]))
     steps = [train(kind) for kind in (None, *kinds)]
+    steps = [(results, "jaxops_kernel" in compiled.as_text()) for results, compiled in steps]
     return {"steps": steps, "hits": events["cache_hits"], "misses": events["cache_misses"]}
 
 

@@ -29,7 +29,12 @@ def linearize(f):
 
 def slope(f):
     """The derivative of a scalar function along one direction, in reverse mode."""
-    return lambda *args: sum(map(jnp.vdot, jax.grad(f, BOTH)(*args), directions(*args)))
+
+    def along(*args):
+        pairs = zip(jax.grad(f, BOTH)(*args), directions(*args), strict=True)
+        return sum(jnp.sum(gradient * direction) for gradient, direction in pairs)
+
+    return along
 
 
 DERIVATIVES = {

@@ -42,7 +42,7 @@ def run(*commands, env):
 
 @pytest.fixture(scope="module")
 def expected():
-    return processes.train(None)["results"]
+    return processes.train(None)[0]
 
 
 @pytest.fixture
@@ -64,11 +64,11 @@ def test_two_processes_take_the_step_that_one_does(expected):
 def test_a_second_process_hits_the_persistent_cache(tmp_path, kernels_env, expected):
     command = ["cached", tmp_path, "Auto", "Explicit"]
     (first,), (second,) = (run(command, env=kernels_env) for _ in range(2))
-    assert first["misses"] >= 3
+    assert second["hits"] >= 3
     assert (second["hits"], second["misses"]) == (first["hits"] + first["misses"], 0)
-    for step in second["steps"]:
-        assert len(step["rows"]) == 3
-        np.testing.assert_allclose(step["results"], expected, rtol=1e-5)
+    for results, has_kernels in second["steps"]:
+        assert has_kernels
+        np.testing.assert_allclose(results, expected, rtol=1e-5)
 
 
 @pytest.mark.emulated

@@ -251,3 +251,11 @@ def test_the_gspmd_partitioner_gets_the_xla_definition():
         assert_agree(jax.jit(value_and_gradients(jaxops.pow))(*args), unsharded("pow", args))
     finally:
         jax.config.update("jax_use_shardy_partitioner", True)
+
+
+@pytest.mark.parametrize("implementation", ["xla", "cuda"])
+def test_a_mask_survives_moving_between_devices(implementation):
+    f, mesh, (x, p) = CASES["clip"].ours(implementation), make_mesh(), operands(SHAPE)
+    gathering = jax.jit(lambda *args: jax.vjp(f, *args)[1], out_shardings=NamedSharding(mesh, P()))
+    pullback = gathering(*place(mesh, (x, p)))
+    assert_agree(pullback(x), jax.vjp(CASES["clip"].twin, x, p)[1](x))

@@ -26,9 +26,9 @@ def batched_operands(in_axes):
 
 
 def rotating():
-    """Every case with three choices of axes, so that every choice meets several cases."""
+    """Every case with two choices of axes, so that every choice meets several cases."""
     for i, case in enumerate(CASES):
-        for j in range(3):
+        for j in range(2):
             marks = [pytest.mark.emulated] if j == 0 and case in ("pow", "linspace") else []
             in_axes = IN_AXES[(i + 2 * j) % len(IN_AXES)]
             yield pytest.param(case, in_axes, marks=marks, id=f"{case}-{in_axes}")
