@@ -20,7 +20,16 @@ using Program = struct OpaqueProgram*;
 
 // The few functions of nvrtc.h that we call. Each returns 0 on success.
 struct Api : SharedLibrary {
-  explicit Api(const std::string& path) : SharedLibrary(path, kInstall) {}
+  explicit Api(const std::string& path) : SharedLibrary(path, kInstall) {
+    int major = 0, minor = 0;
+    Check("nvrtcVersion", &major, &minor);
+    version = std::to_string(major) + "." + std::to_string(minor);
+
+    // NVRTC opens this companion by name alone, which in CUDA 13.0's wheel works only once it is
+    // loaded. If it is not beside NVRTC, NVRTC finds it elsewhere or says so.
+    const std::string folder = path.substr(0, path.rfind('/') + 1);
+    dlopen((folder + "libnvrtc-builtins.so." + version).c_str(), RTLD_NOW);
+  }
 
   template <class... Arguments>
   int Call(const char* function, Arguments... arguments) const {
@@ -50,6 +59,8 @@ struct Api : SharedLibrary {
     Check("nvrtcGetSupportedArchs", capabilities.data());
     return std::ranges::count(capabilities, capability);
   }
+
+  std::string version;
 };
 
 std::mutex path_mutex;
@@ -67,11 +78,7 @@ void Use(std::string path) {
   library_path = std::move(path);
 }
 
-std::string Version() {
-  int major = 0, minor = 0;
-  Open().Check("nvrtcVersion", &major, &minor);
-  return std::to_string(major) + "." + std::to_string(minor);
-}
+std::string Version() { return Open().version; }
 
 std::string Compile(const std::string& source, int capability, bool aligned) {
   const std::string target = "sm_" + std::to_string(capability);
@@ -82,7 +89,7 @@ std::string Compile(const std::string& source, int capability, bool aligned) {
   }
   const Api api = Open();
   if (!api.Supports(capability)) {
-    throw std::runtime_error("NVRTC " + Version() + " cannot compile for this GPU, " + target +
+    throw std::runtime_error("NVRTC " + api.version + " cannot compile for this GPU, " + target +
                              ". Upgrade nvidia-cuda-nvrtc, or pass implementation=\"xla\".");
   }
 
@@ -97,7 +104,7 @@ std::string Compile(const std::string& source, int capability, bool aligned) {
   std::vector<const char*> options = {architecture.c_str(), "--std=c++17", "--fmad=false"};
   if (!aligned) options.push_back("-DJAXOPS_UNALIGNED");
   if (api.Call("nvrtcCompileProgram", program, int(options.size()), options.data())) {
-    throw std::runtime_error("NVRTC " + Version() + " could not compile a kernel for " + target +
+    throw std::runtime_error("NVRTC " + api.version + " could not compile a kernel for " + target +
                              ". Pass implementation=\"xla\" to run without it, and report this:\n" +
                              api.Read(program, "nvrtcGetProgramLog").c_str());
   }
