@@ -3,28 +3,13 @@
 import functools
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
-
-import jax.numpy as jnp
-from jax import Array
 
 from jaxops.core import scalar
 from jaxops.core.function import Function, Type
-from jaxops.core.operator import Operator
-from jaxops.cuda.dtypes import register
-from jaxops.cuda.program import Builder, Op, Program, Value
+from jaxops.cuda.program import Builder, Program, Value
 from jaxops.fusion.graph import Var, View
 from jaxops.fusion.regions import Member, Members, Region
-from jaxops.fusion.translate import Step
-
-FUSED = Operator("fused")
-
-
-def inputs_of(region: Region) -> list[View]:
-    made = {var for member in region.members for var in member.node.outputs}
-    views = (view for member in region.members for view in member.operands)
-    inputs = dict.fromkeys(v for v in views if v.source not in made and not v.source.known)
-    return list(inputs) or [region.members[0].operands[0]]  # A pass needs at least one.
+from jaxops.fusion.translate import with_rule
 
 
 class _Tape:
@@ -56,28 +41,12 @@ class _Tape:
         )
         for var, j in zip(member.node.outputs, step.results, strict=True):
             marked = self.ruled and step.own_rule and not var.known
-            self.values[var] = _with_rule(step, j)(outputs[j], *args) if marked else outputs[j]
-
-
-def _with_rule(step: Step, j: int) -> Op:
-    """Marks a value that the backward program recomputes as a result of `step`.
-
-    A second derivative differentiates the backward program's XLA form, and must meet the step's own
-    rule there. To a kernel the mark is nothing.
-    """
-    results = tuple(Type(register(each.dtype)) for each in step.function.results)
-    function = replace(step.function, results=results)
-
-    def xla(_: Array, *args: Array) -> Array:
-        rank = max(map(jnp.ndim, args))
-        return FUSED(function, [jnp.array(x, copy=False, ndmin=rank) for x in args], "xla")[j]
-
-    return Op("", "{0}", xla, cost=0, key=(function, j))
+            self.values[var] = with_rule(function, j)(outputs[j], *args) if marked else outputs[j]
 
 
 def compose(region: Region, results: Sequence[Var], members: Members) -> Function:
-    """The function from `inputs_of(region)` to `results`, before any of them is summed."""
-    inputs = inputs_of(region)
+    """The function from the region's inputs to `results`, before any of them is summed."""
+    inputs = region.inputs
     dtypes = [view.source.aval.dtype for view in inputs]
     types = [Type.of(var.aval) for var in results]
 
@@ -89,7 +58,7 @@ def compose(region: Region, results: Sequence[Var], members: Members) -> Functio
 
     def backward(builder: Builder, residuals: dict[Member, list[Value]]) -> Program:
         cotangents = dict(zip(results, builder.inputs[-len(results) :], strict=True))
-        return builder.finish(_gradients(region, residuals, cotangents, inputs))
+        return builder.finish(_gradients(region, residuals, cotangents))
 
     if masked := _only_masked_step(region):
         (mask,) = tape.residuals[masked]
@@ -107,10 +76,7 @@ def compose(region: Region, results: Sequence[Var], members: Members) -> Functio
 
 
 def _gradients(
-    region: Region,
-    residuals: dict[Member, list[Value]],
-    cotangents: dict[Var, Value],
-    inputs: Sequence[View],
+    region: Region, residuals: dict[Member, list[Value]], cotangents: dict[Var, Value]
 ) -> list[Value | None]:
     builder = next(iter(cotangents.values())).builder
     terms: dict[Var | View, list[Value]] = defaultdict(list)
@@ -128,10 +94,10 @@ def _gradients(
             gradients = builder.inline(step.function.backward, residuals[member], linear)
         for view, gradient in zip(member.operands, gradients, strict=True):
             if gradient is not None:
-                terms[view if view in inputs else view.source].append(
+                terms[view if view in region.inputs else view.source].append(
                     scalar.widen(gradient, view.source.aval.dtype)
                 )
-    return list(map(total, inputs))
+    return list(map(total, region.inputs))
 
 
 def _only_masked_step(region: Region) -> Member | None:

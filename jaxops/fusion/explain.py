@@ -11,9 +11,13 @@ from jax.extend.core import JaxprEqn, jaxprs_in_params
 from jax.interpreters import partial_eval
 
 from jaxops.core.operator import PRIMITIVES
+from jaxops.core.passes import Direction
 from jaxops.cuda.dtypes import FLOATS, SPELLINGS
+from jaxops.cuda.program import Program
 from jaxops.fusion import graph
-from jaxops.fusion.fuse import Call, arrays_in
+from jaxops.fusion.fuse import call, split_arguments
+
+_DERIVATIVES = {Direction.BACKWARD: "gradient", Direction.TANGENT: "tangent"}
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,9 @@ class Launch:
     """One jaxops kernel. Arrays are written as in a jaxpr: `f32[8,128]`."""
 
     name: str
+    derivative: str  # "gradient" or "tangent" if the kernel computes that of its operations.
     operations: tuple[str, ...]
+    sums: tuple[tuple[int, ...], ...]  # The axes of each kind of sum that it ends in.
     reads: tuple[str, ...]
     writes: tuple[str, ...]
     bytes_moved: int
@@ -31,9 +37,10 @@ class Launch:
 
     def __str__(self) -> str:
         times = f", {self.repeats} times" * (self.repeats != 1)
+        does = f"{self.derivative} of " * bool(self.derivative) + ", ".join(self.operations)
         lines = [
             f"{self.name}: {_size(self.bytes_moved)}{times}, from {self.source}",
-            f"does   {', '.join(self.operations)}",
+            "; ".join([f"does   {does}", *(f"sum over {axes}" for axes in self.sums)]),
             f"reads  {' '.join(self.reads)}",
             f"writes {' '.join(self.writes)}",
             *self.notes,
@@ -48,6 +55,7 @@ class Report:
     forward: tuple[Launch, ...]
     backward: tuple[Launch, ...]
     residual_bytes: int  # All that is kept between the passes, XLA's arrays and arguments included.
+    no_gradient: str | None = None  # JAX's reason, if it cannot differentiate the function.
 
     def __repr__(self) -> str:
         lines = []
@@ -55,6 +63,8 @@ class Report:
             moved = sum(launch.bytes_moved * launch.repeats for launch in launches)
             count = f"{len(launches)} jaxops kernel{'s' * (len(launches) != 1)}"
             lines += [f"{title}: {count}, {_size(moved)} moved", *map(str, launches)]
+        if self.no_gradient:
+            return "\n".join([*lines[:-1], f"no gradient: {self.no_gradient}"])
         return "\n".join([*lines, f"residuals: {_size(self.residual_bytes)}"])
 
 
@@ -64,25 +74,29 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     It only traces, so it needs no GPU, and an argument may be a `jax.ShapeDtypeStruct`. The
     gradient is with respect to every float array. Pass a fused function to see its regions.
     """
-    call, arrays = Call(args, kwargs), arrays_in(args, kwargs)
+    arguments, arrays = split_arguments(args, kwargs)
 
-    def forward(*arrays: Any) -> Any:
+    def forward(arrays: list[Any]) -> Any:
         def of_floats(floats: dict[int, Any]) -> Any:
-            results = call.apply(fn, [floats.get(i, x) for i, x in enumerate(arrays)])
-            return list(filter(_is_float, jax.tree.leaves(results))), results
+            _, results = call(fn, arguments, [floats.get(i, x) for i, x in enumerate(arrays)])
+            return list(filter(_is_float, results)), results
 
         return jax.vjp(
             of_floats, {i: x for i, x in enumerate(arrays) if _is_float(x)}, has_aux=True
         )
 
-    first, (results, pullback, _) = jax.make_jaxpr(forward, return_shape=True)(*arrays)
-    second = jax.make_jaxpr(lambda pullback, cotangents: pullback(cotangents))(pullback, results)
+    try:
+        first, (results, pullback, _) = jax.make_jaxpr(forward, return_shape=True)(arrays)
+        second = jax.make_jaxpr(lambda pullback, g: pullback(g))(pullback, results)
+    except Exception as error:  # A `while_loop`, say. If `fn` itself is at fault, it raises again.
+        alone = jax.make_jaxpr(lambda arrays: call(fn, arguments, arrays))(arrays)
+        return Report(_launches(alone), (), 0, str(error).partition("\n")[0] or repr(error))
     residual_bytes = sum(map(_bytes, jax.tree.leaves(pullback)))
     return Report(_launches(first), _launches(second), residual_bytes)
 
 
 def _is_float(x: Any) -> bool:
-    return jax.typeof(x).dtype in FLOATS
+    return isinstance(x, jax.Array) and x.dtype in FLOATS
 
 
 def _launches(closed: Any) -> tuple[Launch, ...]:
@@ -109,20 +123,25 @@ def _launch(eqn: Any, repeats: int) -> Iterator[Launch]:
         return
     reads = [operands[i] for i in kernel.only(computed)[1]]
     writes = [eqn.outvars[i].aval for i in computed]
-    operations = [each.op.name for each in step.function.forward.instructions if each.op.name]
-    operations += [
-        f"sum over {axes}" for axes in dict.fromkeys(o.summed for o in kernel.outputs) if axes
-    ]
     yield Launch(
         kernel.name,
-        tuple(operations),
+        _DERIVATIVES.get(step.direction, ""),
+        _operations(step.function.forward),
+        tuple(dict.fromkeys(output.summed for output in kernel.outputs if output.summed)),
         tuple(map(_array, reads)),
         tuple(map(_array, writes)),
         sum(map(_bytes, [*reads, *writes])),
         repeats,
         graph.source_line(eqn),
-        step.function.notes,
+        () if step.direction in _DERIVATIVES else step.function.notes,
     )
+
+
+def _operations(program: Program) -> tuple[str, ...]:
+    """Without those on constants, which the compiler folds."""
+    varying = program.depending_on(range(len(program.inputs)))
+    numbered = enumerate(program.instructions, len(program.inputs))
+    return tuple(op.name for number, (op, _, _) in numbered if op.name and number in varying)
 
 
 def _array(aval: Any) -> str:

@@ -1,7 +1,7 @@
 """fuse."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -13,36 +13,47 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class Call:
-    """A call's arguments, apart from the arrays among them. Equal calls share a trace."""
+_ARRAYS = jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, jax.Ref
+_HOLE = object()
 
-    def __init__(self, args: Any, kwargs: Any) -> None:
-        leaves, self._tree = jax.tree.flatten((args, kwargs))
-        self._static = [_ARRAY if isinstance(leaf, _ARRAYS) else leaf for leaf in leaves]
-        self._key = self._tree, tuple(map(_identity, self._static))
+
+@jax.tree_util.register_static
+class Skeleton:
+    """A pytree with holes where its arrays were. Calls with equal skeletons share a trace."""
+
+    def __init__(self, structure: Any, leaves: list[Any]) -> None:
+        self._structure, self._leaves = structure, leaves
+        self._key = structure, tuple(map(_identity, leaves))
 
     def __hash__(self) -> int:
         return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Call) and self._key == other._key
+        return isinstance(other, Skeleton) and self._key == other._key
 
-    def apply(self, fn: Callable[..., Any], arrays: Any) -> Any:
+    def filled(self, arrays: Iterable[Any]) -> Any:
         remaining = iter(arrays)
-        leaves = [next(remaining) if leaf is _ARRAY else leaf for leaf in self._static]
-        args, kwargs = jax.tree.unflatten(self._tree, leaves)
-        return fn(*args, **kwargs)
+        leaves = [next(remaining) if leaf is _HOLE else leaf for leaf in self._leaves]
+        return jax.tree.unflatten(self._structure, leaves)
 
 
-_ARRAY = object()
-_ARRAYS = jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, jax.Ref
+def split_arguments(args: Any, kwargs: Any) -> tuple[Skeleton, list[Any]]:
+    return _split((args, kwargs), lambda leaf: isinstance(leaf, _ARRAYS))
 
 
-def arrays_in(args: Any, kwargs: Any) -> list[Any]:
-    return [leaf for leaf in jax.tree.leaves((args, kwargs)) if isinstance(leaf, _ARRAYS)]
+def call(fn: Callable[..., Any], arguments: Skeleton, arrays: Any) -> tuple[Skeleton, list[Any]]:
+    """Splits the results too. Any other object might hide a tracer, so JAX is left to refuse it."""
+    args, kwargs = arguments.filled(arrays)
+    return _split(fn(*args, **kwargs), lambda leaf: type(leaf) not in (bool, int, float, str))
 
 
-def _identity(leaf: Any) -> Hashable:
+def _split(tree: Any, is_array: Callable[[Any], bool]) -> tuple[Skeleton, list[Any]]:
+    leaves, structure = jax.tree.flatten(tree)
+    skeleton = Skeleton(structure, [_HOLE if is_array(leaf) else leaf for leaf in leaves])
+    return skeleton, list(filter(is_array, leaves))
+
+
+def _identity(leaf: Any) -> object:
     """1, 1.0 and True are different arguments, as are the two zeros."""
     if isinstance(leaf, float):
         return leaf.hex()
@@ -65,14 +76,15 @@ def fuse(fn: Callable[P, R]) -> Callable[P, R]:
     Python numbers among them, are static.
     """
 
-    def fused(call: Call, *arrays: Any) -> Any:
-        closed, results = jax.make_jaxpr(lambda *xs: call.apply(fn, xs), return_shape=True)(*arrays)
-        return jax.tree.unflatten(jax.tree.structure(results), rewrite.run(closed, *arrays))
-
-    compiled = jax.jit(fused, static_argnums=0)
+    @jax.jit
+    def fused(arguments: Skeleton, arrays: list[Any]) -> tuple[Skeleton, list[Any]]:
+        trace = jax.make_jaxpr(functools.partial(call, fn, arguments), return_shape=True)
+        closed, (results, _) = trace(arrays)
+        return results, rewrite.run(closed, *arrays)
 
     @functools.wraps(fn)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        return compiled(Call(args, kwargs), *arrays_in(args, kwargs))
+        results, arrays = fused(*split_arguments(args, kwargs))
+        return results.filled(arrays)
 
     return wrapper

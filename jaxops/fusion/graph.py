@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxops.cuda.kernel import Shape
-
-# Primitives that may only repeat their operand's elements, or change nothing but its type.
-VIEWS = {"broadcast_in_dim", "reshape", "squeeze", "pvary"}
 
 _PACKAGE = Path(__file__).parents[1]
 _LIBRARIES = (f"{Path(jax.__file__).parent}/", f"{_PACKAGE}/ops/")
@@ -26,23 +25,27 @@ class Var:
     aval: Any
     producer: Node | None = None
     value: Any = None  # Of a literal, a constant or an argument.
-    known: bool = False  # Whether it is one number, repeated, that follows from literals alone.
+    # If it is one number, repeated, that follows from literals alone: the size of that expression.
+    known: int = 0
+    viewed: Var | None = None  # The operand of the view that makes this, if a view does.
 
-    @property
-    def viewed(self) -> Var | None:
-        """The operand of the view that makes this, if a view does."""
-        node = self.producer
-        return node.inputs[0] if node and node.eqn.primitive.name in VIEWS else None
+    def __post_init__(self) -> None:
+        # What must have been computed before this can be read.
+        self.origin: Var = self.viewed.origin if self.viewed else self
 
-    @property
-    def origin(self) -> Var:
-        """What must have been computed before this can be read."""
-        return self.viewed.origin if self.viewed else self
+    def views(self) -> list[Var]:
+        """The views that lead from the origin to this, in order."""
+        chain, var = [], self
+        while var.viewed:
+            chain.append(var)
+            var = var.viewed
+        return chain[::-1]
 
     def read(self) -> Any:
         """Views are made only when something reads them, since a region looks through them."""
-        if self.value is None and self.producer and self.viewed:
-            (self.value,) = bind(self.producer.eqn, [self.viewed.read()])
+        for var in self.views() if self.value is None else ():
+            if var.value is None and var.producer and var.viewed:
+                (var.value,) = bind(var.producer.eqn, [var.viewed.value])
         return self.value
 
 
@@ -50,7 +53,14 @@ class Var:
 class Node:
     eqn: JaxprEqn
     inputs: list[Var]
+    position: int
     outputs: list[Var] = field(default_factory=list)
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether it must run, and in its turn. Not all that touches a ref declares an effect."""
+        refs = (isinstance(var.aval, jax.ref.AbstractRef) for var in (*self.inputs, *self.outputs))
+        return bool(self.eqn.effects) or any(refs)
 
 
 class View(NamedTuple):
@@ -72,7 +82,7 @@ def flatten(closed: Any, args: Sequence[Any]) -> tuple[list[Node], list[Var]]:
 
         def read(atom: Any) -> Var:
             if isinstance(atom, Literal):
-                return Var(atom.aval, value=atom.val, known=not atom.aval.shape)
+                return Var(atom.aval, value=atom.val, known=int(not np.ndim(atom.val)))
             return env[atom]
 
         for eqn in with_callers_source(jaxpr, caller):
@@ -80,9 +90,10 @@ def flatten(closed: Any, args: Sequence[Any]) -> tuple[list[Node], list[Var]]:
             if _is_plain_jit(eqn):
                 outputs = visit(eqn.params["jaxpr"], operands, eqn)
             else:
-                node = Node(eqn, operands)
-                outputs = node.outputs = [Var(var.aval, node) for var in eqn.outvars]
-                if not outputs or not outputs[0].viewed:
+                node = Node(eqn, operands, len(nodes))
+                viewed = operands[0] if is_view(eqn) else None
+                outputs = node.outputs = [Var(var.aval, node, viewed=viewed) for var in eqn.outvars]
+                if not viewed:
                     nodes.append(node)
             env.update(zip(eqn.outvars, outputs, strict=True))
         return list(map(read, jaxpr.outvars))
@@ -117,6 +128,17 @@ def _is_plain_jit(eqn: JaxprEqn) -> bool:
     )
 
 
+def is_view(eqn: Any) -> bool:
+    """Whether it may only repeat its operand's elements, or change nothing but its type."""
+    if eqn.primitive.name == "reshard":  # Of a replicated operand, which no device has to send.
+        before, after = eqn.invars[0].aval.sharding, eqn.outvars[0].aval.sharding
+        moves = any(before.spec.partitions) or before.spec.unreduced or before.spec.reduced
+        return not moves and (before.mesh.empty or before.mesh == after.mesh)
+    if eqn.primitive.name == "reduce_sum":
+        return not eqn.params["axes"] and not eqn.invars[0].aval.sharding.spec.unreduced
+    return eqn.primitive.name in ("broadcast_in_dim", "reshape", "squeeze", "pvary")
+
+
 def view_of(var: Var, rank: int) -> View:
     """Looks through broadcasts, and reshapes that only add or drop dimensions of size 1."""
     if var.origin.known:
@@ -126,12 +148,12 @@ def view_of(var: Var, rank: int) -> View:
     while var.producer and var.viewed:
         eqn, source = var.producer.eqn, var.viewed
         place_of = dict(zip(_long_axes(var), places, strict=True))
+        if transposes(eqn):
+            break
         if eqn.primitive.name == "broadcast_in_dim":
-            axes = [eqn.params["broadcast_dimensions"][axis] for axis in _long_axes(source)]
-            if axes != sorted(axes):
-                break
-            places = [place_of[axis] for axis in axes]
-        elif _long_extents(source) != _long_extents(var) or transposes(eqn):
+            axes = eqn.params["broadcast_dimensions"]
+            places = [place_of[axes[axis]] for axis in _long_axes(source)]
+        elif _long_extents(source) != _long_extents(var):
             break
         var = source
     extents = dict(zip(places, _long_extents(var), strict=True))
@@ -139,7 +161,8 @@ def view_of(var: Var, rank: int) -> View:
 
 
 def transposes(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name == "reshape" and eqn.params["dimensions"] is not None
+    order = eqn.params.get("broadcast_dimensions") or eqn.params.get("dimensions") or ()
+    return list(order) != sorted(order)
 
 
 def _long_axes(var: Var) -> list[int]:
@@ -151,16 +174,20 @@ def _long_extents(var: Var) -> list[int]:
 
 
 def bind(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
-    """Does what the equation did, under its own name stack and source line."""
+    """Does what the equation did."""
     primitive = eqn.primitive
-    with at_source(eqn), eqn.ctx.manager:
+    with in_place_of(eqn):
         outputs = primitive.bind(*args, **primitive.get_bind_params(eqn.params))
     return list(outputs) if primitive.multiple_results else [outputs]
 
 
-def at_source(eqn: JaxprEqn) -> Any:
-    name_stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    return source_info_util.user_context(eqn.source_info.traceback, name_stack=name_stack)
+@contextlib.contextmanager
+def in_place_of(eqn: JaxprEqn) -> Iterator[None]:
+    """Under the equation's source line, name stack and mesh."""
+    source = eqn.source_info
+    name_stack = source_info_util.current_name_stack() + source.name_stack
+    with source_info_util.user_context(source.traceback, name_stack=name_stack), eqn.ctx.manager:
+        yield
 
 
 def source_line(eqn: JaxprEqn) -> str:

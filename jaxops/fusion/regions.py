@@ -8,20 +8,25 @@ time in proportion to the graph.
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+
 from jaxops.core.space import partitions_of
 from jaxops.cuda.dtypes import FLOATS
 from jaxops.fusion.graph import Node, Var, View, view_of
-from jaxops.fusion.translate import Step, translate
+from jaxops.fusion.translate import FUSED, Step, translate
 
 # Beyond these a kernel runs out of registers or takes long to compile, and the region is split.
 MOST_COST, MOST_NODES, MOST_INPUTS = 400, 96, 12
 # How many cheap operations a region repeats so as to read a narrower array.
 MOST_REPEATED = 3
+# The largest expression of literals that each kernel using it is left to fold. XLA does the rest.
+MOST_FOLDED = 32
 
 
 @dataclass(eq=False)
@@ -49,6 +54,15 @@ class Member:
 class Region:
     members: list[Member]  # In order.
     repeated: int  # How many of the first are copies of nodes that XLA keeps too.
+    is_full: bool  # Whether it was cut short for its size.
+
+    @functools.cached_property
+    def inputs(self) -> list[View]:
+        made = {var for member in self.members for var in member.node.outputs}
+        views = (view for member in self.members for view in member.operands)
+        inputs = dict.fromkeys(v for v in views if v.source not in made and not v.source.known)
+        unused = Var(jax.typeof(False), value=False)  # A pass needs at least one.
+        return list(inputs) or [View(unused, (1,) * self.members[0].space.ndim)]
 
 
 Members = dict[Node, Member]
@@ -61,10 +75,10 @@ def classify(nodes: Sequence[Node]) -> Members:
         if step := translate(node):
             rank = node.outputs[0].aval.ndim
             members[node] = Member(node, step, [view_of(var, rank) for var in node.inputs])
-            for var in node.outputs:
-                var.known = (
-                    all(x.origin.known for x in node.inputs) and step.implementation != "cuda"
-                )
+            sizes = [var.origin.known for var in node.inputs]
+            if all(sizes) and sum(sizes) < MOST_FOLDED and step.implementation != "cuda":
+                for var in node.outputs:
+                    var.known = sum(sizes) + 1
         elif _is_float_sum(node):
             members[node] = Member(node, None, [view_of(node.inputs[0], node.inputs[0].aval.ndim)])
     return members
@@ -95,7 +109,7 @@ def _edges(nodes: Sequence[Node], members: Members) -> dict[Node, list[tuple[Nod
                     edges[node].append((producer, holds and not operand.source.known))
         else:
             edges[node] += [(p, False) for var in node.inputs if (p := var.origin.producer)]
-        if node.eqn.effects:
+        if node.is_ordered:
             edges[node] += [(last_effect, False)] if last_effect else []
             last_effect = node
     return edges
@@ -168,6 +182,8 @@ def _worth_a_kernel(piece: Sequence[Member]) -> bool:
         return True
     if not any(step.is_operator for step in steps):
         return False
+    if piece[0].node.eqn.primitive in FUSED.primitives:  # An inner `fuse` has judged it.
+        return True
     # A lone operator saves nothing unless its gradient has a sum. XLA can merge its definition
     # with what is not elementwise, such as a matrix product.
     return len(piece) > 1 or any(
@@ -181,7 +197,7 @@ def _repeated(piece: Sequence[Member], left_to_xla: Members) -> list[Member]:
 
     Otherwise XLA would write out, say, the float32 copy that a normalisation makes of its input.
     """
-    repeated: dict[Member, None] = {}
+    repeated: set[Member] = set()
     for member in piece:
         for operand in filter(member.is_whole, member.operands):
             chain, var = [], operand.source
@@ -195,9 +211,9 @@ def _repeated(piece: Sequence[Member], left_to_xla: Members) -> list[Member]:
                 chain.append(maker)
                 var = large[0]
                 if var.aval.dtype.itemsize < operand.source.aval.dtype.itemsize:
-                    repeated.update(dict.fromkeys(reversed(chain)))
+                    repeated.update(chain)
                     break
-    return list(repeated)
+    return sorted(repeated, key=lambda member: member.node.position)
 
 
 def schedule(nodes: Sequence[Node], members: Members) -> list[Region | Node]:
@@ -211,7 +227,9 @@ def schedule(nodes: Sequence[Node], members: Members) -> list[Region | Node]:
         for piece in _split([members[node] for node in group]):
             if _worth_a_kernel(piece):
                 repeated = _repeated(piece, left_to_xla)
-                units.append(Region([*repeated, *piece], len(repeated)))
+                units.append(
+                    Region([*repeated, *piece], len(repeated), piece[-1].node is not group[-1])
+                )
             else:
                 units += (member.node for member in piece)
                 left_to_xla.update((member.node, member) for member in piece)

@@ -11,9 +11,10 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 from jaxops.core.passes import Implementation
 from jaxops.core.space import Space, partitions_of
 from jaxops.fusion import graph, regions
-from jaxops.fusion.compose import FUSED, compose, inputs_of
+from jaxops.fusion.compose import compose
 from jaxops.fusion.graph import Node, Var
 from jaxops.fusion.regions import Members, Region
+from jaxops.fusion.translate import FUSED
 
 # Primitives whose bodies are rewritten too.
 _CONTROL_FLOW = {"jit", "closed_call", "scan", "while", "cond", "checkpoint", "remat2"}
@@ -31,16 +32,18 @@ def run(closed: Any, *args: Any) -> list[Any]:
             made = (var for member in unit.members[unit.repeated :] for var in member.node.outputs)
             if wanted := {var: readers[var] for var in made if var in readers}:
                 needed.append((unit, wanted))
-                readers.update(
-                    (view.source.origin, unit.members[-1].node) for view in inputs_of(unit)
-                )
-        elif unit.eqn.effects or any(var in readers for var in unit.outputs):
+                inputs = {view.source.origin for view in unit.inputs}
+                for node in (member.node for member in reversed(unit.members)):
+                    readers.update(
+                        (var.origin, node) for var in node.inputs if var.origin in inputs
+                    )
+        elif unit.is_ordered or any(var in readers for var in unit.outputs):
             needed.append((unit, {}))
             readers.update((var.origin, unit) for var in unit.inputs)
 
     for unit, wanted in reversed(needed):
         if isinstance(unit, Region):
-            with graph.at_source(unit.members[unit.repeated].node.eqn):
+            with graph.in_place_of(unit.members[unit.repeated].node.eqn):
                 outputs, values = list(wanted), _call(unit, wanted, members)
         else:
             eqn = _rewritten(unit.eqn, unit in members)
@@ -52,19 +55,21 @@ def run(closed: Any, *args: Any) -> list[Any]:
 
 def _call(region: Region, results: dict[Var, Node | None], members: Members) -> list[Any]:
     like = region.members[0].space
-    operands = [lax.reshape(view.source.read(), view.shape) for view in inputs_of(region)]
+    operands = [lax.reshape(view.source.read(), view.shape) for view in region.inputs]
     sums = [_summed_axes(var, members) for var in results]
-    notes = dict.fromkeys(_ending(var, reader, members) for var, reader in results.items())
-    function = replace(compose(region, list(results), members), notes=tuple(notes))
+    notes = [_ending(var, reader, members) for var, reader in results.items()]
+    notes += ["the rest would not fit in one kernel"] * region.is_full
+    function = replace(compose(region, list(results), members), notes=tuple(dict.fromkeys(notes)))
 
     demands = {member.step.implementation for member in region.members if member.step}
     implementation: Implementation = "cuda" if "cuda" in demands else None
-    space = Space(like.shape, partitions_of(like))
+    partitions = partitions_of(like)
+    space = Space(like.shape, partitions, like.sharding.mesh if any(partitions) else None)
     outputs = FUSED(function, operands, implementation, space=space, summed=sums)
 
     def as_before(var: Var, value: Any) -> Any:
         missing = var.aval.manual_axis_type.varying - jax.typeof(value).manual_axis_type.varying
-        return lax.pcast(value, tuple(missing), to="varying") if missing else value
+        return lax.pcast(value, tuple(sorted(missing, key=str)), to="varying") if missing else value
 
     return [
         as_before(var, lax.squeeze(value, axes))
@@ -82,6 +87,9 @@ def _ending(var: Var, reader: Node | None, members: Members) -> str:
     last = var.producer if _summed_axes(var, members) else reader
     if last is None:
         return "ends at a result of the function"
+    if last in members and last is reader:  # It could have joined, but for any view on the way.
+        views = next(each for each in last.inputs if each.origin is var).views()
+        last = (views and views[0].producer) or last
     return f"ends at {last.eqn.primitive.name}, {graph.source_line(last.eqn)}"
 
 

@@ -1,25 +1,43 @@
 """Turns one equation into a `Function`, whose backward program JAX's own differentiation gives."""
 
 import functools
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.core import ShapedArray
-from jax.extend.core import JaxprEqn, Literal, Primitive
+from jax.extend.core import JaxprEqn, Literal, Primitive, jaxprs_in_params, primitives
 
 from jaxops.core.function import Function, Type
-from jaxops.core.operator import PRIMITIVES
+from jaxops.core.operator import PRIMITIVES, Operator
 from jaxops.core.passes import Direction, Implementation
 from jaxops.cuda.dtypes import BOOL, F32, FLOATS, INTEGERS, DType, register
-from jaxops.cuda.program import Builder, Program, Value
+from jaxops.cuda.program import Builder, Op, Program, Value
 from jaxops.fusion import scalar_ops
-from jaxops.fusion.graph import VIEWS, Node, bind, transposes
+from jaxops.fusion.graph import Node, bind, is_view, transposes
 from jaxops.fusion.scalar_ops import NotElementwiseError
 
-_CUSTOM_RULES = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
-_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", **_CUSTOM_RULES}
+FUSED = Operator("fused")
+
+_CUSTOM_RULES = {"custom_jvp_call", "custom_vjp_call"}
+_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
+_JAXS_OWN = {p.name: p for p in vars(primitives).values() if isinstance(p, Primitive)}
+
+# The arguments that keep an operation linear: x is linear, 0 is zero and c is anything else.
+_LINEAR = {
+    "add": "[x0]{2}",
+    "sub": "[x0]{2}",
+    "neg": "x",
+    "convert": "x",
+    "mul": "x[c0]|[c0]x",
+    "div": "x[c0]",
+    "where": "[c0][x0]{2}",
+}
 
 
 class Step(NamedTuple):
@@ -40,8 +58,8 @@ def translate(node: Node) -> Step | None:
     if eqn.primitive in PRIMITIVES:
         return _operator(eqn.params["step"])
     if eqn.primitive.name in _CUSTOM_RULES:
-        return _with_custom_rule(node)
-    if eqn.primitive.multiple_results:
+        return _with_custom_rule(eqn, [bool(var.origin.known) for var in node.inputs])
+    if eqn.primitive.multiple_results or _is_namesake(eqn.primitive):
         return None
     # What a conversion's sharding says, its result's type says too.
     params = tuple((key, None if key == "sharding" else value) for key, value in eqn.params.items())
@@ -59,6 +77,10 @@ def _is_plain(aval: Any) -> bool:
         and aval.dtype in (BOOL, *INTEGERS, *FLOATS)
         and not (aval.sharding.spec.unreduced or aval.sharding.spec.reduced)
     )
+
+
+def _is_namesake(primitive: Primitive) -> bool:
+    return _JAXS_OWN.get(primitive.name, primitive) is not primitive
 
 
 def _operator(step: Any) -> Step | None:
@@ -85,32 +107,61 @@ def _primitive(
         if "new_dtype" in wide:
             wide["new_dtype"] = register(wide["new_dtype"])
         scalars = [ShapedArray((), register(dtype)) for dtype in (*inputs, result.dtype)]
-        backward = _backward(
-            lambda *xs: [primitive.bind(*xs, **wide)], scalars, 1, moving, accuracy
-        )
+        with jax.enable_x64(True):  # The function may have enabled it for these operations alone.
+            backward = _backward(
+                lambda *xs: [primitive.bind(*xs, **wide)], scalars, 1, moving, accuracy
+            )
     except NotElementwiseError:
         return None
     return Step(Function.saving_what_is_used([result], forward, backward))
 
 
-def _with_custom_rule(node: Node) -> Step | None:
-    inputs, outputs = [var.aval for var in node.inputs], [var.aval for var in node.outputs]
-    moving = [
-        i for i, var in enumerate(node.inputs) if var.aval.dtype in FLOATS and not var.origin.known
-    ]
+def _with_custom_rule(eqn: Any, constant: Sequence[bool]) -> Step | None:
+    inputs, outputs = [atom.aval for atom in eqn.invars], [var.aval for var in eqn.outvars]
+    moving = [i for i, aval in enumerate(inputs) if aval.dtype in FLOATS and not constant[i]]
     # A broadcast operand's rule would sum, and might go on to do something that is not linear.
     whole = [*outputs, *(x for i, x in enumerate(inputs) if i in moving or x.shape)]
     if any(aval.shape != outputs[0].shape for aval in whole):
         return None
     try:
         builder = Builder([aval.dtype for aval in inputs])
-        forward = builder.finish(_equation(builder, node.eqn, builder.inputs, F32))
-        call = functools.partial(bind, node.eqn)
-        backward = _backward(lambda *xs: call(xs), [*inputs, *outputs], len(outputs), moving, F32)
+        forward = builder.finish(_jaxpr(builder, eqn.params["call_jaxpr"], builder.inputs, F32))
+        backward = _backward(lambda *xs: bind(eqn, xs), inputs + outputs, len(outputs), moving, F32)
     except Exception:  # The user's rule may also raise, which matters only if it is ever needed.
         return None
     function = Function.saving_what_is_used(list(map(Type.of, outputs)), forward, backward)
-    return Step(function, tuple(range(len(outputs))), own_rule=True)
+    inside = set(_implementations(eqn))
+    demand: Implementation = "cuda" if "cuda" in inside else None
+    return Step(function, tuple(range(len(outputs))), True, bool(inside - {"xla"}), demand)
+
+
+def _implementations(eqn: JaxprEqn) -> Iterator[Implementation]:
+    """Those of the operators that the equation calls."""
+    if eqn.primitive in PRIMITIVES:
+        yield eqn.params["step"].implementation
+    for body in jaxprs_in_params(eqn.params):
+        for inner in body.eqns:
+            yield from _implementations(inner)
+
+
+def with_rule(rule: Function | Callable[[], Step | None], j: int) -> Op:
+    """Marks a value, which its arguments follow, as result `j` of a function with its own rule.
+
+    A second derivative differentiates the backward program's XLA form, and must meet that rule
+    there. To a kernel the mark is nothing. A rule that calls its own function has no end, so it
+    can be given lazily.
+    """
+
+    def xla(value: Array, *args: Array) -> Array:
+        function = rule if isinstance(rule, Function) else getattr(rule(), "function", None)
+        if function is None:
+            return value
+        results = tuple(Type(register(each.dtype)) for each in function.results)
+        rank = max(map(jnp.ndim, args))
+        operands = [jnp.array(x, copy=False, ndmin=rank) for x in args]
+        return FUSED(replace(function, results=results), operands, "xla")[j]
+
+    return Op("", "{0}", xla, cost=0, key=(rule, j))
 
 
 def _backward(
@@ -136,10 +187,28 @@ def _backward(
     if moving and floats:
         values = _jaxpr(builder, jax.make_jaxpr(pullback)(*avals), builder.inputs, accuracy)
         gradients = dict(zip(moving, values, strict=True))
-    # A gradient that no cotangent reaches is a zero that JAX has filled in.
-    program = builder.finish([gradients.get(i) for i in range(count)])
-    reached = program.depending_on(range(count, len(avals)))
-    return program.zeroing([output not in reached for output in program.outputs])
+    return _linear(builder.finish([gradients.get(i) for i in range(count)]), count)
+
+
+def _linear(program: Program, residuals: int) -> Program:
+    """Drops the zero gradients that JAX filled in, and refuses a rule such as gradient clipping.
+
+    Forward mode and higher derivatives rely on a backward program being linear in its cotangents.
+    """
+    kinds = ["c" if i < residuals else "x" for i in range(len(program.inputs))]
+    for op, args, dtype in program.instructions:
+        pattern = "".join(kinds[arg] for arg in args)
+        if "x" not in pattern:
+            is_zero = (op.name, pattern) == ("convert", "0") if args else op.xla() == 0
+            kinds.append("0" if is_zero else "c")
+        elif dtype in FLOATS and re.fullmatch(_LINEAR.get(op.name, ""), pattern):
+            kinds.append("x")
+        else:
+            raise NotElementwiseError
+    outputs = ["0" if output is None else kinds[output] for output in program.outputs]
+    if "c" in outputs:
+        raise NotElementwiseError
+    return program.zeroing([kind == "0" for kind in outputs])
 
 
 def _jaxpr(builder: Builder, closed: Any, args: Sequence[Value], accuracy: DType) -> list[Value]:
@@ -154,11 +223,12 @@ def _jaxpr(builder: Builder, closed: Any, args: Sequence[Value], accuracy: DType
         values[var] = builder.constant(np.reshape(const, ()), var.aval.dtype)
 
     def read(atom: Any) -> Value:
-        if not _is_plain(atom.aval) or (isinstance(atom, Literal) and atom.aval.shape):
+        aval = atom.aval
+        if not _is_plain(aval) or (isinstance(atom, Literal) and aval.shape):
             raise NotElementwiseError
         if isinstance(atom, Literal):
-            return builder.constant(atom.val, atom.aval.dtype)
-        return values[atom]._replace(dtype=atom.aval.dtype)
+            return builder.constant(atom.val, aval.dtype)
+        return values[atom]._replace(dtype=aval.dtype)
 
     for eqn in jaxpr.eqns:
         outputs = _equation(builder, eqn, list(map(read, eqn.invars)), accuracy)
@@ -166,19 +236,24 @@ def _jaxpr(builder: Builder, closed: Any, args: Sequence[Value], accuracy: DType
     return list(map(read, jaxpr.outvars))
 
 
-def _equation(builder: Builder, eqn: JaxprEqn, args: list[Value], accuracy: DType) -> list[Value]:
+def _equation(builder: Builder, eqn: Any, args: list[Value], accuracy: DType) -> list[Value]:
     name = eqn.primitive.name
-    before, after = (atoms[0].aval if atoms else None for atoms in (eqn.invars, eqn.outvars))
     if name in _CALLS:
         return _jaxpr(builder, eqn.params[_CALLS[name]], args, accuracy)
+    before, after = (atoms[0].aval if atoms else None for atoms in (eqn.invars, eqn.outvars))
     if not isinstance(before, ShapedArray) or not isinstance(after, ShapedArray):
         raise NotElementwiseError
-    if name in VIEWS and (before.size == 1 or before.shape == after.shape):
-        if not transposes(eqn):
-            return args
-    elif eqn.primitive in PRIMITIVES and len({atom.aval for atom in eqn.outvars}) == 1:
-        step = eqn.params["step"]
-        if step.position_axis is None and not any(wanted.summed for wanted in step.wanted):
-            return builder.inline(step.kernel(args).program, args)
+    if name in _CUSTOM_RULES:
+        scalars = [atom.aval.shape != after.shape for atom in eqn.invars]
+        rule = functools.cache(lambda: _with_custom_rule(eqn, scalars))
+        values = _jaxpr(builder, eqn.params["call_jaxpr"], args, accuracy)
+        return [with_rule(rule, j)(value, *args) for j, value in enumerate(values)]
+    if eqn.primitive in PRIMITIVES and (step := _operator(eqn.params["step"])):
+        values = builder.inline(step.function.forward, args)
+        return [with_rule(step.function, j)(values[j], *args) for j in step.results]
+    if is_view(eqn) and (before.size == 1 or before.shape == after.shape) and not transposes(eqn):
+        return args
+    if _is_namesake(eqn.primitive):
+        raise NotElementwiseError
     dtype = after.dtype if after.dtype in FLOATS else args[0].dtype
     return [scalar_ops.apply(name, eqn.params, args, accuracy if dtype == F32 else dtype)]
