@@ -75,6 +75,12 @@ def apply(name: str, params: Mapping[str, Any], args: Sequence[Value], accuracy:
             return scalar.WHERE(x, args[2], args[1], dtype=args[1].dtype)
         case "one_minus_square" if is_float:
             return call("mul", call("sub", x.constant(1), x), call("add", x.constant(1), x))
+        case "polynomial":  # From JAX 0.12 on, this and the next are in the derivative of `erf`.
+            return functools.reduce(lambda y, c: call("add", call("mul", y, x), c), args[:0:-1])
+        case "bitcast_convert_type" if x.dtype.itemsize == params["new_dtype"].itemsize >= 4:
+            dtype = params["new_dtype"]
+            xla = functools.partial(lax.bitcast_convert_type, new_dtype=dtype)
+            return Op("bitcast", f"bit_cast<{spell(dtype)}>({{0}})", xla, cost=0)(x, dtype=dtype)
         case "round":
             method = params["rounding_method"]
             cuda = "rint({0})" if method == lax.RoundingMethod.TO_NEAREST_EVEN else "round({0})"
