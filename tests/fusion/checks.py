@@ -1,0 +1,69 @@
+"""Comparisons of a fused function with the function itself."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxops
+from tests.conftest import GPU
+
+# These programs are tiny, and take the CPU far longer to optimise than to run.
+cpu_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+jit = jax.jit if GPU else cpu_jit
+
+
+def uniform(*shape, low=0.5, high=2.0, dtype="float32", seed=0):
+    values = np.random.default_rng([seed, *shape]).uniform(low, high, shape)
+    return jnp.asarray(values.astype(jnp.dtype(dtype)))
+
+
+def abstract(*shape, dtype="float32"):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def layer(x, p):
+    """One region, with a broadcast parameter and a sum. Some of `uniform` lies beyond the clip."""
+    return jnp.tanh(jaxops.pow(jaxops.clip(x, 0.75, 1.75), p) - 1).sum(-1)
+
+
+def with_gradients(fn):
+    """The results, and the gradients of every float argument under uneven cotangents."""
+
+    def cotangent(y):
+        if not jnp.issubdtype(y.dtype, jnp.inexact):
+            return np.zeros(y.shape, jax.float0)
+        return 0.5 + 1 / (1 + abs(y))
+
+    def step(*args):
+        results, pullback = jax.vjp(fn, *args)
+        gradients = pullback(jax.tree.map(cotangent, results))
+        return results, [g for g in jax.tree.leaves(gradients) if g.dtype != jax.float0]
+
+    return step
+
+
+def assert_close(actual, expected, tolerance=2e-5):
+    """The structure and the types, weak ones and shardings too, must be equal."""
+    assert jax.tree.map(jax.typeof, actual) == jax.tree.map(jax.typeof, expected)
+    for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        wide = [np.asarray(x).astype(np.complex128) for x in (ours, theirs)]
+        np.testing.assert_allclose(*wide, rtol=tolerance, atol=tolerance)
+
+
+def assert_same(fn, *args, under=with_gradients, tolerance=2e-5):
+    with jax.default_matmul_precision("highest"):
+        actual, expected = (jit(under(f))(*args) for f in (jaxops.fuse(fn), fn))
+    assert_close(actual, expected, tolerance)
+
+
+def forward_only(fn):
+    return fn
+
+
+def regions(fn, *args, **kwargs):
+    """The operations of each forward kernel of `fuse(fn)`, all of which must be regions."""
+    launches = jaxops.explain(jaxops.fuse(fn), *args, **kwargs).forward
+    assert {launch.name for launch in launches} <= {"jaxops_fused"}
+    return [" ".join(launch.operations) for launch in launches]

@@ -1,0 +1,225 @@
+"""Random programs, and their float64 results with a bound on what rounding can do to them."""
+
+import functools
+from collections.abc import Callable
+from math import prod
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import jaxops
+from tests.fusion.checks import cpu_jit
+
+# Values are scaled to lie within BOUND, and are kept MARGIN away from every tie and step.
+BOUND, MARGIN = 4.0, 0.125
+LENGTH = 9
+
+
+class Context(NamedTuple):
+    ops: Callable  # From one of our operators to the implementation to use.
+    away: Callable  # (x, gap): x, moved a little wherever the gap to a tie is small.
+
+
+def _off_steps(c, x, offset):
+    return c.away(x, (x + offset + 0.5) % 1 - 0.5)
+
+
+def _power(c, a, b):
+    return c.ops(jaxops.pow)(1 + a * a / 16, b / 2)
+
+
+def _two_way(operator, **options):
+    return lambda c, a, b: c.ops(operator)(c.away(a, a - b), b, **options)
+
+
+# Each has a bound on its result, given operands within BOUND.
+ANCHORS = {
+    "jaxops.pow": (_power, 4),
+    "jaxops.pow of a constant": (lambda c, a, b: c.ops(jaxops.pow)(a / 2, 3), 8),
+    "jaxops.add": (lambda c, a, b: c.ops(jaxops.add)(a, b), 8),
+    "jaxops.clip": (lambda c, a, b: c.ops(jaxops.clip)(c.away(a, abs(a) - 1), -1.0, 1.0), 1),
+    "jaxops.clip from below": (_two_way(jaxops.clip, at_bounds="pass"), 4),
+    "jaxops.maximum": (_two_way(jaxops.maximum), 4),
+    "jaxops.minimum": (_two_way(jaxops.minimum, ties="split"), 4),
+    "power": (lambda c, a, b: (1 + a * a / 16) ** (b / 2), 4),
+}
+ELEMENTWISE = {
+    "add": (lambda c, a, b: a + b, 8),
+    "sub": (lambda c, a, b: a - b / 2, 6),
+    "mul": (lambda c, a, b: a * b, 16),
+    "div": (lambda c, a, b: a / (1 + b**2), 4),
+    "neg": (lambda c, a, b: -a, 4),
+    "max": (lambda c, a, b: jnp.maximum(c.away(a, a - b), b), 4),
+    "min": (lambda c, a, b: jnp.minimum(c.away(a, a - b), b), 4),
+    "where": (lambda c, a, b: jnp.where(c.away(a, a - b) > b, a, -b), 4),
+    "compare": (lambda c, a, b: a * ((c.away(a, a) <= 0) | ~(c.away(b, b) >= 0)), 4),
+    "abs": (lambda c, a, b: abs(c.away(a, a)), 4),
+    "sign": (lambda c, a, b: jnp.sign(c.away(b, b)) * a, 4),
+    "floor": (lambda c, a, b: jnp.floor(_off_steps(c, b, 0)) + a, 9),
+    "ceil": (lambda c, a, b: jnp.ceil(_off_steps(c, b, 0)) + a, 9),
+    "round": (lambda c, a, b: jnp.round(_off_steps(c, b, 0.5)) + a, 9),
+    "to an integer": (lambda c, a, b: _off_steps(c, b, 0).astype("int8").astype(b.dtype) + a, 9),
+    "sqrt": (lambda c, a, b: jnp.sqrt(1 + a * a), 4),
+    "rsqrt": (lambda c, a, b: lax.rsqrt(1 + a * a), 1),
+    "exp": (lambda c, a, b: jnp.exp(a / 3), 4),
+    "expm1": (lambda c, a, b: jnp.expm1(a / 3), 3),
+    "log": (lambda c, a, b: jnp.log(2 + a * a), 3),
+    "log1p": (lambda c, a, b: jnp.log1p(a * a), 3),
+    "tanh": (lambda c, a, b: jnp.tanh(a / 2), 1),
+    "sigmoid": (lambda c, a, b: jax.nn.sigmoid(a), 1),
+    "erf": (lambda c, a, b: lax.erf(a / 2), 1),
+    "sin": (lambda c, a, b: jnp.sin(a), 1),
+    "cos": (lambda c, a, b: jnp.cos(a), 1),
+    "stop_gradient": (lambda c, a, b: a * lax.stop_gradient(b), 16),
+    "relu": (lambda c, a, b: jax.nn.relu(c.away(a, a)), 4),
+    "softplus": (lambda c, a, b: jax.nn.softplus(a), 4),
+}
+BARRIERS = "sum", "mean", "matmul", "slice"
+NAMES = (*ANCHORS, *ELEMENTWISE, *BARRIERS, "cast", "broadcast")
+
+
+class Line(NamedTuple):
+    name: str
+    operands: tuple[int, int]
+    detail: Any  # Axes, a type, a shape or a matrix.
+
+
+class Program(NamedTuple):
+    inputs: list[np.ndarray]
+    lines: list[Line]
+    results: list[int]
+    cotangents: list[np.ndarray]
+
+    def run(self, inputs, context, seen=lambda number, x: x, cast=jnp.astype):
+        """Every value. Each passes through `seen` when it is made, and whenever it is read."""
+        values = [seen(number, x) for number, x in enumerate(inputs)]
+        for line in self.lines:
+            a, b = (seen(number, values[number]) for number in line.operands)
+            values.append(seen(len(values), _apply(line, context, cast, a, b)))
+        return values
+
+
+def _apply(line, context, cast, a, b):
+    name, _, detail = line
+    if name in ("sum", "mean"):
+        axes = tuple(axis % a.ndim for axis in detail if -axis <= a.ndim)
+        count = prod(a.shape[axis] for axis in axes)
+        total = a.sum(axes) / count if name == "sum" else a.mean(axes)
+        return total if axes == (0,) else jnp.expand_dims(total, axes)
+    if name == "matmul":
+        a = jnp.broadcast_to(a, (*a.shape[:-1], len(detail)))
+        return jnp.matmul(a, detail.astype(a.dtype), precision="highest")
+    if name == "slice":
+        return jnp.atleast_2d(a)[..., -1:, ::-1]
+    if name == "cast":
+        return cast(a, detail)
+    if name == "broadcast":
+        return jnp.broadcast_to(a, detail)
+    function, bound = {**ANCHORS, **ELEMENTWISE}[name]
+    result = function(context, a, b)
+    return result if bound <= BOUND else result * (BOUND / 2 ** np.ceil(np.log2(bound))).item()
+
+
+UNCHECKED = Context(lambda operator: operator, lambda x, gap: x + jnp.zeros(gap.shape, x.dtype))
+
+
+def generate(seed):
+    rng = np.random.default_rng(seed)
+
+    def pick(options):
+        return options[rng.integers(len(options))]
+
+    shape = pick([2, 3, 5]), pick([3, 4, 7]), pick([3, 8, 16, 33])
+    dtypes = pick([["float32"], ["float32", "float64"], ["float32", "bfloat16", "float16"]])
+    smaller = [tuple(pick([1, n]) for n in shape)[rng.integers(4) :] for _ in range(2)]
+    inputs = [rng.uniform(-2, 2, s).astype(jnp.dtype(pick(dtypes))) for s in (shape, *smaller)]
+
+    # Seeds take turns at the operations, so that a few programs cover them all.
+    names = [list(ELEMENTWISE)[(seed + 7 * k) % len(ELEMENTWISE)] for k in range(LENGTH - 4)]
+    names += [pick(["cast", "cast", "broadcast"]), pick(list(ANCHORS))]
+    rng.shuffle(names)
+    names.insert(rng.integers(2), list(ANCHORS)[seed % len(ANCHORS)])
+    names.insert(rng.integers(3, LENGTH), BARRIERS[seed // 2 % len(BARRIERS)])
+
+    details = {
+        "matmul": rng.integers(-8, 9, (shape[-1],) * 2) / 2.0 ** np.ceil(np.log2(8 * shape[-1])),
+        "cast": pick(dtypes),
+        "broadcast": shape,
+        **dict.fromkeys(("sum", "mean"), tuple(sorted(-1 - rng.permutation(3)[: pick([1, 2, 3])]))),
+    }
+    lines, last = [], 0
+    for count, name in enumerate(names, len(inputs)):
+        first = last if rng.random() < 0.85 else pick([0, *range(len(inputs), count)])
+        lines.append(Line(name, (first, rng.integers(count)), details.get(name)))
+        last = count
+    read = {line.operands[0] for line in lines}
+    results = [n for n in range(len(inputs), last + 1) if n not in read or rng.random() < 0.1]
+
+    program = Program(inputs, lines, results, [])
+    types = _types(program)
+    cotangents = [rng.uniform(-1, 1, types[n].shape).astype(types[n].dtype) for n in results]
+    return program._replace(cotangents=cotangents)
+
+
+def _types(program):
+    with jax.enable_x64(True):
+        return jax.eval_shape(lambda inputs: program.run(inputs, UNCHECKED), program.inputs)
+
+
+def nudged(nudges, ops=lambda operator: operator):
+    remaining = iter(nudges)
+    return Context(
+        ops, lambda x, gap: x + jnp.where(next(remaining), 3 * MARGIN, 0).astype(x.dtype)
+    )
+
+
+def step(program, function, inputs, cotangents):
+    """The results and then the gradients."""
+
+    def results(inputs):
+        values = function(inputs)
+        return [values[number] for number in program.results]
+
+    outputs, pullback = jax.vjp(results, inputs)
+    return [*outputs, *pullback(cotangents)[0]]
+
+
+def reference(program):
+    """Where to nudge, the exact `step`, and how far it moves when every value is off by an ulp."""
+    types = _types(program)
+    inputs, cotangents = jax.tree.map(np.float64, (program.inputs, program.cotangents))
+    run = functools.partial(program.run, cast=lambda x, dtype: x)
+
+    def through_xla(operator):
+        return functools.partial(operator, implementation="xla")
+
+    def evaluate(inputs, noise):
+        nudges = []
+
+        def away(x, gap):
+            nudges.append(abs(gap) < MARGIN)
+            return x + jnp.where(nudges[-1], 3 * MARGIN, 0)
+
+        def disturbed(noise):
+            starts = iter(range(len(noise)))
+
+            def seen(number, x):
+                errors = noise[next(starts) :][: x.size].reshape(x.shape)
+                return x * (1 + errors * float(jnp.finfo(types[number].dtype).eps))
+
+            def function(inputs):
+                return run(inputs, nudged(nudges, through_xla), seen)
+
+            return step(program, function, inputs, cotangents)
+
+        run(inputs, Context(through_xla, away))
+        return nudges, jax.vmap(disturbed)(noise)
+
+    noise = np.random.default_rng(0).uniform(-1, 1, (17, inputs[0].size + 4 * LENGTH))
+    noise[0] = 0
+    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+        nudges, samples = jax.device_get(cpu_jit(evaluate)(inputs, noise))
+    return nudges, [x[0] for x in samples], [np.abs(x - x[0]).max() for x in samples]
