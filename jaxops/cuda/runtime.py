@@ -18,6 +18,9 @@ except ImportError as error:
 
 TARGET = "jaxops_kernel"
 
+# Where NVIDIA's wheels put the library in the package `nvidia`, by major CUDA version.
+_NVRTC_WHEELS = {13: "cu13/lib/libnvrtc.so.13", 12: "cuda_nvrtc/lib/libnvrtc.so.12"}
+
 
 def installed_ffi_version() -> tuple[int, ...]:
     header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
@@ -41,19 +44,34 @@ def require_handlers() -> None:
         raise RuntimeError(reason)
 
 
+def cuda_plugins() -> list[int]:
+    """The major CUDA versions for which JAX's plugin is installed."""
+    return [major for major in _NVRTC_WHEELS if importlib.util.find_spec(f"jax_cuda{major}_plugin")]
+
+
+def nvrtc_from_wheel(major: int) -> Path | None:
+    spec = importlib.util.find_spec("nvidia")
+    folders = (spec and spec.submodule_search_locations) or ()
+    paths = (Path(folder, _NVRTC_WHEELS[major]) for folder in folders)
+    return next(filter(Path.exists, paths), None)
+
+
 def locate_nvrtc() -> None:
     """Tells the native module where NVRTC is. If it is nowhere, compiling reports the remedy."""
-    if path := os.environ.get("JAXOPS_NVRTC"):
-        _native.use_nvrtc(path)
-        return
+    # The plugin's CUDA version is one that the driver runs; a newer NVRTC's code might not load.
+    wheels = filter(None, map(nvrtc_from_wheel, cuda_plugins() or _NVRTC_WHEELS))
+    if path := os.environ.get("JAXOPS_NVRTC") or next(wheels, None) or _nvrtc_from_toolkit():
+        _native.use_nvrtc(str(path))
+
+
+def _nvrtc_from_toolkit() -> str | None:
+    """The last resort, since this search opens the library."""
     from cuda import pathfinder
 
     try:
-        path = pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path
+        return pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path
     except (RuntimeError, OSError):
-        return
-    if path:
-        _native.use_nvrtc(path)
+        return None
 
 
 def register() -> None:
@@ -61,7 +79,7 @@ def register() -> None:
     # Registering a handler that is too new would break the start of the whole backend.
     if _incompatibility() is None:
         jax.ffi.register_ffi_target(TARGET, _native.handlers(), platform="CUDA")
-    if any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13)):
+    if cuda_plugins():
         locate_nvrtc()
 
 
