@@ -1,0 +1,158 @@
+"""Launches of a probe program, whose results are small whole numbers that NumPy gets exactly.
+
+The engine knows no operator, so one program that depends on every operand tests all of it.
+"""
+
+import contextlib
+import functools
+import hashlib
+from dataclasses import dataclass
+from math import prod
+from unittest import mock
+
+import jax
+import numpy as np
+
+from jaxops.cuda import call, plan, runtime, tiling
+from jaxops.cuda.dtypes import F32, F64, FLOATS, U32, U64, DType, bits, spell
+from jaxops.cuda.kernel import Axes, Kernel, Output, Shape
+from jaxops.cuda.layout import Layout
+from jaxops.cuda.program import POSITION, Builder, Op
+
+# A GPU so small that a few thousand elements get the plans of a large array.
+TINY_GPU = {
+    plan: {"FULL_GPU_THREADS": 1},
+    tiling: {"WAVE": 6, "MOST_BLOCKS": 8, "SECOND_STAGE": 0},
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    space: Shape
+    dtype: DType
+    inputs: tuple[Axes, ...]  # The axes along which each is broadcast.
+    outputs: tuple[Axes, ...]  # The axes over which each is summed.
+    reads_mask: DType | None = None
+    writes_mask: DType | None = None
+    position_axis: int | None = None
+    cost: int = 1
+    hasty: bool = False
+    tiny_gpu: bool = False
+    wide_index: bool = False
+
+    @property
+    def operands(self):
+        """The shape and type of each."""
+        arrays = [(Output(self.dtype, axes).shape(self.space), self.dtype) for axes in self.inputs]
+        return arrays + ([(self.space, self.reads_mask)] if self.reads_mask is not None else [])
+
+    @property
+    def shapes(self):
+        return tuple(shape for shape, _ in self.operands)
+
+    @property
+    def is_exact(self):
+        """Whether float32 holds every partial sum, of terms that are below 2**7."""
+        return all(prod(self.space[axis] for axis in axes) <= 2**17 for axes in self.outputs)
+
+    @functools.cached_property
+    def kernel(self):
+        builder = Builder([dtype for _, dtype in self.operands])
+        wide = F64 if bits(self.dtype) == 64 else F32
+
+        def apply(cuda, *args, dtype=wide, cost=0, **traits):
+            op = Op("", cuda.replace("T", spell(dtype)), None, cost=cost, **traits)
+            return op(*args, dtype=dtype)
+
+        terms = list(builder.inputs)
+        if self.position_axis is not None:
+            position = builder.emit(POSITION, (), U64)
+            terms.append(apply("T({0} % 7)", position))
+        total = apply(" + ".join(f"T({{{i}}})" for i in range(len(terms))), *terms, cost=self.cost)
+        if self.hasty:  # Wrong for one value, so its pack must run again.
+            wrong = "(haste.require({0} != 3), Hasty && {0} == 3 ? T(99) : {0})"
+            total = apply(wrong, total, hasty=True)
+
+        values = [apply(f"{{0}} + {i}", total) for i in range(len(self.outputs))]
+        # The first sum is never rounded to 16 bits, which could hide a missing term.
+        sum_types = iter([wide, *[self.dtype if self.dtype in FLOATS else wide] * len(values)])
+        outputs = [Output(next(sum_types) if axes else self.dtype, axes) for axes in self.outputs]
+        if self.writes_mask is not None:
+            ones = 2 ** bits(self.writes_mask) - 1
+            values.append(apply(f"u32(i32({{0}}) & {ones})", total, dtype=U32))
+            outputs.append(Output(self.writes_mask))
+        return Kernel("jaxops_probe", builder.finish(values), tuple(outputs), self.position_axis)
+
+    @contextlib.contextmanager
+    def planning(self):
+        with contextlib.ExitStack() as stack:
+            for module, constants in TINY_GPU.items() if self.tiny_gpu else ():
+                stack.enter_context(mock.patch.multiple(module, **constants))
+            if self.wide_index:
+                stack.enter_context(mock.patch.object(Layout, "index_bits", 64))
+            for cached in plan.plan, call.describe:
+                cached.cache_clear()
+                stack.callback(cached.cache_clear)
+            yield
+
+    @functools.cached_property
+    def launch(self):
+        with self.planning():
+            return call.describe(self.kernel, self.space, self.shapes)
+
+    def data(self):
+        """The inputs' sum and a byte of mask are small enough that every result fits an int8."""
+        rng = np.random.default_rng(0)
+        largest = 32 // max(len(self.inputs), 4)
+        ranges = [(-largest, largest + 1)] * len(self.inputs)
+        if self.reads_mask is not None:
+            ranges.append((0, min(2 ** bits(self.reads_mask), 64)))
+        return [
+            rng.integers(*limits, shape, np.int8).astype(dtype)
+            for (shape, dtype), limits in zip(self.operands, ranges, strict=True)
+        ]
+
+    def check(self, outputs):
+        """Compares what a launch on `data()` wrote with NumPy's results."""
+        total = sum((x.astype(np.int64) for x in self.data()), np.zeros(self.space, np.int64))
+        if self.position_axis is not None:
+            total += np.indices(self.space, sparse=True)[self.position_axis] % 7
+        expected = [(total + i).sum(axes, keepdims=True) for i, axes in enumerate(self.outputs)]
+        if self.writes_mask is not None:
+            expected.append(total % 2 ** bits(self.writes_mask))
+
+        for i, (got, exact) in enumerate(zip(outputs, expected, strict=True)):
+            with np.errstate(over="ignore"):  # A float16 sum may be infinite.
+                rounded = exact.astype(self.kernel.outputs[i].dtype)
+            got, rounded = (np.asarray(x).astype(np.float64) for x in (got, rounded))
+            np.testing.assert_array_equal(got, rounded, f"output {i} of {self}", strict=True)
+
+
+def edited(launch, **attributes):
+    """The launch with other attributes. The handlers know a kernel by its digest."""
+    attributes = {**launch.attributes, **attributes}
+    attributes["digest"] = hashlib.sha256(attributes["source"].encode()).hexdigest()
+    return launch._replace(attributes=attributes)
+
+
+def execute(launches, operands):
+    """Runs the custom calls as one program, in which they compile side by side.
+
+    It needs no kernel of XLA's, and scratch space is among its results, so that every buffer is
+    an allocation of its own.
+    """
+
+    def program(operands):
+        return [
+            jax.ffi.ffi_call(runtime.TARGET, launch.results)(*xs, **launch.attributes)
+            for launch, xs in zip(launches, operands, strict=True)
+        ]
+
+    with jax.enable_x64(True):
+        return jax.block_until_ready(jax.jit(program)(operands))
+
+
+def check_through_the_handler(cases):
+    results = execute([case.launch for case in cases], [case.data() for case in cases])
+    for case, buffers in zip(cases, results, strict=True):
+        case.check(buffers[: len(case.kernel.outputs)])

@@ -1,0 +1,192 @@
+"""Every kind of kernel: a few small cases that between them take each path that a plan can select.
+
+The set is drawn from the planner as it is, so it follows any tuning. To list it, run
+`python -m tests.engine.kinds`.
+"""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import random
+from math import log2, prod
+
+import numpy as np
+
+from jaxops.cuda import plan
+from jaxops.cuda.dtypes import BF16, F16, F32, F64, U2, U4, U8, bits
+from jaxops.cuda.layout import THREADS, Layout, size_along
+from tests.engine.cases import Case
+
+DTYPES = F32, F32, BF16, F16, F64, np.dtype("int8")
+MASKS = U2, U4, U8
+COSTS = 1, 1, 8, 60, 300, 900, 2000
+SMALL = 2**17  # Elements. Any sum of that many is exact.
+
+LESS_THAN_A_PACK = [
+    Case((1,), BF16, inputs=((),), outputs=((),), reads_mask=U4, writes_mask=U2),
+    Case((2, 3), BF16, inputs=((), (0,)), outputs=((),), writes_mask=U2),
+    Case((3,), BF16, inputs=((),), outputs=((), (0,)), reads_mask=U2),
+]
+
+# Tests take the set in this many shares, so that collecting them need not sweep the planner.
+SHARES = range(6)
+
+
+def draw(rng, most):
+    """A random case of up to `most` elements, which the real planner serves."""
+    rank = rng.choice([1, 2, 2, 2, 3, 3, 4, 5])
+    room, space = most ** rng.uniform(0.6, 1), []
+    for remaining in range(rank, 0, -1):
+        extent = max(int(room ** (rng.random() if remaining > 1 else 1)), 2)
+        multiple = rng.choice([1, 1, 2, 4, 16])
+        space.append(extent // multiple * multiple or extent)
+        room = max(room / space[-1], 1)
+    rng.shuffle(space)
+
+    def axes(at_least):
+        return tuple(sorted(rng.sample(range(rank), rng.randint(at_least, rank))))
+
+    inputs = [()] * rng.choice([0, 1, 1, 1]) + [axes(0) for _ in range(rng.randint(1, 3))]
+    inputs *= 1 + (rng.random() < 0.1) * (20 // len(inputs))
+    sums = [axes(1) for _ in range(rng.choice([0, 0, 1, 1, 2, 3]))]
+    return Case(
+        tuple(space),
+        rng.choice(DTYPES),
+        tuple(inputs),
+        ((),) * (rng.choice([0, 1, 1]) if sums else 1) + tuple(sums),
+        reads_mask=rng.choice([None, *MASKS]),
+        writes_mask=None if sums else rng.choice([None, *MASKS]),
+        position_axis=rng.choice([None, rng.randrange(rank)]),
+        cost=rng.choice(COSTS),
+        hasty=rng.random() < 0.25,
+    )
+
+
+def variant_features(variant, layout):
+    """Each field, with its value reduced to what the templates can tell apart."""
+    for name, value in dataclasses.asdict(variant).items():
+        if name.endswith("_dims"):
+            last = layout.inner(layout.rank - 1)
+            value = {layout.every: "all", last: "last", 0: "none"}.get(value, "some")
+        elif name != "lanes" and isinstance(value, int) and value > 1:
+            value = "several"
+        yield name, value
+
+
+@functools.cache
+def features(case):
+    """The paths through lib/kernels that a case takes."""
+    layout = Layout.of(case.kernel, case.space, case.shapes)
+    with case.planning():
+        chosen, index_bits = plan.plan(layout, case.kernel.program.cost), layout.index_bits
+    variant = chosen.variant
+    ending = "cut short" if layout.size % variant.lanes else "whole"
+
+    def access(along):
+        within = along & variant.pack_dims
+        kind = "contiguous" if within == variant.pack_dims else "gathered" if within else "uniform"
+        return kind, "full" if along == layout.every else "broadcast" if along else "scalar"
+
+    found = {*itertools.combinations(variant_features(variant, layout), 2)}
+    found.add(("index", index_bits, ending))
+    found.add(("hasty", case.hasty, "in several packs", variant.packs > 1))
+    for dtype, along in layout.inputs:
+        found.add(("reads", access(along), ending))
+        found.add(("reads", access(along), "index", index_bits))
+        if variant.packs > 1:
+            found.add(
+                ("reads", access(along), "once for all packs", not along & ~variant.shared_dims)
+            )
+        found.add(("reads", dtype.name, "in lanes", variant.lanes > 1))
+        if variant.run_dims:
+            found.add(("reads", access(along), "along the run", bool(along & variant.run_dims)))
+        if variant.near_dims and access(along)[0] == "gathered":
+            near, far = variant.near_dims, layout.every & ~variant.near_dims
+            found.add(("gathers", bool(along & near), bool(along & far), bool(far)))
+    for verb, mask in ("reads", case.reads_mask), ("writes", case.writes_mask):
+        if mask is not None:
+            found.add((verb, "mask", bits(mask), ending))
+            found.add((verb, "mask", bits(mask), "pack bits", min(bits(mask) * variant.lanes, 64)))
+    if layout.position:
+        found.add(("position", access(layout.position)[0], ending))
+    if len(layout.sums) < len(layout.outputs):
+        found.add(("writes", ending, "in several packs", variant.packs > 1))
+    if layout.sums:
+        found.update(_sum_features(layout, chosen, index_bits))
+    else:
+        found.add(("blocks", layout.size > THREADS * variant.lanes * variant.packs, ending))
+    return frozenset((variant.template, *feature) for feature in found)
+
+
+def _sum_features(layout, chosen, index_bits):
+    variant, rank = chosen.variant, layout.rank
+    words = chosen.geometry[::3]  # `Tiling` in reduce.cuh: a Divisor begins with its extent.
+    tile, grid = words[rank : 2 * rank], words[2 * rank : 3 * rank]
+    runs, shares = words[3 * rank], chosen.geometry[-1]
+    yield "jobs to a block", runs * shares > chosen.stages[0].blocks
+    yield "shares", shares > 1, "steps", size_along(grid, variant.run_dims) > shares
+    yield (
+        "overhangs",
+        min(sum(n % side > 0 for n, side in zip(layout.extents, tile, strict=True)), 2),
+    )
+    yield "different sums", min(len({total.along for total in layout.sums}), 2)
+    yield "sums in two stages", tuple(sorted({size > 0 for size in chosen.scratch}))
+    for (dtype, along), scratch in zip(layout.sums, chosen.scratch, strict=True):
+        size = size_along(layout.extents, along)
+        folds = variant.pack_dims == layout.inner(rank - 1) and not along & variant.pack_dims
+        yield "sum", "folds", folds and variant.lanes > 1, "two stages", scratch > 0
+        yield "sum", dtype.name, "two stages", scratch > 0
+        yield "sum", "index", index_bits, "two stages", scratch > 0
+        yield "sum", "rounds", size_along(tile, along) > THREADS
+        if scratch:
+            elements = "one" if size == 1 else "few" if size <= plan.FINISH_THREADS else "many"
+            yield "finish", elements, "many parts", scratch > plan.FINISH_BATCH * size
+
+
+@functools.cache
+def sweep():
+    """Each feature that the real planner chooses, at any size, with the cases that have it."""
+    rng, witnesses = random.Random(0), collections.defaultdict(list)
+    for size_bits in [12, 14, 16, 19, 23, 26, 30, 37] * 200:
+        case = draw(rng, 2**size_bits)
+        for feature in sorted(features(case), key=repr):
+            witnesses[feature].append(case)
+    return dict(witnesses)
+
+
+def miniature(rng, case):
+    """A small case like this one. Extents keep their remainders, which decide how packs fit."""
+    space, most = list(case.space), SMALL / 2 ** rng.uniform(0, 5)
+    while prod(space) > most:
+        (d,) = rng.choices(range(len(space)), [log2(n - 1) for n in space])
+        space[d] = space[d] // 32 * 16 + space[d] % 16 if space[d] >= 32 else max(space[d] // 2, 2)
+    wide = Layout.of(case.kernel, case.space, case.shapes).index_bits == 64
+    return dataclasses.replace(case, space=tuple(space), tiny_gpu=True, wide_index=wide)
+
+
+@functools.cache
+def kinds():
+    rng, candidates = random.Random(0), {}
+    for feature, witnesses in sweep().items():
+        small = [case for case in witnesses if prod(case.space) <= SMALL]
+        shrunk = (miniature(rng, rng.choice(witnesses)) for _ in range(300))
+        found = small or itertools.islice((c for c in shrunk if feature in features(c)), 1)
+        candidates.update(dict.fromkeys(found))
+
+    # Greedily, the fewest that have every feature, and the smaller of any two that are as good.
+    offers = sorted(candidates, key=lambda case: prod(case.space))
+    offers = {case: features(case) for case in offers}
+    missing, chosen = sweep().keys() & frozenset().union(*offers.values()), []
+    while missing:
+        chosen.append(max(offers, key=lambda case: len(offers[case] & missing)))
+        missing -= offers[chosen[-1]]
+    return chosen + LESS_THAN_A_PACK
+
+
+def share(number):
+    return kinds()[number :: len(SHARES)]
+
+
+if __name__ == "__main__":
+    print(*kinds(), sep="\n")

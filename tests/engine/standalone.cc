@@ -1,0 +1,46 @@
+// Runs one kernel as a program, for the sanitizers. It follows the kernel's source, which defines
+// stage0 and stage1, and is built over the emulator's cuda.h.
+//
+// The standard input is a series of fields, each a 64-bit size in bytes and then the bytes: the
+// stages, the geometry, how far to misalign each buffer, and then every buffer. The buffers go to
+// the standard output afterwards. Each has an allocation that ends where it does.
+#include <stdio.h>
+
+namespace {
+
+using Word = unsigned long long;
+
+struct Field {
+  char* allocation;
+  Word skew, size;
+
+  char* bytes() const { return allocation + skew; }
+  Word word(int i) const { return reinterpret_cast<Word*>(bytes())[i]; }
+};
+
+Field Read(Word skew = 0) {
+  Word size;
+  if (fread(&size, sizeof size, 1, stdin) != 1) abort();
+  const Field field = {static_cast<char*>(malloc(skew + size)), skew, size};
+  if (fread(field.bytes(), 1, size, stdin) != size) abort();
+  return field;
+}
+
+}  // namespace
+
+int main() {
+  const Field stages = Read(), geometry = Read(), skews = Read();
+  Buffers addresses;
+  constexpr int kCount = sizeof addresses / sizeof(void*);
+  Field buffers[kCount];
+  for (int i = 0; i < kCount; ++i) {
+    buffers[i] = Read(skews.word(i));
+    addresses.at[i] = buffers[i].bytes();
+  }
+
+  void* arguments[] = {&addresses, geometry.bytes()};
+  stage0(stages.word(0), stages.word(1), arguments);
+  if (stages.size > 2 * sizeof(Word)) stage1(stages.word(2), stages.word(3), arguments);
+
+  for (const Field& buffer : buffers) fwrite(buffer.bytes(), 1, buffer.size, stdout);
+}

@@ -1,0 +1,110 @@
+"""NVRTC compiles every kernel, which takes no GPU. JAXOPS_NVRTC selects the library."""
+
+import importlib.metadata
+import itertools
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxops
+from jaxops.cuda import call, plan, runtime
+from jaxops.cuda.layout import Layout
+from tests import hlo
+from tests.engine import kinds
+
+pytestmark = pytest.mark.slow
+
+CAPABILITIES = 75, 80, 90, 120
+
+OPERATORS = {
+    "clip": lambda x, y: jaxops.clip(x, y, 2),
+    "maximum": jaxops.maximum,
+    "minimum": lambda x, y: jaxops.minimum(x, y, 2, ties="split"),
+    "add": jaxops.add,
+    "pow": jaxops.pow,
+    "linspace": lambda x, y: jaxops.linspace(x, y, 3, dtype=x.dtype),
+}
+DTYPES = "float32", "bfloat16", "float16", "float64", "int8", "uint64"
+SHAPES = [
+    ((2**14, 2**12), (2**12,)),
+    ((1001, 3), (3,)),
+    ((2**17 + 1, 2**15 + 1), ()),
+    ((64, 1, 49), (1, 300, 1)),
+    ((2**24,), (2**24,)),
+]
+
+
+def assert_compiles(nvrtc, launch, capability, aligned=True):
+    cubin = nvrtc.compile(launch.attributes["source"], capability, aligned)
+    assert cubin.startswith(b"\x7fELF")
+    for suffix in ["", "_finish"][: len(launch.attributes["stages"]) // 2]:
+        assert f".text.{launch.attributes['name']}{suffix}\0".encode() in cubin
+
+
+def launches_of(name, dtypes=DTYPES, shapes=SHAPES):
+    """Of the operator's passes, those that are the first with a type or a variant's feature."""
+
+    def every_pass(x, y):
+        result, pullback = jax.vjp(OPERATORS[name], x, y)
+        if not jnp.issubdtype(result.dtype, jnp.floating):
+            return result
+        return result, pullback(result)
+
+    jax.clear_caches()
+    with jax.enable_x64(True), mock.patch.object(call, "describe", wraps=call.describe) as spy:
+        for pair, dtype in itertools.product(shapes, dtypes):
+            hlo.lower(every_pass, *(jax.ShapeDtypeStruct(shape, dtype) for shape in pair))
+
+    seen, launches = set(), []
+    for kernel, space, operands in (each.args for each in spy.call_args_list):
+        layout = Layout.of(kernel, space, operands)
+        variant = plan.plan(layout, kernel.program.cost).variant
+        features = [*kinds.variant_features(variant, layout), layout.index_bits]
+        features.append((kernel.name, kernel.outputs[0].dtype.name))
+        if new := {(variant.template, feature) for feature in features} - seen:
+            seen |= new
+            launches.append(call.describe(kernel, space, operands))
+    assert {template for template, _ in seen} == {"Map", "Reduce"}
+    return launches
+
+
+@pytest.fixture
+def cuda_12(nvrtc, monkeypatch):
+    if not any(importlib.metadata.distributions(name="nvidia-cuda-nvrtc-cu12")):
+        pytest.skip("needs nvidia-cuda-nvrtc-cu12, which `make test` installs")
+    with monkeypatch.context() as patch:
+        patch.setenv("JAXOPS_NVRTC", str(runtime.nvrtc_from_wheel(12)))
+        runtime.locate_nvrtc()
+    assert nvrtc.nvrtc_version().startswith("12.")
+    return nvrtc
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_every_kind_compiles(nvrtc, capability):
+    for case in kinds.kinds():
+        assert_compiles(nvrtc, case.launch, capability)
+
+
+def test_every_kind_compiles_for_misaligned_buffers(nvrtc):
+    for case, capability in zip(kinds.kinds(), itertools.cycle(CAPABILITIES)):
+        assert_compiles(nvrtc, case.launch, capability, aligned=False)
+
+
+def test_every_kind_compiles_under_cuda_12(cuda_12):
+    for case, capability in zip(kinds.kinds(), itertools.cycle(CAPABILITIES)):
+        assert_compiles(cuda_12, case.launch, capability)
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_each_operator_compiles_in_each_template_and_type(nvrtc, name):
+    for launch, capability in zip(launches_of(name), itertools.cycle(CAPABILITIES)):
+        assert_compiles(nvrtc, launch, capability)
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_each_operator_compiles_under_cuda_12(cuda_12, name):
+    launches = launches_of(name, ["bfloat16", "float64", "int8"], SHAPES[:1])
+    for launch, capability in zip(launches, itertools.cycle(CAPABILITIES)):
+        assert_compiles(cuda_12, launch, capability)

@@ -1,0 +1,104 @@
+"""What the kernels take for granted of a plan."""
+
+import random
+import time
+from math import prod
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxops
+from jaxops.cuda import plan
+from jaxops.cuda.dtypes import BF16, F32, bits
+from jaxops.cuda.layout import THREADS, Layout, ceil_div, size_along
+from tests import hlo
+from tests.engine import kinds
+from tests.engine.cases import Case
+
+MOST_BLOCKS = 2**31 - 1  # CUDA's limit on a grid.
+
+
+def planned(case):
+    layout = Layout.of(case.kernel, case.space, case.shapes)
+    return layout, plan.plan(layout, case.kernel.program.cost)
+
+
+@pytest.fixture(scope="module")
+def plans():
+    rng = random.Random(2)
+    return [planned(kinds.draw(rng, 2**size_bits)) for size_bits in [4, 10, 20, 30, 37] * 150]
+
+
+@pytest.mark.parametrize("width", [32, 64])
+def test_a_divisor_divides_everything_below_half_of_the_range(width):
+    layout, limit = Layout((2 ** (width - 2),), (), (), 0), 2 ** (width - 1)
+    assert layout.index_bits == width
+    rng = random.Random(0)
+    extents = [*range(1, 300), *(2**k + d for k in range(2, width - 1) for d in (-1, 0, 1))]
+    for extent in [*extents, *(rng.randrange(1, limit) for _ in range(300))]:
+        _, multiplier, shift = layout.divisors([extent])
+        assert multiplier < 2**width and shift < width
+        last = (limit - 1) // extent * extent
+        for n in 0, extent - 1, extent, last - 1, last, limit - 1, rng.randrange(limit):
+            assert ((n * multiplier >> width) + n) % 2**width >> shift == n // extent
+
+
+def test_a_pack_stays_within_its_dimensions(plans):
+    for layout, chosen in plans:
+        lanes, dims = chosen.variant.lanes, chosen.variant.pack_dims
+        assert lanes.bit_count() == 1
+        assert dims in map(layout.inner, range(layout.rank))
+        assert dims == layout.every or size_along(layout.extents, dims) % lanes == 0
+
+
+def test_a_map_covers_its_space_in_whole_bytes(plans):
+    for layout, chosen in (pair for pair in plans if not pair[0].sums):
+        variant, ((blocks, threads),) = chosen.variant, chosen.stages
+        block = threads * variant.packs * variant.lanes
+        assert layout.size <= blocks * block < layout.size + 2 * block
+        assert all(variant.lanes * bits(output.dtype) % 8 == 0 for output in layout.outputs)
+
+
+def test_tiles_fit_a_block_cover_the_space_and_begin_at_whole_packs(plans):
+    for layout, chosen in (pair for pair in plans if pair[0].sums):
+        variant, rank, words = chosen.variant, layout.rank, chosen.geometry[::3]
+        tile, grid = words[rank : 2 * rank], words[2 * rank : 3 * rank]
+        assert prod(tile) <= THREADS * variant.packs * variant.lanes
+        assert grid == tuple(map(ceil_div, layout.extents, tile))
+        for d in (d for d in range(rank) if grid[d] > 1):
+            assert tile[d] * prod(layout.extents[d + 1 :]) % variant.lanes == 0
+
+
+def test_launches_and_scratch_space_are_within_limits(plans):
+    for layout, chosen in plans:
+        assert 0 < chosen.stages[0].blocks <= MOST_BLOCKS
+        assert all(size < 2 ** (layout.index_bits - 1) for size in chosen.scratch)
+        assert any(chosen.scratch) == any(stage.blocks for stage in chosen.stages[1:])
+
+
+@pytest.mark.parametrize(("size", "width"), [(2**30, 32), (2**31, 64), (2**32 + 1, 64)])
+def test_the_index_widens_before_it_could_overflow(size, width):
+    source = Case((size,), BF16, ((),), ((),)).launch.attributes["source"]
+    assert f"using Index = u{width};" in source
+
+
+@pytest.mark.parametrize("space", [(2,) * 24, (3,) * 16, (7, 6) * 5, (16,) * 10], ids=len)
+def test_a_high_rank_is_planned_quickly(space):
+    even, odd = (tuple(range(first, len(space), 2)) for first in (0, 1))
+    case = Case(space, BF16, ((), even, odd), ((), even, odd))
+    start = time.thread_time()
+    layout, _ = planned(case)
+    assert time.thread_time() - start < 1
+    assert layout.rank == len(space)
+
+
+def test_dimensions_that_no_array_tells_apart_are_merged():
+    layout, _ = planned(Case((2, 3, 1, 4, 5), F32, ((), (0, 1)), ((),)))
+    assert layout.extents == (6, 20)
+
+
+def test_an_empty_space_launches_nothing():
+    step = jax.value_and_grad(lambda x, y: jaxops.pow(x, y, implementation="cuda").sum(), (0, 1))
+    assert hlo.kernels(step, jnp.ones((0, 3)), jnp.ones(3)) == []
+    assert hlo.kernels(step, jnp.ones((1, 3)), jnp.ones(3)) != []

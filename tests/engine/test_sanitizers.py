@@ -1,0 +1,49 @@
+"""The kernels' own source on the CPU, under AddressSanitizer and UBSan."""
+
+import pytest
+
+from jaxops.cuda.dtypes import F32
+from tests.engine import kinds, standalone
+from tests.engine.cases import Case, edited
+
+pytestmark = pytest.mark.slow
+
+TAIL = Case((1027,), F32, inputs=((),), outputs=((),))
+TWO_STAGES = Case((1000, 12), F32, inputs=((),), outputs=((0,),), tiny_gpu=True)
+OVERFLOW, WRONG = "heap-buffer-overflow", "Arrays are not equal"
+
+
+@pytest.mark.parametrize("aligned", [True, False], ids=["aligned", "misaligned"])
+@pytest.mark.parametrize("share", kinds.SHARES)
+def test_every_kind_stays_in_bounds_and_is_right(share, aligned, tmp_path):
+    for case in kinds.share(share):
+        standalone.check(case, tmp_path, aligned=aligned)
+
+
+@pytest.mark.parametrize(
+    ("case", "right", "wrong", "symptom"),
+    [
+        pytest.param(TAIL, "at < end &&", "at <= end &&", OVERFLOW, id="tail too long"),
+        pytest.param(TAIL, "at < end &&", "at + 1 < end &&", WRONG, id="tail too short"),
+        pytest.param(TWO_STAGES, "point[d] < room[d]", "point[d] <= room[d]", OVERFLOW, id="tile"),
+        pytest.param(TWO_STAGES, "step < length", "step + 1 < length", WRONG, id="run too short"),
+        pytest.param(TWO_STAGES, " < parts", " <= parts", OVERFLOW, id="a part too many"),
+    ],
+)
+def test_a_planted_off_by_one_is_caught(case, right, wrong, symptom, tmp_path):
+    source = case.launch.attributes["source"]
+    assert right in source, "lib/kernels has changed: plant the fault in what took this one's place"
+    launch = edited(case.launch, source=source.replace(right, wrong))
+    with pytest.raises(AssertionError, match=symptom):
+        standalone.check(case, tmp_path, launch=launch)
+
+
+@pytest.mark.parametrize("case", [TAIL, TWO_STAGES], ids=["tail", "two stages"])
+def test_the_same_cases_pass_with_nothing_planted(case, tmp_path):
+    standalone.check(case, tmp_path)
+
+
+def test_a_vector_load_from_a_misaligned_buffer_is_caught(tmp_path):
+    source = "#undef JAXOPS_UNALIGNED\n" + TAIL.launch.attributes["source"]
+    with pytest.raises(standalone.SanitizerError, match="misaligned address"):
+        standalone.check(TAIL, tmp_path, aligned=False, launch=edited(TAIL.launch, source=source))
