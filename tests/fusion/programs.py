@@ -28,7 +28,8 @@ def _off_steps(c, x, offset):
 
 
 def _power(c, a, b):
-    return c.ops(jaxops.pow)(1 + a * a / 16, b / 2)
+    """Near a base of 1, its rounding would swamp the logarithm in the exponent's gradient."""
+    return c.ops(jaxops.pow)(1.5 + a * a / 32, b / 2)
 
 
 def _two_way(operator, **options):
@@ -44,7 +45,7 @@ ANCHORS = {
     "jaxops.clip from below": (_two_way(jaxops.clip, at_bounds="pass"), 4),
     "jaxops.maximum": (_two_way(jaxops.maximum), 4),
     "jaxops.minimum": (_two_way(jaxops.minimum, ties="split"), 4),
-    "power": (lambda c, a, b: (1 + a * a / 16) ** (b / 2), 4),
+    "power": (lambda c, a, b: (1.5 + a * a / 32) ** (b / 2), 4),
 }
 ELEMENTWISE = {
     "add": (lambda c, a, b: a + b, 8),
