@@ -27,6 +27,11 @@ def _off_steps(c, x, offset):
     return c.away(x, (x + offset + 0.5) % 1 - 0.5)
 
 
+def _via_an_integer(c, a, b):
+    """Whole already, since XLA's CPU backend may round this cast when it fuses it with a sum."""
+    return jnp.floor(_off_steps(c, b, 0)).astype("int8").astype(b.dtype) + a
+
+
 def _power(c, a, b):
     """Near a base of 1, its rounding would swamp the logarithm in the exponent's gradient."""
     return c.ops(jaxops.pow)(1.5 + a * a / 32, b / 2)
@@ -62,7 +67,7 @@ ELEMENTWISE = {
     "floor": (lambda c, a, b: jnp.floor(_off_steps(c, b, 0)) + a, 9),
     "ceil": (lambda c, a, b: jnp.ceil(_off_steps(c, b, 0)) + a, 9),
     "round": (lambda c, a, b: jnp.round(_off_steps(c, b, 0.5)) + a, 9),
-    "to an integer": (lambda c, a, b: _off_steps(c, b, 0).astype("int8").astype(b.dtype) + a, 9),
+    "to an integer": (_via_an_integer, 9),
     "sqrt": (lambda c, a, b: jnp.sqrt(1 + a * a), 4),
     "rsqrt": (lambda c, a, b: lax.rsqrt(1 + a * a), 1),
     "exp": (lambda c, a, b: jnp.exp(a / 3), 4),
