@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.interpreters import ad
@@ -107,11 +108,18 @@ def forward_transpose(cotangents: Any, *operands: Any, step: Pass) -> list[Any]:
     """A function is linear in the inputs that its derivative does not read, as `add` is in both."""
     function = step.function
     unknown = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
-    if function.mask is not None or not unknown.keys().isdisjoint(function.saved):
-        raise NotImplementedError(
-            f"{step.public_name}: it is not linear, so it cannot be transposed. Use jax.vjp."
-        )
-    outputs = _transposed(step, [operands[i] for i in function.saved], cotangents, unknown)
+    read = function.backward.select(list(unknown)).used_inputs
+    residuals = []
+    for k, i in enumerate(function.saved if function.mask is None else [None]):
+        if k not in read:  # Only another input's gradient needs it.
+            residuals.append(jnp.zeros((1,) * len(step.space.shape), function.backward.inputs[k]))
+        elif i is None or i in unknown:
+            raise NotImplementedError(
+                f"{step.public_name}: it is not linear, so it cannot be transposed. Use jax.vjp."
+            )
+        else:
+            residuals.append(operands[i])
+    outputs = _transposed(step, residuals, cotangents, unknown)
     return [outputs.get(i) for i in range(len(operands))]
 
 

@@ -13,13 +13,20 @@ HEADER = "ops/pow.cuh"
 
 def analyse(dtype: DType) -> Op:
     """The work that a power and its derivatives share. To XLA it is just the pair of operands."""
-    cuda = f"pow::analyse<{spell(dtype)}, {{constant[1]}}>({{args}})"
-    return Op("", cuda, lambda x, y: (x, y), HEADER, cost={F32: 45, F64: 150}.get(dtype, 10))
+    cuda = f"pow::analyse<{spell(dtype)}, {{constant[1]}}, {{positive[0]}}, Hasty>({{args}})"
+    return Op(
+        "",
+        cuda,
+        lambda x, y: (x, y),
+        HEADER,
+        cost={F32: 36, F64: 100}.get(dtype, 8),
+        hasty=dtype != F64,
+    )
 
 
 def value(
     dtype: DType, xla: Callable[[DType, tuple[Array, Array]], Array]
 ) -> Callable[[Value, Value], Value]:
     """`x ** y` to the accuracy of `dtype`."""
-    op = Op("pow", "pow::value({0})", functools.partial(xla, dtype), HEADER, 12, key=(dtype, xla))
+    op = Op("pow", "{0}.value(haste)", functools.partial(xla, dtype), HEADER, 8, key=(dtype, xla))
     return lambda x, y: op(analyse(dtype)(x, y))

@@ -19,7 +19,8 @@ WHERE = Op("where", "{0} ? {1} : {2}", jnp.where)
 
 
 def divide(dtype: DType) -> Op:
-    return Op("div", f"divide<{spell(dtype)}>({{args}})", jnp.divide, cost=10)
+    cuda = f"divide<{spell(dtype)}, Hasty>({{args}}, haste)"
+    return Op("div", cuda, jnp.divide, cost=8, hasty=dtype == F32)
 
 
 def convert(value: Value, dtype: DType) -> Value:
@@ -29,7 +30,9 @@ def convert(value: Value, dtype: DType) -> Value:
     if dtype not in HALVES and register(value.dtype) == register(dtype):
         return value._replace(dtype=dtype)
     xla = functools.partial(_round if dtype in HALVES else _cast, dtype=dtype)
-    return Op("convert", f"convert<{spell(dtype)}>({{0}})", xla, cost=2)(value, dtype=dtype)
+    return Op("convert", f"convert<{spell(dtype)}>({{0}})", xla, cost=2, positive=(0,))(
+        value, dtype=dtype
+    )
 
 
 def widen(value: Value, dtype: DType) -> Value:

@@ -14,10 +14,15 @@ from jaxops.cuda.kernel import Kernel, Shape
 Dims = int
 
 THREADS = 256  # kThreads there.
+OCCUPANCY = 4  # Blocks to a multiprocessor, which leaves a thread 64 registers.
 
 
 def dims_of(members: Iterable[int]) -> Dims:
     return sum(1 << d for d in members)
+
+
+def long_dims(extents: Sequence[int]) -> Dims:
+    return dims_of(d for d, n in enumerate(extents) if n > 1)
 
 
 def size_along(extents: Sequence[int], dims: Dims) -> int:

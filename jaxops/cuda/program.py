@@ -23,6 +23,10 @@ class Op:
         xla: The same function of JAX arrays, which broadcast.
         header: The file in lib/ that `cuda` needs.
         cost: Roughly its instructions, by which plans and regions are sized.
+        hasty: Whether `cuda` has a quicker form for ordinary values, which the template argument
+            `Hasty` selects. `Haste` in lib/kernels/math.cuh explains.
+        positive: Whether the result is likely to be above 0: always, or if one of these arguments
+            is. `{positive[0]}` passes the hint on. A wrong one costs time, and changes no result.
         key: Tells apart operations whose `xla` differs though their `cuda` does not.
     """
 
@@ -31,6 +35,8 @@ class Op:
     xla: Callable[..., Any] = field(compare=False)
     header: str = "kernels/math.cuh"
     cost: int = 1
+    hasty: bool = False
+    positive: bool | tuple[int, ...] = ()
     key: Hashable = None
 
     def __call__(self, *args: Value, dtype: DType | None = None) -> Value:
@@ -148,7 +154,9 @@ class Builder:
 
     def constant(self, value: Any, dtype: DType) -> Value:
         scalar = np.asarray(value).astype(register(dtype))[()]
-        return self.emit(Op("", _literal(scalar), lambda: scalar, cost=0), (), dtype)
+        return self.emit(
+            Op("", _literal(scalar), lambda: scalar, cost=0, positive=bool(scalar > 0)), (), dtype
+        )
 
     def inline(
         self,

@@ -24,11 +24,9 @@ _TEMPLATE = """\
 namespace jaxops {{
 struct Spec {{
   using Index = u{layout.index_bits};
-  static constexpr int kRank = {layout.rank}, kLanes = {variant.lanes}, kPacks = {variant.packs};
-  static constexpr Dims kPackDims = {variant.pack_dims}, kNearDims = {variant.near_dims};
-  static constexpr Dims kRunDims = {variant.run_dims};
-  static constexpr bool kRagged = {variant.ragged:d};
-  using Inputs = List<{inputs}>;
+  static constexpr int kRank = {layout.rank};
+  static constexpr bool kHasty = {hasty:d};
+{constants}  using Inputs = List<{inputs}>;
   using Outputs = List<{outputs}>;
 {extra}
 {body}
@@ -65,7 +63,13 @@ def source(kernel: Kernel, layout: Layout, variant: Variant) -> str:
             outputs.append(sums[-1])
 
     header, extra = "kernels/map.cuh", ""
-    entry_points = [(kernel.name, variant.template, "kThreads")]
+    entry_points = [
+        (
+            kernel.name,
+            variant.template,
+            "kThreads" + f", {variant.occupancy}" * bool(variant.occupancy),
+        )
+    ]
     if sums:
         header = "kernels/finish.cuh"
         patterns = {layout.every, layout.position, *(array.along for array in layout.inputs)}
@@ -76,9 +80,10 @@ def source(kernel: Kernel, layout: Layout, variant: Variant) -> str:
     text = _TEMPLATE.format(
         headers=_amalgamate([header, *sorted({each.op.header for each in program.instructions})]),
         layout=layout,
-        variant=variant,
+        constants=_constants(variant),
         inputs=", ".join(inputs),
         outputs=", ".join(outputs),
+        hasty=any(each.op.hasty for each in program.instructions),
         extra=extra,
         body=_body(program),
         buffers=first_scratch + len(sums),
@@ -89,6 +94,18 @@ def source(kernel: Kernel, layout: Layout, variant: Variant) -> str:
     )
 
 
+def _constants(variant: Variant) -> str:
+    """Each of the variant's numbers as a member: `pack_dims` is kPackDims."""
+    lines = []
+    for name, value in vars(variant).items():
+        if not isinstance(value, str):
+            kind = "Dims" if name.endswith("_dims") else type(value).__name__
+            lines.append(
+                f"  static constexpr {kind} k{name.title().replace('_', '')} = {value:d};\n"
+            )
+    return "".join(lines)
+
+
 def value_types(program: Program) -> list[str]:
     return [spell(register(program.dtypes[n])) for n in program.outputs if n is not None]
 
@@ -96,21 +113,30 @@ def value_types(program: Program) -> list[str]:
 @functools.lru_cache(maxsize=1024)
 def _body(program: Program) -> str:
     parameters = [f"{spell(register(dtype))} v{i}" for i, dtype in enumerate(program.inputs)]
-    constant = [False] * len(parameters)
+    constant, positive = [False] * len(parameters), [False] * len(parameters)
     lines = []
     for number, (op, args, dtype) in enumerate(program.instructions, len(program.inputs)):
-        names, known = [f"v{arg}" for arg in args], [constant[arg] for arg in args]
-        constant.append(all(known) and op is not POSITION)
+        hint = op.positive
+        constant.append(all(constant[arg] for arg in args) and op is not POSITION)
+        positive.append(hint if isinstance(hint, bool) else any(positive[args[i]] for i in hint))
         if op is POSITION:
             parameters.append(f"{spell(dtype)} v{number}")
             continue
-        flags = [str(flag).lower() for flag in known]
-        expression = op.cuda.format(*names, args=", ".join(names), constant=flags)
+        names = [f"v{arg}" for arg in args]
+        expression = op.cuda.format(
+            *names,
+            args=", ".join(names),
+            constant=[int(constant[arg]) for arg in args],
+            positive=[int(positive[arg]) for arg in args],
+        )
         lines.append(f"const auto v{number} = {expression};")
     parameters += [f"{name}& out{i}" for i, name in enumerate(value_types(program))]
     lines += [f"out{i} = v{number};" for i, number in enumerate(program.outputs)]
+    signature = ", ".join(["Haste& haste", *parameters])
     statements = "".join(f"    {line}\n" for line in lines)
-    return f"  static JAXOPS_FN void body({', '.join(parameters)}) {{\n{statements}  }}"
+    return (
+        f"  template <bool Hasty>\n  static JAXOPS_FN void body({signature}) {{\n{statements}  }}"
+    )
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from typing import Any
 from jax import Array, lax
 
 from jaxops.core import power, scalar
-from jaxops.cuda.dtypes import BOOL, FLOATS, DType, spell
+from jaxops.cuda.dtypes import BOOL, F32, FLOATS, DType, spell
 from jaxops.cuda.program import Op, Value
 
 
@@ -33,15 +33,19 @@ _OF_NUMBERS = {
 }
 _OF_FLOATS = {
     **_OF_NUMBERS,
-    "div": ("divide<T>({args})", 10),
+    "div": ("divide<T, Hasty>({args}, haste)", 8),
+    "log": ("logarithm<T, Hasty>({0}, haste)", 16),
+    "exp": ("exponential<T>({0})", 9),
     "sqrt": ("square_root<T>({0})", 10),
-    "logistic": ("logistic<T>({0})", 25),
+    "logistic": ("logistic<T>({0})", 17),
     "is_finite": ("is_finite({0})", 1),
     **{name: (name + "({0})", 1) for name in ("floor", "ceil")},
-    **{name: (name + "({0})", 10) for name in ("rsqrt", "exp", "exp2")},
-    **{name: (name + "({0})", 25) for name in ("expm1", "log", "log1p", "tanh", "erf")},
+    **{name: (name + "({0})", 10) for name in ("rsqrt", "exp2")},
+    **{name: (name + "({0})", 25) for name in ("expm1", "log1p", "tanh", "erf")},
     **{name: (name + "({0})", 60) for name in ("erfc", "sin", "cos")},
 }
+# As in `Op`: a floor or an added epsilon is how a program keeps a power's base above 0.
+_POSITIVE: dict[str, Any] = {"add": (0, 1), "max": (0, 1), "exp": True, "logistic": True}
 _BITWISE = {"and": "{0} & {1}", "or": "{0} | {1}", "xor": "{0} ^ {1}", "not": "~{0}"}
 
 
@@ -61,7 +65,10 @@ def apply(name: str, params: Mapping[str, Any], args: Sequence[Value], accuracy:
         return Op(name, f"{spell(x.dtype)}({cuda})", getattr(lax, f"bitwise_{name}"))(*args)
     if name in (_OF_FLOATS if is_float else _OF_NUMBERS) and x.dtype != BOOL:
         cuda, cost = _OF_FLOATS[name]
-        op = Op(name, cuda.replace("<T>", f"<{spell(accuracy)}>"), getattr(lax, name), cost=cost)
+        cuda, hasty = cuda.replace("<T", f"<{spell(accuracy)}"), "haste" in cuda and accuracy == F32
+        op = Op(
+            name, cuda, getattr(lax, name), cost=cost, hasty=hasty, positive=_POSITIVE.get(name, ())
+        )
         return op(*args, dtype=BOOL if name == "is_finite" else x.dtype)
 
     match name:

@@ -161,7 +161,7 @@ def with_rule(rule: Function | Callable[[], Step | None], j: int) -> Op:
         operands = [jnp.array(x, copy=False, ndmin=rank) for x in args]
         return FUSED(replace(function, results=results), operands, "xla")[j]
 
-    return Op("", "{0}", xla, cost=0, key=(rule, j))
+    return Op("", "{0}", xla, cost=0, positive=(0,), key=(rule, j))
 
 
 def _backward(

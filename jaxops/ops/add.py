@@ -15,7 +15,7 @@ from jaxops.cuda.program import Op
 
 ADD = Operator("add")
 
-_VALUE = Op("add", "add::value({args})", jnp.add, "ops/add.cuh")
+_VALUE = Op("add", "add::value({args})", jnp.add, "ops/add.cuh", positive=(0, 1))
 
 
 def add(

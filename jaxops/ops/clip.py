@@ -39,7 +39,7 @@ def clip(
         min, max: Arrays or scalars, which get gradients too, or None for no bound. A Python integer
             saturates to the range of an integer result.
         at_bounds: What `x` gets of the cotangent where it equals a bound: "zero", as in Paddle 2
-            and Caffe2; all of it ("pass"), as in PyTorch; or half ("split"), as in JAX.
+            and Caffe2; all of it ("pass"), as in PyTorch up to 2.13; or half ("split"), as in JAX.
         implementation: "cuda", "xla", or None for "cuda" on an NVIDIA GPU and "xla" elsewhere.
     """
     arguments.check_option("clip", "at_bounds", at_bounds, _AT_BOUNDS)
@@ -90,7 +90,7 @@ def _xla_value(x: Array, low: Array, high: Array) -> Array:
     return minmax.extreme_of_two(False, minmax.extreme_of_two(True, x, low), high)
 
 
-_VALUE = Op("clip", "clip::value({args})", _xla_value, _HEADER, cost=2)
+_VALUE = Op("clip", "clip::value({args})", _xla_value, _HEADER, cost=2, positive=(1,))
 
 
 def _mask(passes: bool) -> functools.partial[Value]:

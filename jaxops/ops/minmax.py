@@ -96,7 +96,8 @@ def value(largest: bool, *xs: Value) -> Value:
         return functools.reduce(functools.partial(extreme_of_two, largest), xs)
 
     cuda = f"minmax::value<{largest:d}>({{args}})"
-    return Op("maximum" if largest else "minimum", cuda, xla, _HEADER, cost=len(xs))(*xs)
+    name, positive = ("maximum", tuple(range(len(xs)))) if largest else ("minimum", ())
+    return Op(name, cuda, xla, _HEADER, cost=len(xs), positive=positive)(*xs)
 
 
 def extreme_of_two(largest: bool, a: Array, b: Array) -> Array:
@@ -108,12 +109,14 @@ def extreme_of_two(largest: bool, a: Array, b: Array) -> Array:
 
 
 def mask(largest: bool, ties: Ties, *xs: Value) -> Value:
-    def xla(result: Array, *xs: Array) -> Array:
+    def xla(*xs: Array) -> Array:
+        result = functools.reduce(jnp.maximum if largest else jnp.minimum, xs)
         bits = sum((x == result).astype(U32) << i for i, x in enumerate(xs))
         return jnp.asarray(bits & -bits if ties == "first" else bits)
 
-    op = Op("", f"minmax::mask<{ties == 'first':d}>({{args}})", xla, _HEADER, cost=2 * len(xs))
-    return op(value(largest, *xs), *xs, dtype=U2 if len(xs) <= 2 else U4 if len(xs) <= 4 else U8)
+    cuda = f"minmax::mask<{largest:d}, {ties == 'first':d}>({{args}})"
+    op = Op("", cuda, xla, _HEADER, cost=2 * len(xs))
+    return op(*xs, dtype=U2 if len(xs) <= 2 else U4 if len(xs) <= 4 else U8)
 
 
 def gradients(count: int, ties: Ties, g: Value, bits: Value) -> list[Value]:

@@ -94,8 +94,8 @@ def _constant(y: Any, result: DType) -> tuple[int, DType]:
 
 
 def _gradient(operand: str, dtype: DType, xla: Any) -> Op:
-    cuda = f"pow::{operand}_gradient({{args}})"
-    return Op("", cuda, functools.partial(xla, dtype), power.HEADER, cost=18, key=dtype)
+    cuda = f"pow::{operand}_gradient({{args}}, haste)"
+    return Op("", cuda, functools.partial(xla, dtype), power.HEADER, cost=12, key=dtype)
 
 
 _INTEGER_VALUE = Op("pow", "pow::integer_value({args})", pow_xla.integer_value, power.HEADER, 30)

@@ -50,6 +50,25 @@ JAXOPS_FN f32 divide(f32 a, f32 b) {
   return quotient;
 }
 
+// x itself, but the compiler may not take apart the work that made it, to move it into branches.
+JAXOPS_FN f32 once(f32 x) {
+  asm("" : "+f"(x));
+  return x;
+}
+
+JAXOPS_FN f64 once(f64 x) {
+  asm("" : "+d"(x));
+  return x;
+}
+
+// Makes x a new value from here on, so that no work on it is moved across this point. Grids have
+// one dimension, so blockIdx.y is a zero that neither stage of the compiler can see through.
+JAXOPS_FN void pin(f32& x) {
+  u32 bits = bit_cast<u32>(x);
+  asm volatile("xor.b32 %0, %0, %1;" : "+r"(bits) : "r"(blockIdx.y));
+  x = bit_cast<f32>(bits);
+}
+
 JAXOPS_FN f32 from_f16(u16 bits) {
   f32 x;
   asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
@@ -101,6 +120,43 @@ JAXOPS_FN u32 to_bf16(f32 x) {
 
 JAXOPS_FN u32 to_f16_pair(f32 a, f32 b) { return to_f16(a) | u32(to_f16(b)) << 16; }
 JAXOPS_FN u32 to_bf16_pair(f32 a, f32 b) { return to_bf16(a) | to_bf16(b) << 16; }
+
+#endif
+
+// Copies that run in the background, in groups. Where the GPU or the alignment does not allow that,
+// they are done at once.
+#if __CUDA_ARCH__ >= 800 && !defined(JAXOPS_UNALIGNED)
+
+template <int Bytes>
+JAXOPS_FN void copy_to_shared(void* to, const void* from) {
+  const u32 address = __cvta_generic_to_shared(to);
+  if constexpr (Bytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(address), "l"(from), "n"(Bytes)
+                 : "memory");
+  }
+}
+
+JAXOPS_FN void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+JAXOPS_FN void await_all_but_last_copies() { asm volatile("cp.async.wait_group 1;" ::: "memory"); }
+
+#else
+
+template <int Bytes>
+JAXOPS_FN void copy_to_shared(void* to, const void* from) {
+#ifdef JAXOPS_UNALIGNED
+  memcpy(to, from, Bytes);
+#else
+  struct alignas(Bytes) Vector {
+    u32 word[Bytes / 4];
+  };
+  *static_cast<Vector*>(to) = *static_cast<const Vector*>(from);
+#endif
+}
+
+JAXOPS_FN void commit_copies() {}
+JAXOPS_FN void await_all_but_last_copies() {}
 
 #endif
 

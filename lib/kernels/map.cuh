@@ -78,22 +78,24 @@ struct Map<Spec, List<Inputs...>, List<Outputs...>> {
   }
 
   JAXOPS_FN void whole_packs(Index first, Index end) const {
-    Registers<kPacks, kLanes, Inputs..., Outputs...> values;
+    Registers<kPacks, kLanes, Inputs...> values;
     // Every load is issued before the first use. A pack past the end reads the thread's first one
     // again, because a branch here would make each load wait for the one before.
 #pragma unroll
     for (int p = 0; p < kPacks; ++p) {
       const Index at = first + p * kThreads * kLanes;
-      ((values.template of<Inputs>()[p] = load<Inputs>(at < end ? at : first)), ...);
+      ((values.template of<Inputs>()[p] = p && Access<Spec, Inputs::kAlong>::kShared
+                                              ? values.template of<Inputs>()[0]
+                                              : load<Inputs>(at < end ? at : first)),
+       ...);
     }
+    if (kPacks > 1) __syncwarp();  // Keeps the compiler from putting loads off, to save registers.
 #pragma unroll
     for (int p = 0; p < kPacks; ++p) {
-#pragma unroll
-      for (int i = 0; i < kLanes; ++i) {
-        Spec::body(values.template of<Inputs>()[p][i]..., values.template of<Outputs>()[p][i]...);
-      }
+      Registers<1, kLanes, Outputs...> results;
+      evaluate<Spec>(p, values, results);
       const Index at = first + p * kThreads * kLanes;
-      if (at < end) (Outputs::store(buffers, at, values.template of<Outputs>()[p]), ...);
+      if (at < end) (Outputs::store(buffers, at, results.template of<Outputs>()[0]), ...);
     }
   }
 
@@ -101,9 +103,10 @@ struct Map<Spec, List<Inputs...>, List<Outputs...>> {
   JAXOPS_FN void tail(Index first, Index end) const {
 #pragma unroll 1
     for (Index at = first; at < end && at < first + 4; ++at) {
+      Haste unused;
       Registers<1, 1, Outputs...> values;
-      Spec::body(element<Inputs>(offset<Inputs::kAlong>(at))...,
-                 values.template of<Outputs>()[0][0]...);
+      Spec::template body<false>(unused, element<Inputs>(offset<Inputs::kAlong>(at))...,
+                                 values.template of<Outputs>()[0][0]...);
       (Outputs::store(buffers, at, values.template of<Outputs>()[0]), ...);
     }
   }

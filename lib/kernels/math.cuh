@@ -5,6 +5,17 @@
 
 namespace jaxops {
 
+// A program runs first in haste, where a function may leave out what only rare values need, and
+// says what it relies on. If that fails for any lane of a pack, the pack runs again with care.
+struct Haste {
+  bool sure = true;
+
+  JAXOPS_FN void require(bool condition) { sure &= condition; }
+};
+
+constexpr f32 kLn2 = 0x1.62e430p-1f;
+constexpr f32 kRound = 0x1.8p23f;  // Adding it leaves the nearest whole number in the low bits.
+
 template <class T>
 using Arithmetic = If<kFloat<T>, T, Wrapping<T>>;
 
@@ -61,18 +72,43 @@ JAXOPS_FN T minimum(T a, T b) {
   }
 }
 
+// Unlike ?:, this works out both values first, so the compiler does not make it a branch.
+template <class T>
+JAXOPS_FN T select(bool condition, T then, T otherwise) {
+  return condition ? then : otherwise;
+}
+
 template <class F>
 JAXOPS_FN bool is_finite(F x) {
   return fabs(x) < infinity<F>();
 }
 
-// The functions below take the type T whose accuracy is asked for. For a 16-bit T they use the
-// hardware's approximations, whose errors are a thousandth of its ulp.
+// a / b, for a normal b and a finite result: the reciprocal and a step of Newton's method. It is
+// exact where it can be, and has none of a full division's branches.
+JAXOPS_FN f32 quotient(f32 a, f32 b) {
+  const f32 reciprocal = hardware::reciprocal_ftz(b), estimate = a * reciprocal;
+  return fmaf(fmaf(-estimate, b, a), reciprocal, estimate);
+}
 
-template <class T, class F>
-JAXOPS_FN F divide(F a, F b) {
+// Near 1 the hardware's absolute error of 2**-22 is too much of the logarithm. There, three terms
+// of the series for log2(1 + f) are good to 2**-17 of it.
+JAXOPS_FN f32 near_one_log2(f32 x, f32 by_hardware) {
+  const f32 f = x - 1;
+  const f32 series = f * fmaf(f, fmaf(f, 1 / (3 * kLn2), -1 / (2 * kLn2)), 1 / kLn2);
+  return fabsf(f) < 0x1p-5f ? series : by_hardware;
+}
+
+// The functions below take the type T whose accuracy is asked for. For a 16-bit T they use the
+// hardware's approximations, whose errors are at most a sixtieth of its ulp.
+
+template <class T, bool Hasty, class F>
+JAXOPS_FN F divide(F a, F b, Haste& haste) {
   if constexpr (kHalf<T>) {
     return hardware::divide(a, b);
+  } else if constexpr (Hasty && kSame<T, f32>) {
+    const f32 result = copysignf(quotient(a, b), a * b);
+    haste.require((fabsf(result) >= 0x1p-126f) | (result == a));  // Normal, or 0 of 0.
+    return result;
   } else {
     return a / b;
   }
@@ -88,9 +124,54 @@ JAXOPS_FN F square_root(F x) {
 }
 
 template <class T, class F>
+JAXOPS_FN F exponential(F x) {
+  if constexpr (kHalf<T>) {
+    const f32 root = hardware::exp2_ftz(x * (0.5f / kLn2));  // Its square may be subnormal.
+    return root * root;
+  } else {
+    return exp(x);
+  }
+}
+
+// x = m * 2**e, with m in about [sqrt(1/2), sqrt(2)], if x is normal. If not, e is not finite.
+struct Split {
+  f32 m, e;
+
+  JAXOPS_FN explicit Split(f32 x) {
+    const f32 rounded = hardware::log2_ftz(x) + kRound;
+    m = bit_cast<f32>(bit_cast<u32>(x) - (bit_cast<u32>(rounded) << 23));
+    e = rounded - kRound;
+  }
+};
+
+template <class T, bool Hasty, class F>
+JAXOPS_FN F logarithm(F x, Haste& haste) {
+  if constexpr (Hasty && kSame<T, f32>) {
+    // log(1 + f) = 2 atanh(q) = f - q (f - s P(s)), where q = f / (2 + f) and s = q * q. P is the
+    // minimax fit, good to 2**-30 of the logarithm; the whole is within 1.5 ulp.
+    const auto [m, e] = Split(x);
+    const f32 f = m - 1, q = f * hardware::reciprocal_ftz(m + 1), s = q * q;
+    const f32 fit = fmaf(s, fmaf(s, 0x1.31e0dap-2f, 0x1.995ed4p-2f), 0x1.55557ap-1f);
+    haste.require(is_finite(e));
+    return fmaf(e, kLn2, fmaf(q, fmaf(s, fit, -f), f));
+  } else if constexpr (kHalf<T>) {
+    return near_one_log2(x, hardware::log2(x)) * kLn2;
+  } else {
+    return log(x);
+  }
+}
+
+template <class T, class F>
 JAXOPS_FN F logistic(F x) {
-  const F e = exp(-fabs(x));  // At most 1, so the far left tail is not lost to overflow.
-  return divide<T>(x < 0 ? e : F(1), 1 + e);
+  // e is at most 1, so the far left tail is not lost to overflow.
+  const F e = exponential<T>(-fabs(x)), numerator = x < 0 ? e : F(1);
+  if constexpr (kHalf<T>) {
+    return numerator * hardware::reciprocal_ftz(1 + e);
+  } else if constexpr (kSame<T, f32>) {
+    return quotient(numerator, 1 + e);
+  } else {
+    return numerator / (1 + e);
+  }
 }
 
 }  // namespace jaxops

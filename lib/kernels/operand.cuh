@@ -6,9 +6,12 @@
 //   kLanes, kPacks    a thread works on kPacks packs of kLanes consecutive elements at a time
 //   kPackDims         the dimensions whose coordinate can change within a pack
 //   Inputs, Outputs   Lists of the operands below
-//   body(...)         the scalar program: inputs by value, then outputs by reference
+//   kSharedDims       an array that varies along these alone is the same in all of a thread's packs
+//   body<Hasty>(...)  the scalar program: a Haste, inputs by value, then outputs by reference
+//   kHasty            whether the program has a hasty form
 #pragma once
 
+#include "kernels/math.cuh"
 #include "kernels/pack.cuh"
 
 namespace jaxops {
@@ -99,12 +102,20 @@ struct Box {
 // The array in buffer `Buffer`, which varies along `Along` and is broadcast along the rest.
 template <int Buffer, class T, Dims Along>
 struct Input {
+  using Element = T;
   using Value = Register<T>;
+  static constexpr bool kInMemory = true;
   static constexpr Dims kAlong = Along;
 
   template <int N, class Index>
   static JAXOPS_FN Lanes<Value, N> load(void* const* buffers, Index offset) {
     return Pack<T, N>::load(buffers[Buffer], offset);
+  }
+
+  template <int N, class Index>
+  static JAXOPS_FN void copy(void* shared, void* const* buffers, Index offset) {
+    hardware::copy_to_shared<Pack<T, N>::kBytes>(shared,
+                                                 Pack<T, N>::address(buffers[Buffer], offset));
   }
 };
 
@@ -112,6 +123,7 @@ struct Input {
 template <class T, Dims Along>
 struct Position {
   using Value = T;
+  static constexpr bool kInMemory = false;
   static constexpr Dims kAlong = Along;
 
   template <int N, class Index>
@@ -141,9 +153,10 @@ struct Access {
   static constexpr bool kUniform = (Along & Spec::kPackDims) == 0;
   static constexpr bool kContiguous = !kUniform && (Along & Spec::kPackDims) == Spec::kPackDims;
   static constexpr bool kGathered = !kUniform && !kContiguous;
+  static constexpr bool kShared = (Along & ~Spec::kSharedDims) == 0;
 };
 
-// A thread's values of every operand: `of<Operand>()[pack][lane]`.
+// A thread's values of some operands: `of<Operand>()[pack][lane]`.
 template <class Operand, int Packs, int N>
 struct Held {
   Lanes<typename Operand::Value, N> pack[Packs];
@@ -156,5 +169,30 @@ struct Registers : Held<Operands, Packs, N>... {
     return static_cast<Held<Operand, Packs, N>&>(*this).pack;
   }
 };
+
+template <class T>
+JAXOPS_FN T pinned(T x) {
+  if constexpr (kSame<T, f32>) hardware::pin(x);
+  return x;
+}
+
+// Runs the program on pack p.
+template <class Spec, int Packs, int N, class... Inputs, class... Outputs>
+JAXOPS_FN void evaluate(int p, Registers<Packs, N, Inputs...>& inputs,
+                        Registers<1, N, Outputs...>& outputs) {
+  Haste haste;
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    Spec::template body<Spec::kHasty>(haste, inputs.template of<Inputs>()[p][i]...,
+                                      outputs.template of<Outputs>()[0][i]...);
+  }
+  if (!Spec::kHasty || __builtin_expect(haste.sure, true)) return;
+  // Unpinned, the two forms would share work, whose results crowd the hasty form's registers.
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    Spec::template body<false>(haste, pinned(inputs.template of<Inputs>()[p][i])...,
+                               outputs.template of<Outputs>()[0][i]...);
+  }
+}
 
 }  // namespace jaxops

@@ -18,15 +18,20 @@ JAXOPS_FN T float_point(T start, T stop, Count i, Count n) {
     a /= unit;
     b /= unit;
   }
-  const bool finite = is_finite(start) && is_finite(stop);
-  const f64 step = finite ? (b - a) / f64(n) : 0;
-  const T middle = T((a + b) / 2 * unit);
-  if (!finite) a = b = a + b;
+  const bool finite = is_finite(start) & is_finite(stop);
+  const T middle = hardware::once(T((a + b) / 2 * unit));
+  const f64 span = finite ? b - a : 0, sum = a + b;
+  const f64 step = hardware::once(span / f64(n));
+  a = hardware::once(finite ? a : sum);
+  b = hardware::once(finite ? b : sum);
 
-  const bool early = i < n - i;
-  const Count steps = early ? i : n - i;
-  const T point = T(fma(f64(steps), early ? step : -step, early ? a : b) * unit);
-  return steps == 0 ? (early ? start : stop) : i == n - i ? middle : point;
+  using Steps = If<sizeof(Count) == 4, i32, i64>;
+  const bool early = 2 * i < n;
+  const Steps steps = early ? i : i - n;  // From the nearer end.
+  const T end = early ? start : stop;
+  const T point = T(fma(f64(steps), step, early ? a : b) * unit);
+  const T inner = 2 * i == n ? middle : point;
+  return steps == 0 ? end : inner;
 }
 
 // The exact point is `whole + rest / n` from start. The quotient of (span % n) * i by n, whose

@@ -11,12 +11,20 @@ JAXOPS_FN T value(T best, Rest... rest) {
   return best;
 }
 
-// Nothing equals a NaN result, so it leaves every bit clear.
-template <bool FirstOnly, class T, class... Inputs>
-JAXOPS_FN u32 mask(T result, Inputs... inputs) {
-  u32 bits = 0, i = 0;
-  ((bits |= u32(inputs == result) << i++), ...);
-  return FirstOnly ? bits & -bits : bits;
+// Every comparison with a NaN fails, which leaves every bit clear.
+template <bool Largest, bool FirstOnly, class T, class... Rest>
+JAXOPS_FN u32 mask(T first, Rest... rest) {
+  if constexpr (sizeof...(Rest) == 1) {
+    const T second{rest...};
+    const bool wins = Largest ? first >= second : first <= second;
+    const bool loses = Largest ? first < second : first > second;
+    return u32(wins) | u32(FirstOnly ? loses : Largest ? first <= second : first >= second) << 1;
+  } else {
+    const T result = value<Largest>(first, rest...);
+    u32 bits = first == result, i = 0;
+    ((bits |= u32(rest == result) << ++i), ...);
+    return FirstOnly ? bits & -bits : bits;
+  }
 }
 
 // `Sharers` is the most inputs that the cotangent can be split among: 1 if it is not split.

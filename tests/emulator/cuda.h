@@ -100,6 +100,8 @@ inline void __syncthreads() {
   swapcontext(&emulator::block->fiber[threadIdx.x], &emulator::block->scheduler);
 }
 
+inline void __syncwarp() {}
+
 // The kernels shuffle only where the whole block does.
 template <class T>
 T __shfl_xor_sync(unsigned, T value, unsigned apart) {
@@ -171,6 +173,12 @@ inline float exp2_ftz(float x) { return flush(::exp2(x)); }
 inline float reciprocal_ftz(float x) { return flush(1 / flush(x)); }
 inline float sqrt(float x) { return ::sqrt(x); }
 inline float divide(float a, float b) { return a / b; }
+
+template <class F>
+F once(F x) {
+  return x;
+}
+inline void pin(float&) {}
 
 inline float from_f16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 inline unsigned short to_f16(float x) { return __builtin_bit_cast(unsigned short, _Float16(x)); }

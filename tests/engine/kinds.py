@@ -29,6 +29,9 @@ LESS_THAN_A_PACK = [
     Case((3,), BF16, inputs=((),), outputs=((), (0,)), reads_mask=U2),
 ]
 
+# With this many sums, their conclusions are called and not inlined.
+MANY_SUMS = [Case((300, 70), F32, inputs=((), *[(0,)] * 7), outputs=((), *[(0,), (1,)] * 5))]
+
 # Tests take the set in this many shares, so that collecting them need not sweep the planner.
 SHARES = range(6)
 
@@ -66,6 +69,8 @@ def draw(rng, most):
 def variant_features(variant, layout):
     """Each field, with its value reduced to what the templates can tell apart."""
     for name, value in dataclasses.asdict(variant).items():
+        if name == "occupancy":  # A bound for the compiler, which no template reads.
+            continue
         if name.endswith("_dims"):
             last = layout.inner(layout.rank - 1)
             value = {layout.every: "all", last: "last", 0: "none"}.get(value, "some")
@@ -181,7 +186,7 @@ def kinds():
     while missing:
         chosen.append(max(offers, key=lambda case: len(offers[case] & missing)))
         missing -= offers[chosen[-1]]
-    return chosen + LESS_THAN_A_PACK
+    return chosen + LESS_THAN_A_PACK + MANY_SUMS
 
 
 def share(number):

@@ -2,16 +2,14 @@
 
 import os
 import subprocess
-from math import prod
 from pathlib import Path
 
 import numpy as np
 
-from jaxops.cuda.dtypes import bits
 from tests import emulator
+from tests.engine.memory import Memory
 
 SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
-POISON = b"\xff"  # NaN in every float type.
 
 
 class SanitizerError(AssertionError):
@@ -20,17 +18,10 @@ class SanitizerError(AssertionError):
 
 def check(case, folder, *, aligned=True, launch=None):
     """`launch` takes the place of the case's own."""
-    attributes, results = launch or case.launch
-    operands = list(map(_packed, case.data()))
-    buffers = operands + [POISON * -(-prod(r.shape) * bits(r.dtype) // 8) for r in results]
-    # One element past malloc's alignment is as far off as a buffer can be.
-    dtypes = [*case.kernel.program.inputs, *(result.dtype for result in results)]
-    skews = np.array([0 if aligned else dtype.itemsize for dtype in dtypes], np.int64)
-
-    fields = [
-        *(x.tobytes() for x in (attributes["stages"], attributes["geometry"], skews)),
-        *buffers,
-    ]
+    attributes, _ = launch = launch or case.launch
+    memory = Memory(case, launch, aligned)
+    words = attributes["stages"], attributes["geometry"], np.int64(memory.skews)
+    fields = [*(x.tobytes() for x in words), *memory.buffers]
     done = subprocess.run(
         [_build(attributes, folder, aligned)],
         input=b"".join(np.int64(len(field)).tobytes() + field for field in fields),
@@ -39,10 +30,8 @@ def check(case, folder, *, aligned=True, launch=None):
     )
     if done.returncode:
         raise SanitizerError(f"{case} exited with {done.returncode}\n{done.stderr.decode()}")
-
-    after = np.split(np.frombuffer(done.stdout, np.uint8), np.cumsum(list(map(len, buffers))))
-    assert [x.tobytes() for x in after[: len(operands)]] == operands, f"{case} wrote to an operand"
-    case.check(list(map(_unpacked, after[len(operands) :], results[: len(case.kernel.outputs)])))
+    ends = np.cumsum(list(map(len, memory.buffers)))
+    memory.check(np.split(np.frombuffer(done.stdout, np.uint8), ends))
 
 
 def _build(attributes, folder, aligned):
@@ -61,18 +50,3 @@ def _build(attributes, folder, aligned):
     flags = [*emulator.KERNEL_FLAGS, *SANITIZERS, "-g1", "-no-pie"]
     subprocess.run([*emulator.CXX, *flags, source, "-o", path], check=True)
     return path
-
-
-def _packed(array):
-    """Masks fill each byte from its low bits up."""
-    if (width := bits(array.dtype)) >= 8:
-        return array.tobytes()
-    each = np.unpackbits(array.astype(np.uint8).reshape(-1, 1), 1, width, "little")
-    return np.packbits(each, bitorder="little").tobytes()
-
-
-def _unpacked(memory, like):
-    if (width := bits(like.dtype)) >= 8:
-        return np.frombuffer(memory.tobytes(), like.dtype).reshape(like.shape)
-    each = np.unpackbits(memory, count=prod(like.shape) * width, bitorder="little")
-    return np.packbits(each.reshape(-1, width), 1, "little").reshape(like.shape)

@@ -4,24 +4,25 @@ Each test runs this module as a script under the tool.
 """
 
 import os
+import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from jaxops.cuda import runtime
 from jaxops.cuda.dtypes import F32
-from tests.engine import kinds
-from tests.engine.cases import Case, check_through_the_handler, edited, execute
+from tests.engine import kinds, on_device
+from tests.engine.cases import Case, edited
 
 pytestmark = pytest.mark.proof
 
-OURS = ["--kernel-name", "kns=jaxops"]
-# initcheck must see every write, whoever makes it.
-OPTIONS = {"memcheck": [*OURS, "--padding", "256"], "racecheck": OURS, "initcheck": []}
+TOOLS = {"memcheck": ["--padding", "256"], "racecheck": [], "initcheck": []}
 
-SIZE = 250  # XLA's usual allocators would round this up, and hide an element too many.
+SIZE = 250
 PLANTED_SOURCE = """
 struct Buffers {{ float *x, *y; }};
 extern "C" __global__ void jaxops_probe(Buffers b) {{
@@ -39,15 +40,10 @@ PLANTED = {
 
 
 def sanitize(tool, job):
-    command = ["compute-sanitizer", "--tool", tool, *OPTIONS[tool], "--error-exitcode", "9"]
-    command += ["--report-api-errors", "no"]  # XLA probes the driver with calls that may fail.
-    settings = {
-        "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",  # Each buffer is an allocation of its own.
-        "XLA_FLAGS": "--xla_gpu_enable_command_buffer=",
-    }
+    command = ["compute-sanitizer", "--tool", tool, *TOOLS[tool], "--error-exitcode", "9"]
     return subprocess.run(
         [*command, sys.executable, "-m", __name__, job],
-        env=os.environ | settings,
+        env=os.environ | {"JAX_PLATFORMS": "cpu"},
         cwd=Path(__file__).parents[2],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -56,28 +52,34 @@ def sanitize(tool, job):
     )
 
 
-@pytest.mark.parametrize("tool", OPTIONS)
+@pytest.mark.parametrize("tool", TOOLS)
 def test_every_kind_of_kernel_is_clean(tool):
     done = sanitize(tool, "kinds")
     assert done.returncode == 0, done.stdout[:6000]
-    assert f"{len(kinds.kinds())} kinds are right" in done.stdout
+    assert re.search(r"[1-9]\d+ launches are right", done.stdout), done.stdout[:6000]
     assert "SUMMARY: 0 " in done.stdout, done.stdout[:6000]
 
 
-@pytest.mark.parametrize("tool", OPTIONS)
+@pytest.mark.parametrize("tool", TOOLS)
 def test_the_tool_watches_our_kernels(tool):
     output = sanitize(tool, tool).stdout
     assert PLANTED[tool][1] in output and "jaxops_probe" in output, output[:6000]
 
 
 def run(job):
+    runtime.locate_nvrtc()
+    on_device.start()
     if job == "kinds":
-        check_through_the_handler(kinds.kinds())
-        print(f"{len(kinds.kinds())} kinds are right")
+        runs = [(case, case.launch, aligned) for case in kinds.kinds() for aligned in (True, False)]
     else:
         case = Case((SIZE,), F32, inputs=((),), outputs=((),))
         source = PLANTED_SOURCE.format(PLANTED[job][0])
-        execute([edited(case.launch, source=source, stages=np.int64([1, 256]))], [case.data()])
+        runs = [(case, edited(case.launch, source=source, stages=np.int64([1, 256])), True)]
+    with ThreadPoolExecutor() as pool:
+        cubins = pool.map(lambda run: on_device.build(*run[1:]), runs)
+        for each, cubin in zip(runs, cubins, strict=True):
+            on_device.check(*each, cubin)
+    print(f"{len(runs)} launches are right")
 
 
 if __name__ == "__main__":

@@ -104,3 +104,26 @@ def test_a_billion_float32_pairs(kind):
     """2**27 of each of the eight kinds."""
     pairs = jax.jit(FLOAT32_PAIRS[kind], static_argnums=1)
     check(kind, (pairs(jax.random.key(seed), 2**25) for seed in range(4)), bound=2.5)
+
+
+# What `fuse` does with a constant exponent, a logarithm or a division, and the bound on each.
+SHORTCUTS = {
+    **{f"x**{k}": (lambda x, k=k: x**k, 2.5) for k in (-1.0, -0.5, 0.5, 1.5, 2.0, 3.0, 4.0)},
+    "log": (jnp.log, 1.5),
+    "division": (lambda x: 1.75 / x, 1),
+}
+
+
+@pytest.mark.parametrize("name", SHORTCUTS)
+def test_shortcuts_of_fused_regions_on_every_positive_float32(name):
+    function, bound = SHORTCUTS[name]
+    fused = jaxops.fuse(lambda x: function(jaxops.maximum(x, implementation="cuda")))
+
+    @jax.jit
+    def worst(first):
+        x = lax.optimization_barrier((first + lax.iota("uint32", 2**26)).view("float32"))
+        return ulps(fused(x), function(x.astype("float64"))).max()
+
+    error = max(float(worst(jnp.uint32(first))) for first in range(0, 2**31, 2**26))
+    print(f"{name}: worst ulps of the value: {error:.3f}")
+    assert error <= bound
