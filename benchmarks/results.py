@@ -13,6 +13,8 @@ from benchmarks.job import Record
 
 # How far a step's wall time may exceed its kernel time, beyond what a single launch shows.
 WALL_ALLOWANCE_US = 45.0
+# The wall time of a shorter call is the host's time to queue it, and says nothing of the GPU.
+HOST_BOUND_US = 120.0
 
 
 def describe_machine() -> dict[str, Any]:
@@ -69,7 +71,8 @@ class Run:
                 # PyTorch's trace shows its copies; JAX's show only as unexplained wall time.
                 launch_us = copy["wall_us"] - copy["kernel_us"]
                 excess_us = record["wall_us"] - record["kernel_us"] - launch_us
-                record["hidden_us"] = record.get("copy_us", excess_us)
+                telling = record["kernel_us"] > HOST_BOUND_US
+                record["hidden_us"] = record.get("copy_us", excess_us * telling)
         return records
 
 

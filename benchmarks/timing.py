@@ -21,7 +21,7 @@ class Timing:
     kernel_us: float
     """The sum of the call's kernel times, which leaves out copies and memsets."""
     wall_us: float
-    """From the call until its results are ready, with no profiler recording."""
+    """The time to a call, with no profiler recording. JAX's calls are queued back to back."""
     kernels: dict[str, float]
     """Each kernel's time, summed over its launches in the call."""
     launches: int
@@ -75,10 +75,10 @@ class _Repeats:
 
     def __init__(self, call: Callable[[], object], repeats: int) -> None:
         self._call, self._repeats = call, repeats
-        self.wall_times: list[float] = []
 
     def __call__(self) -> None:
-        self.wall_times.append(wall_time(self._call, self._repeats))
+        for _ in range(self._repeats):
+            self._call()
 
 
 def measure(function: Callable[..., Any], *args: Any, repeats: int = REPEATS) -> Timing:
@@ -89,6 +89,12 @@ def measure(function: Callable[..., Any], *args: Any, repeats: int = REPEATS) ->
     def call() -> None:
         jax.block_until_ready(function(*args))
 
+    def queued() -> None:
+        # Waking the host after each call would take longer than most of the kernels do.
+        for _ in range(repeats - 1):
+            function(*args)
+        call()
+
     call()
     if jax.default_backend() == "cpu":
         return host_timing(call, repeats)
@@ -97,8 +103,7 @@ def measure(function: Callable[..., Any], *args: Any, repeats: int = REPEATS) ->
 
     # Detaching CUPTI after each trace is slow, and attaching it again can crash CUDA graphs.
     profiler = Cupti(finalize=False)
-    repeated = _Repeats(call, repeats)
-    _, launches = profiler.measure(repeated, aggregate=False)()
+    wall_us = wall_time(queued, 3) / repeats
+    _, launches = profiler.measure(_Repeats(call, repeats), aggregate=False)()
     microseconds = [(name, milliseconds * 1e3) for name, milliseconds in launches or []]
-    # The first round is the profiler's warm-up, which it does not record.
-    return summarise(microseconds, repeats, repeated.wall_times[0])
+    return summarise(microseconds, repeats, wall_us)

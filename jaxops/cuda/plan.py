@@ -21,7 +21,7 @@ FULL_GPU_THREADS = 2**18  # About what an H200 runs at once.
 WIDE_MAP_COST, WIDE_REDUCE_COST = 15, 30
 LIGHT_COST_A_BIT = 0.25  # Below this many instructions for each bit moved, memory sets the pace.
 # These cap a thread's elements, for the sake of registers and compile time.
-MOST_ELEMENTS, MOST_BITS_IN_FLIGHT, UNROLLED_COST, LIVE_VALUES = 32, 512, 1200, 160
+MOST_ELEMENTS, MOST_BITS_IN_FLIGHT, UNROLLED_COST, LIVE_VALUES = 32, 512, 1200, 256
 
 
 @dataclass(frozen=True)
