@@ -148,13 +148,13 @@ def _operators(records: Sequence[Record]) -> Blocks:
     yield from _grid([case for case in every if case not in forwards + steps])
     main_steps = [case for case in steps if label(case, "dtype") in MAIN_FLOATS]
     yield from _means(main_steps, "float32 and bfloat16 steps")
-    for group, what, limit in ((forwards, "forward passes", 1.15), (steps, "steps", 1.2)):
-        # float16 needs more of pow's arithmetic than bfloat16, for the same bytes.
-        heavy = [c for c in group if label(c, "dtype") == "float16" and "pow" in label(c, "name")]
-        rest = [case for case in group if case not in heavy]
-        aside = ", float16 pow aside," if heavy else ""
-        yield from _within(over_floor(rest, "jaxops"), limit, what + aside, "the floor")
-        yield from _within(over_floor(heavy, "jaxops"), 1.4, f"float16 pow {what}", "the floor")
+    yield from _within(over_floor(forwards, "jaxops"), 1.15, "forward passes", "the floor")
+    # float16 needs more of pow's arithmetic than bfloat16, for the same bytes.
+    heavy = [c for c in steps if label(c, "dtype") == "float16" and "pow" in label(c, "name")]
+    rest = [case for case in steps if case not in heavy]
+    what = "steps, float16 pow aside," if heavy else "steps"
+    yield from _within(over_floor(rest, "jaxops"), 1.2, what, "the floor")
+    yield from _within(over_floor(heavy, "jaxops"), 1.4, "float16 pow steps", "the floor")
     yield from _within(_over_peers(every, "jaxops", PEERS), 1.05, "cases", "the faster peer")
     yield from _leads(cases(records, name="linspace"), "jaxops")
 

@@ -62,7 +62,7 @@ def source(kernel: Kernel, layout: Layout, variant: Variant) -> str:
             sums.append(f"Sum<{i}, {first_scratch + len(sums)}, {spell(dtype)}, {value}, {along}>")
             outputs.append(sums[-1])
 
-    header, extra = "kernels/map.cuh", ""
+    headers, extra = ["kernels/map.cuh"], ""
     entry_points = [
         (
             kernel.name,
@@ -71,14 +71,14 @@ def source(kernel: Kernel, layout: Layout, variant: Variant) -> str:
         )
     ]
     if sums:
-        header = "kernels/finish.cuh"
+        headers = ["kernels/reduce.cuh", "kernels/finish.cuh"]
         patterns = {layout.every, layout.position, *(array.along for array in layout.inputs)}
         layouts = ", ".join(f"Layout<{along}>" for along in sorted(patterns))
         extra = f"  using Sums = List<{', '.join(sums)}>;\n  using Layouts = List<{layouts}>;\n"
         entry_points.append((f"{kernel.name}_finish", "Finish", "kFinishThreads"))
 
     text = _TEMPLATE.format(
-        headers=_amalgamate([header, *sorted({each.op.header for each in program.instructions})]),
+        headers=_amalgamate([*headers, *sorted({each.op.header for each in program.instructions})]),
         layout=layout,
         constants=_constants(variant),
         inputs=", ".join(inputs),

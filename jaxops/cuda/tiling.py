@@ -1,4 +1,4 @@
-"""Chooses the tile of a kernel with sums. lib/kernels/reduce.cuh explains tiles, runs and jobs."""
+"""Chooses the tile of a kernel with sums. lib/kernels/tiling.cuh explains tiles, runs and jobs."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ class Tiling:
         layout = self.layout
         copies = [n * self.lanes // 8 for n in layout.streams(layout.inputs)]
         wide = any(bits(dtype) == 64 for dtype, _ in (*layout.inputs, *layout.outputs))
-        totals = (12.5 if wide else 4.25) * self.lanes * (1 if self.stack else self.packs)
+        totals = (8.25 if wide else 4.25) * self.lanes * (1 if self.stack else self.packs)
         fits = THREADS * (2 * self.packs * sum(copies) + totals) <= SHARED_BYTES
         return cost >= STAGED_COST and self.steps > 1 and min(copies, default=0) >= 4 and fits
 

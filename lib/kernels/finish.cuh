@@ -1,13 +1,12 @@
 // The second stage of a sum: adds the parts that Reduce wrote, in a fixed order.
 #pragma once
 
-#include "kernels/reduce.cuh"
+#include "kernels/sum.cuh"
 
 namespace jaxops {
 
 constexpr int kFinishThreads = 512;
 
-// The Spec's `Sums` lists those of its Outputs that are summed.
 template <class Spec, class = typename Spec::Sums>
 struct Finish;
 

@@ -89,7 +89,7 @@ struct Map<Spec, List<Inputs...>, List<Outputs...>> {
                                               : load<Inputs>(at < end ? at : first)),
        ...);
     }
-    if (kPacks > 1) __syncwarp();  // Keeps the compiler from putting loads off, to save registers.
+    if (kPacks > 1) __syncwarp();  // Or else the compiler delays loads, to save registers.
 #pragma unroll
     for (int p = 0; p < kPacks; ++p) {
       Registers<1, kLanes, Outputs...> results;

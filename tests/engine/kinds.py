@@ -126,7 +126,7 @@ def features(case):
 
 def _sum_features(layout, chosen, index_bits):
     variant, rank = chosen.variant, layout.rank
-    words = chosen.geometry[::3]  # `Tiling` in reduce.cuh: a Divisor begins with its extent.
+    words = chosen.geometry[::3]  # `Tiling` in tiling.cuh: a Divisor begins with its extent.
     tile, grid = words[rank : 2 * rank], words[2 * rank : 3 * rank]
     runs, shares = words[3 * rank], chosen.geometry[-1]
     yield "jobs to a block", runs * shares > chosen.stages[0].blocks

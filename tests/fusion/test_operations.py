@@ -161,3 +161,23 @@ def test_a_python_number_is_compared_as_a_16_bit_one():
     x = jnp.array([0.1, 0.2], "bfloat16")
     equal = jaxops.fuse(lambda x: jaxops.clip(x, 0.0, 1.0) == 0.1)(x)
     assert equal.tolist() == [True, False]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_base_that_only_looks_positive_keeps_its_zeros_and_signs(dtype):
+    """Kernels expect a sum with a positive constant to be above 0, and must not rely on it."""
+
+    def step(power):
+        def gradients(x, y):
+            value, pullback = jax.vjp(power, x, y)
+            return value, *pullback(jnp.ones_like(value))
+
+        return jit(gradients)
+
+    def power(x, y):
+        return jaxops.pow(x + 1, y)
+
+    pairs = itertools.product([-3, -2, -1, 0, 1], [-1, 0, 0.5, 1, 2, 5])
+    x, y = jnp.array(list(pairs), dtype).T
+    for fused, plain in zip(step(jaxops.fuse(power))(x, y), step(power)(x, y), strict=True):
+        np.testing.assert_array_equal(np.float32(fused), np.float32(plain))
