@@ -170,13 +170,20 @@ def miniature(rng, case):
     return dataclasses.replace(case, space=tuple(space), tiny_gpu=True, wide_index=wide)
 
 
+def relative(rng, case):
+    """A small case of another shape, for a feature that shrinking this one loses."""
+    return dataclasses.replace(draw(rng, SMALL), dtype=case.dtype, cost=case.cost, tiny_gpu=True)
+
+
 @functools.cache
 def kinds():
     rng, candidates = random.Random(0), {}
     for feature, witnesses in sweep().items():
         small = [case for case in witnesses if prod(case.space) <= SMALL]
         shrunk = (miniature(rng, rng.choice(witnesses)) for _ in range(300))
-        found = small or itertools.islice((c for c in shrunk if feature in features(c)), 1)
+        fresh = (relative(rng, rng.choice(witnesses)) for _ in range(300))
+        tried = itertools.chain(shrunk, fresh)
+        found = small or itertools.islice((c for c in tried if feature in features(c)), 1)
         candidates.update(dict.fromkeys(found))
 
     # Greedily, the fewest that have every feature, and the smaller of any two that are as good.
