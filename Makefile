@@ -25,7 +25,7 @@ check: $(INSTALLED)
 	$(BIN)/python -m jaxops
 
 test: $(VENV)/.group-test
-	$(PYTEST) $(ARGS)
+	$(PYTEST) --dist worksteal $(ARGS)
 
 gpu-test: $(VENV)/.group-test
 	$(PYTEST) --require-gpu --slow --proofs --dist loadgroup $(ARGS)

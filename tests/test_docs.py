@@ -21,6 +21,7 @@ def anchors_of(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", sorted(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_the_python_samples_run_in_order(page):
     # In a process of their own, since they change JAX's settings. On the CPU, since the operator

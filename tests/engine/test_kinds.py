@@ -9,6 +9,8 @@ import pytest
 from tests.engine import kinds
 from tests.engine.cases import check_through_the_handler, edited, execute
 
+pytestmark = pytest.mark.slow  # Drawing the kinds sweeps the planner, once in each process.
+
 
 def test_the_kinds_have_every_feature_that_the_planner_chooses():
     covered = frozenset().union(*map(kinds.features, kinds.kinds()))

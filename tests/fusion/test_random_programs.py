@@ -43,6 +43,7 @@ def check(seed):
     return {call.name for call in hlo.calls(lowered)} == {"jaxops_fused", "jaxops_fused_backward"}
 
 
+@pytest.mark.slow
 @pytest.mark.emulated
 @pytest.mark.parametrize("batch", range(BATCHES))
 def test_values_and_gradients_are_those_of_float64(batch):
