@@ -76,10 +76,14 @@ class Space(NamedTuple):
                 x = jax.reshard(x, NamedSharding(mesh, spec))
             if unreduced := aval.manual_axis_type.unreduced:
                 x = lax.psum(x, tuple(sorted(unreduced, key=str)))
-            if missing := varying - aval.manual_axis_type.varying:
-                x = lax.pcast(x, tuple(sorted(missing, key=str)), to="varying")
-            conformed.append(x)
+            conformed.append(varying_over(x, varying))
         return conformed
+
+
+def varying_over(x: Array, axes: frozenset[Any]) -> Array:
+    """`x`, typed as varying over at least these manual mesh axes."""
+    missing = axes - jax.typeof(x).manual_axis_type.varying
+    return lax.pcast(x, tuple(sorted(missing, key=str)), to="varying") if missing else x
 
 
 def partitions_of(x: Any) -> tuple[Any, ...]:

@@ -100,6 +100,11 @@ class Layout:
         """Dimension `d` and those inside it."""
         return self.every >> d << d
 
+    def pack_dims(self, lanes: int) -> Dims:
+        """The dimensions whose coordinate can change within an aligned pack of `lanes`."""
+        evenly = (d for d in range(self.rank) if prod(self.extents[d:]) % lanes == 0)
+        return self.inner(max(evenly, default=0))
+
     def divisors(self, extents: Iterable[int]) -> tuple[int, ...]:
         """The launch arguments that make a `Divisor` of each extent."""
         words: list[int] = []

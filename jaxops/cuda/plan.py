@@ -97,7 +97,6 @@ def _plan_map(layout: Layout, cost: int) -> Plan:
 
     inner_sizes = [prod(layout.extents[d:]) for d in range(layout.rank)]
     holds_pack = max((d for d, n in enumerate(inner_sizes) if n >= lanes), default=0)
-    splits_evenly = max((d for d, n in enumerate(inner_sizes) if n % lanes == 0), default=0)
     stride = THREADS * lanes if packs > 1 else 1  # From one of a thread's packs to the next.
     repeats = min((d for d, n in enumerate(inner_sizes) if stride % n == 0), default=layout.rank)
     return Plan(
@@ -105,7 +104,7 @@ def _plan_map(layout: Layout, cost: int) -> Plan:
             "Map",
             lanes,
             packs,
-            layout.inner(splits_evenly),
+            layout.pack_dims(lanes),
             layout.inner(repeats),
             near_dims=layout.inner(holds_pack),
         ),

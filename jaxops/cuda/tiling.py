@@ -57,9 +57,8 @@ class Tiling:
         self.jobs = self.runs * self.shares
         self.blocks = min(self.jobs, MOST_BLOCKS)
 
-        evenly = [d for d in range(layout.rank) if prod(layout.extents[d:]) % lanes == 0]
-        self.pack_dims = layout.inner(max(evenly, default=0))
-        self.ragged = not evenly
+        self.pack_dims = layout.pack_dims(lanes)
+        self.ragged = layout.size % lanes != 0
 
     def _best_shares(self, length: int) -> int:
         """Many short jobs leave less of the GPU idle at the end, but write more parts."""

@@ -9,7 +9,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from jaxops.core.passes import Implementation
-from jaxops.core.space import Space, partitions_of
+from jaxops.core.space import Space, partitions_of, varying_over
 from jaxops.fusion import graph, regions
 from jaxops.fusion.compose import compose
 from jaxops.fusion.graph import Node, Var
@@ -67,12 +67,8 @@ def _call(region: Region, results: dict[Var, Node | None], members: Members) -> 
     space = Space(like.shape, partitions, like.sharding.mesh if any(partitions) else None)
     outputs = FUSED(function, operands, implementation, space=space, summed=sums)
 
-    def as_before(var: Var, value: Any) -> Any:
-        missing = var.aval.manual_axis_type.varying - jax.typeof(value).manual_axis_type.varying
-        return lax.pcast(value, tuple(sorted(missing, key=str)), to="varying") if missing else value
-
     return [
-        as_before(var, lax.squeeze(value, axes))
+        varying_over(lax.squeeze(value, axes), var.aval.manual_axis_type.varying)
         for var, value, axes in zip(results, outputs, sums, strict=True)
     ]
 
