@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import ceil, prod
 from statistics import median
 
 import jax
@@ -12,6 +13,7 @@ import numpy as np
 from benchmarks import jax_runner, namespaces
 from benchmarks.job import Job, Measure, Record
 from benchmarks.workload import TOLERANCES, Array, Ops
+from jaxops.cuda.layout import LARGE
 
 
 def _seconds(call: Callable[[], Array]) -> tuple[float, Array]:
@@ -63,25 +65,39 @@ def _gradient_by_hand(x: np.ndarray, row: np.ndarray) -> np.ndarray:
     return slope * row * np.minimum(larger, 4 * x) ** (row - 1)
 
 
-def many_shapes(job: Job) -> Measure:
-    """The first call of the gradient of a function that uses five operators at each shape."""
+def many_shapes(job: Job, least: int = 1) -> Measure:
+    """The first call of the gradient of a function that uses five operators at each shape.
+
+    An array's rows are repeated until it has at `least` so many elements.
+    """
     rng = np.random.default_rng(0)
     shapes = [(64 + 8 * k, 24 + 5 * k) for k in range(job.size)]
     on_host = [
         tuple(rng.uniform(0.5, 2, part).astype(np.float32) for part in (shape, shape[1:]))
         for shape in shapes
     ]
-    pairs = jax.block_until_ready(jax.device_put(on_host))
+    repeated = [(np.tile(x, (ceil(least / x.size), 1)), row) for x, row in on_host]
+    pairs = jax.block_until_ready(jax.device_put(repeated))
 
     def measure() -> Record:
         function = namespaces.build(job.variant, lambda ops: partial(_at_each_shape, ops))
         seconds, gradients = _seconds(lambda: jax.jit(jax.grad(function))(pairs))
-        actual = np.concatenate([np.asarray(dx).ravel() for dx, _ in gradients])
+        actual = np.concatenate(
+            [
+                np.asarray(dx).ravel()[: prod(shape)]
+                for (dx, _), shape in zip(gradients, shapes, strict=True)
+            ]
+        )
         expected = np.concatenate([_gradient_by_hand(*pair).ravel() for pair in on_host])
         error = float(np.abs(actual - expected).sum() / np.abs(expected).sum())
         return {"seconds": seconds, "error": error, "correct": error <= TOLERANCES["float32"]}
 
     return measure
+
+
+def many_large_shapes(job: Job) -> Measure:
+    """The same with arrays so large that jaxops compiles a kernel for each."""
+    return many_shapes(job, LARGE)
 
 
 def _chain(operations: int, ops: Ops, x: Array, row: Array) -> Array:

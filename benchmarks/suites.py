@@ -67,9 +67,10 @@ def _sizes() -> Iterator[Job]:
 def _compile() -> Iterator[Job]:
     for workload in operators.one_of_each(2**20):
         yield _probe("compile", "first_call", workload, "jaxops", Kind.COLD)
-    for variant in JAX_LIBRARIES:
-        labels = ("compile", "50 shapes", "float32", "many_shapes", variant)
-        yield Job(*labels, "probes.many_shapes", Kind.COLD, size=50)
+    for name, task in ("50 shapes", "many_shapes"), ("50 large shapes", "many_large_shapes"):
+        for variant in JAX_LIBRARIES:
+            labels = ("compile", name, "float32", "many_shapes", variant)
+            yield Job(*labels, f"probes.{task}", Kind.COLD, size=50)
     for workload in layers.layers("float32"):
         yield _probe("compile", "first_step", workload, "fuse", Kind.COLD)
     for size in (100, 1000):

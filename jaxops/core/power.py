@@ -13,7 +13,8 @@ HEADER = "ops/pow.cuh"
 
 def analyse(dtype: DType) -> Op:
     """The work that a power and its derivatives share. To XLA it is just the pair of operands."""
-    cuda = f"pow::analyse<{spell(dtype)}, {{constant[1]}}, {{positive[0]}}, Hasty>({{args}})"
+    hints = "{exact[0]}, {constant[1]}, {positive[0]}"
+    cuda = f"pow::analyse<{spell(dtype)}, {hints}, Hasty>({{args}})"
     return Op(
         "",
         cuda,

@@ -41,7 +41,7 @@ def describe(kernel: Kernel, space: Shape, operands: tuple[Shape, ...]) -> Launc
         results.append(jax.ShapeDtypeStruct((size,), dtype))
 
     buffers = [*map(jax.ShapeDtypeStruct, operands, program.inputs), *results]
-    text = source(kernel, layout, chosen.variant)
+    text = source(kernel, layout, chosen)
     attributes = {
         "version": np.int64(FORMAT_VERSION),
         "name": kernel.name,

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
-from jaxops.cuda.dtypes import DType, bits
+from jaxops.cuda.dtypes import F64, DType, bits
 from jaxops.cuda.kernel import Kernel, Shape
 
 # A set of dimensions as bits, the outermost lowest, as in lib/kernels/operand.cuh.
 Dims = int
 
-THREADS = 256  # kThreads there.
-OCCUPANCY = 4  # Blocks to a multiprocessor, which leaves a thread 64 registers.
+LARGE = 2**23  # Elements. Below this, constant extents would save only a microsecond or two.
+WARP = 32
+THREADS = 256  # To a block, unless another number fits a large array's tiles better.
 
 
 def dims_of(members: Iterable[int]) -> Dims:
@@ -44,6 +45,7 @@ class Layout:
     inputs: tuple[Array, ...]
     outputs: tuple[Array, ...]
     position: Dims  # What the program's position varies along.
+    total_bytes: int = 4  # Of the widest type in which a sum adds, which may be no array's.
 
     @classmethod
     def of(cls, kernel: Kernel, space: Shape, operands: Sequence[Shape]) -> Layout:
@@ -69,7 +71,9 @@ class Layout:
         ]
         dtypes = [*kernel.program.inputs, *(output.dtype for output in kernel.outputs)]
         arrays = tuple(map(Array, dtypes, along))
-        return cls(tuple(extents), arrays[: len(operands)], arrays[len(operands) :], along[-1])
+        inputs, outputs = arrays[: len(operands)], arrays[len(operands) :]
+        values = [kernel.program.dtypes[n] for n in kernel.program.outputs if n is not None]
+        return cls(tuple(extents), inputs, outputs, along[-1], 8 if F64 in values else 4)
 
     @property
     def rank(self) -> int:
@@ -78,6 +82,11 @@ class Layout:
     @property
     def size(self) -> int:
         return prod(self.extents)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it pays to compile a kernel for these very extents."""
+        return self.size >= LARGE
 
     @property
     def every(self) -> Dims:

@@ -9,19 +9,18 @@ from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
-from jaxops.cuda import tiling
+from jaxops.cuda import estimate
 from jaxops.cuda.dtypes import bits
-from jaxops.cuda.layout import OCCUPANCY, THREADS, Dims, Layout, ceil_div, long_dims, size_along
+from jaxops.cuda.layout import THREADS, Dims, Layout, ceil_div, long_dims, size_along
+from jaxops.cuda.tiling import Tiling
 
-FINISH_THREADS, FINISH_BATCH = 512, 8  # As in lib/kernels/finish.cuh.
+FINISH_THREADS, FINISH_BATCH, FEW_BLOCKS = 512, 8, 64  # As in lib/kernels/finish.cuh.
 VECTOR_BITS = 128
 
 FULL_GPU_THREADS = 2**18  # About what an H200 runs at once.
-# From these costs on, a program's values for more than four lanes crowd the registers.
-WIDE_MAP_COST, WIDE_REDUCE_COST = 15, 30
 LIGHT_COST_A_BIT = 0.25  # Below this many instructions for each bit moved, memory sets the pace.
 # These cap a thread's elements, for the sake of registers and compile time.
-MOST_ELEMENTS, MOST_BITS_IN_FLIGHT, UNROLLED_COST, LIVE_VALUES = 32, 512, 1200, 256
+MOST_ELEMENTS, MOST_BITS_IN_FLIGHT, UNROLLED_COST, LIVE_VALUES = 32, 768, 1500, 256
 
 
 @dataclass(frozen=True)
@@ -29,16 +28,19 @@ class Variant:
     """What is fixed when a template is compiled. The headers in lib/kernels describe each field."""
 
     template: str
+    fixed: bool
+    threads: int
     lanes: int
     packs: int
     pack_dims: Dims
-    shared_dims: Dims
     near_dims: Dims = 0
-    tile_dims: Dims = 0
+    shared_dims: Dims = 0
+    layer_dims: Dims = 0
+    stack_dims: Dims = 0
     grid_dims: Dims = 0
     run_dims: Dims = 0
+    cut_dims: Dims = 0
     ragged: bool = False
-    stacked: bool = False
     staged: bool = False
     occupancy: int = 0  # The blocks that must fit a multiprocessor. 0 leaves it to the compiler.
 
@@ -59,14 +61,16 @@ class Plan:
 @functools.lru_cache(maxsize=4096)
 def plan(layout: Layout, cost: int) -> Plan:
     """`cost` is the program's."""
-    return _plan_reduce(layout, cost) if layout.sums else _plan_map(layout, cost)
+    if layout.sums:
+        return _plan_reduce(estimate.choose(layout, cost, *_limits(layout, cost)), cost)
+    return _plan_map(layout, cost)
 
 
 def _power_of_two(at_most: float) -> int:
     return 1 << max(int(at_most).bit_length() - 1, 0)
 
 
-def _limits(layout: Layout, cost: int, wide_cost: int) -> tuple[int, int]:
+def _limits(layout: Layout, cost: int) -> tuple[int, int]:
     """The lanes of the widest useful pack, and the most elements that a thread should hold."""
     arrays = [*layout.inputs, *layout.outputs]
     widest = max(layout.streams(arrays) or [bits(array.dtype) for array in arrays])
@@ -74,38 +78,60 @@ def _limits(layout: Layout, cost: int, wide_cost: int) -> tuple[int, int]:
     most = _power_of_two(
         min(MOST_ELEMENTS, UNROLLED_COST / (cost + 1), LIVE_VALUES / (varying + 1))
     )
-    lanes = min(VECTOR_BITS // widest, most, 4 if cost >= wide_cost else most)
+    lanes = min(VECTOR_BITS // widest, most)
     # A small array is better served by more threads.
     return lanes, max(lanes, min(most, _power_of_two(layout.size / FULL_GPU_THREADS)))
 
 
-def _map_elements(layout: Layout, cost: int, lanes: int, most: int) -> int:
-    """A kernel that waits on memory does best with one pack to a thread. One that waits on
-    arithmetic does best with many, over which a thread's fixed work is spread."""
-    moved = sum(layout.streams([*layout.inputs, *layout.outputs]))
-    read = sum(layout.streams(layout.inputs))
-    if cost < moved * LIGHT_COST_A_BIT and read * lanes >= VECTOR_BITS:
-        return lanes
-    return min(most, 8 * lanes, _power_of_two(MOST_BITS_IN_FLIGHT / max(read, 1)))
+def _map_shape(layout: Layout, cost: int) -> tuple[int, int]:
+    """The lanes of a pack, and the elements that a thread should hold.
+
+    A kernel that waits on memory does best with one pack to a thread. One that waits on arithmetic
+    does best with more, over which a thread's fixed work is spread.
+    """
+    lanes, most = _limits(layout, cost)
+    read = layout.streams(layout.inputs)
+    if cost < sum(layout.streams([*layout.inputs, *layout.outputs])) * LIGHT_COST_A_BIT:
+        return lanes, lanes if read else min(4 * lanes, most)
+
+    small = [along for _, along in layout.inputs if along != layout.every]
+    by_lane = [along for along in small if along & layout.pack_dims(lanes)]
+    if len(by_lane) > 1 and read:  # Their values for more would crowd the registers.
+        return lanes, lanes
+    if any(along & ~_shared_dims(layout, 4) for along in by_lane):
+        # Such an input is found afresh for each pack, at much the same cost for a wider one.
+        lanes = max(lanes, min(8, most)) if 16 in read else lanes
+        return lanes, min(2 * lanes, most)
+    if by_lane:  # The work on its values serves all packs, as long as registers can keep it.
+        return min(lanes, 4), most
+    return lanes, min(16, most, _power_of_two(MOST_BITS_IN_FLIGHT / sum(read))) if read else most
+
+
+def _shared_dims(layout: Layout, lanes: int) -> Dims:
+    """The innermost dimensions, whose coordinates are the same in all of a thread's packs."""
+    repeating = (d for d in range(layout.rank) if THREADS * lanes % prod(layout.extents[d:]) == 0)
+    return layout.inner(min(repeating, default=layout.rank))
 
 
 def _plan_map(layout: Layout, cost: int) -> Plan:
-    lanes, most = _limits(layout, cost, WIDE_MAP_COST)
-    packs = max(_map_elements(layout, cost, lanes, most) // lanes, 1)
+    lanes, elements = _map_shape(layout, cost)
+    packs = max(elements // lanes, 1)
     lanes = max(lanes, *(8 // bits(output.dtype) for output in layout.outputs))  # Whole bytes.
     whole_packs, left_over = divmod(layout.size, lanes)
 
+    pack_dims = layout.pack_dims(lanes)
+    gathers = any(along & pack_dims not in (0, pack_dims) for _, along in layout.inputs)
     inner_sizes = [prod(layout.extents[d:]) for d in range(layout.rank)]
     holds_pack = max((d for d, n in enumerate(inner_sizes) if n >= lanes), default=0)
-    stride = THREADS * lanes if packs > 1 else 1  # From one of a thread's packs to the next.
-    repeats = min((d for d, n in enumerate(inner_sizes) if stride % n == 0), default=layout.rank)
     return Plan(
         Variant(
             "Map",
+            layout.is_large and gathers,
+            THREADS,
             lanes,
             packs,
-            layout.pack_dims(lanes),
-            layout.inner(repeats),
+            pack_dims,
+            shared_dims=_shared_dims(layout, lanes) if packs > 1 else 0,
             near_dims=layout.inner(holds_pack),
         ),
         (Stage(ceil_div(whole_packs, THREADS * packs) + bool(left_over), THREADS),),
@@ -113,38 +139,42 @@ def _plan_map(layout: Layout, cost: int) -> Plan:
     )
 
 
-def _plan_reduce(layout: Layout, cost: int) -> Plan:
-    best = tiling.choose(layout, cost, *_limits(layout, cost, WIDE_REDUCE_COST))
+def _finish_blocks(size: int, parts: int) -> int:
+    """For one sum. The kernel chooses its columns in the same way."""
+    fewest = min(_power_of_two(2 * size / FEW_BLOCKS), 8)
+    columns = min(max(_power_of_two(FINISH_BATCH * FINISH_THREADS / parts), fewest), FINISH_THREADS)
+    return min(ceil_div(size, columns), 2048)
 
-    scratch, finish_blocks = [], 0
-    for total in layout.sums:
-        size, parts = size_along(layout.extents, total.along), best.parts(total.along)
-        scratch.append(size * parts if parts > 1 else 0)
-        if parts > 1:
-            columns = min(max(FINISH_BATCH * FINISH_THREADS // parts, 8), FINISH_THREADS)
-            finish_blocks = max(finish_blocks, min(ceil_div(size, _power_of_two(columns)), 2048))
 
+def _plan_reduce(best: Tiling, cost: int) -> Plan:
+    layout = best.layout
+    sums = [(size_along(layout.extents, along), best.parts(along)) for _, along in layout.sums]
+    stages = [Stage(best.jobs, best.threads)]
+    if finish := [_finish_blocks(size, parts) for size, parts in sums if parts > 1]:
+        stages.append(Stage(max(finish) * len(sums), FINISH_THREADS))
+
+    # Left to itself, the compiler gives a long program so many registers that few blocks fit.
+    bounded = cost >= estimate.STAGED_COST and len(layout.inputs) + len(layout.outputs) <= 16
     variant = Variant(
         "Reduce",
+        layout.is_large,
+        best.threads,
         best.lanes,
         best.packs,
         best.pack_dims,
-        best.shared_dims,
-        tile_dims=long_dims(best.tile),
+        layer_dims=long_dims(best.layer),
+        stack_dims=best.stack,
         grid_dims=long_dims(best.grid),
         run_dims=best.run_dims,
+        cut_dims=best.cut_dims,
         ragged=best.ragged,
-        stacked=bool(best.stack),
-        staged=best.is_staged(cost),
-        occupancy=OCCUPANCY if len(layout.inputs) + len(layout.outputs) <= 16 else 0,
+        staged=estimate.is_staged(best, cost),
+        occupancy=estimate.RESIDENT_THREADS // best.threads if bounded else 0,
     )
+    extents = *layout.extents, *best.layer, *best.tile, *best.grid, best.runs
     return Plan(
         variant,
-        (Stage(best.blocks, THREADS), Stage(finish_blocks * len(scratch), FINISH_THREADS)),
-        (
-            *layout.divisors([*layout.extents, *best.tile, *best.grid, best.runs]),
-            best.layer,
-            best.shares,
-        ),
-        tuple(scratch),
+        tuple(stages),
+        (*layout.divisors(extents), best.shares),
+        tuple(size * parts if parts > 1 else 0 for size, parts in sums),
     )

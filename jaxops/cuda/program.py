@@ -18,8 +18,9 @@ class Op:
 
     Attributes:
         name: What `explain` calls it; empty for plumbing that it leaves out.
-        cuda: A C++ expression. `{0}` is the first argument, `{args}` all of them, and
-            `{constant[0]}` says whether the first is known while compiling.
+        cuda: A C++ expression. `{0}` is the first argument, `{args}` all of them.
+            `{constant[0]}` says whether the first is known while compiling, and `{exact[0]}` is a
+            type that holds it exactly.
         xla: The same function of JAX arrays, which broadcast.
         header: The file in lib/ that `cuda` needs.
         cost: Roughly its instructions, by which plans and regions are sized.

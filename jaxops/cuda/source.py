@@ -1,7 +1,7 @@
 """A kernel's source: the headers of lib/ that it needs, its scalar body, and its instantiation.
 
 The text is self-contained, so an exported or cached program never meets newer headers. It holds
-no extent, so one compilation serves many shapes, and no text from the user.
+no text from the user. Unless the plan is fixed it holds no extent, and so serves many shapes.
 """
 
 import functools
@@ -12,7 +12,7 @@ from pathlib import Path
 from jaxops.cuda.dtypes import register, spell
 from jaxops.cuda.kernel import Kernel
 from jaxops.cuda.layout import Layout
-from jaxops.cuda.plan import Variant
+from jaxops.cuda.plan import Plan, Variant
 from jaxops.cuda.program import POSITION, Program
 
 _PACKAGE = Path(__file__).parents[1]
@@ -28,24 +28,27 @@ struct Spec {{
   static constexpr bool kHasty = {hasty:d};
 {constants}  using Inputs = List<{inputs}>;
   using Outputs = List<{outputs}>;
-{extra}
+  using Sums = List<{sums}>;
+
 {body}
 }};
 }}
 using Buffers = jaxops::Buffers<{buffers}>;
+using Geometry = jaxops::{template}<jaxops::Spec>::Geometry;
 """
 
 _ENTRY_POINT = """\
-extern "C" __global__ void __launch_bounds__(jaxops::{threads})
-{name}(const Buffers buffers, const jaxops::{template}<jaxops::Spec>::Geometry geometry) {{
+extern "C" __global__ void __launch_bounds__({bounds})
+{name}(const Buffers buffers, const Geometry given) {{
+  {geometry};
   jaxops::{template}<jaxops::Spec>{{buffers.at, geometry}}.run();
 }}
 """
 
 
-def source(kernel: Kernel, layout: Layout, variant: Variant) -> str:
+def source(kernel: Kernel, layout: Layout, plan: Plan) -> str:
     """The buffers are the operands, then the outputs, then scratch space for each sum."""
-    program = kernel.program
+    program, variant = kernel.program, plan.variant
     inputs = [f"Input<{i}, {spell(t)}, {along}>" for i, (t, along) in enumerate(layout.inputs)]
     for op, _, dtype in program.instructions:
         if op is POSITION:
@@ -62,20 +65,15 @@ def source(kernel: Kernel, layout: Layout, variant: Variant) -> str:
             sums.append(f"Sum<{i}, {first_scratch + len(sums)}, {spell(dtype)}, {value}, {along}>")
             outputs.append(sums[-1])
 
-    headers, extra = ["kernels/map.cuh"], ""
-    entry_points = [
-        (
-            kernel.name,
-            variant.template,
-            "kThreads" + f", {variant.occupancy}" * bool(variant.occupancy),
-        )
-    ]
-    if sums:
-        headers = ["kernels/reduce.cuh", "kernels/finish.cuh"]
-        patterns = {layout.every, layout.position, *(array.along for array in layout.inputs)}
-        layouts = ", ".join(f"Layout<{along}>" for along in sorted(patterns))
-        extra = f"  using Sums = List<{', '.join(sums)}>;\n  using Layouts = List<{layouts}>;\n"
-        entry_points.append((f"{kernel.name}_finish", "Finish", "kFinishThreads"))
+    bounds = f"{variant.threads}" + f", {variant.occupancy}" * bool(variant.occupancy)
+    entry_points = [(kernel.name, variant.template, bounds)]
+    if any(plan.scratch):
+        entry_points.append((f"{kernel.name}_finish", "Finish", "jaxops::kFinishThreads"))
+    headers = [f"kernels/{template.lower()}.cuh" for _, template, _ in entry_points]
+
+    geometry = "const Geometry& geometry = given"
+    if variant.fixed:
+        geometry = f"constexpr Geometry geometry = {{{', '.join(f'{n}u' for n in plan.geometry)}}}"
 
     text = _TEMPLATE.format(
         headers=_amalgamate([*headers, *sorted({each.op.header for each in program.instructions})]),
@@ -84,13 +82,14 @@ def source(kernel: Kernel, layout: Layout, variant: Variant) -> str:
         inputs=", ".join(inputs),
         outputs=", ".join(outputs),
         hasty=any(each.op.hasty for each in program.instructions),
-        extra=extra,
+        sums=", ".join(sums),
         body=_body(program),
+        template=variant.template,
         buffers=first_scratch + len(sums),
     )
     return text + "".join(
-        _ENTRY_POINT.format(name=name, template=template, threads=threads)
-        for name, template, threads in entry_points
+        _ENTRY_POINT.format(name=name, template=template, bounds=bounds, geometry=geometry)
+        for name, template, bounds in entry_points
     )
 
 
@@ -114,6 +113,7 @@ def value_types(program: Program) -> list[str]:
 def _body(program: Program) -> str:
     parameters = [f"{spell(register(dtype))} v{i}" for i, dtype in enumerate(program.inputs)]
     constant, positive = [False] * len(parameters), [False] * len(parameters)
+    exact = [*program.inputs, *(register(each.dtype) for each in program.instructions)]
     lines = []
     for number, (op, args, dtype) in enumerate(program.instructions, len(program.inputs)):
         hint = op.positive
@@ -126,6 +126,7 @@ def _body(program: Program) -> str:
         expression = op.cuda.format(
             *names,
             args=", ".join(names),
+            exact=[spell(exact[arg]) for arg in args],
             constant=[int(constant[arg]) for arg in args],
             positive=[int(positive[arg]) for arg in args],
         )

@@ -15,7 +15,7 @@ from jaxops.core.function import Function, Type, define
 from jaxops.core.operator import Operator
 from jaxops.core.passes import Implementation
 from jaxops.core.space import Space
-from jaxops.cuda.dtypes import BOOL, F32, F64, FLOATS, INTEGERS, U32, U64, DType
+from jaxops.cuda.dtypes import BOOL, F32, F64, FLOATS, INTEGERS, U32, U64, DType, register
 from jaxops.cuda.program import POSITION, Op, Value
 
 LINSPACE = Operator("linspace")
@@ -129,7 +129,7 @@ def _function(inputs: tuple[Type, ...], dtype: DType, intervals: int | None) -> 
     def gradients(g: Value, start: Value, stop: Value, i: Value, n: Value) -> list[Value | None]:
         return [_gradient(False)(g, i, n), _gradient(True)(g, i, n), None][: len(inputs)]
 
-    return define(inputs, Type(dtype), value=_VALUE, gradients=gradients, prepare=prepare)
+    return define(inputs, Type(dtype), value=_value(dtype), gradients=gradients, prepare=prepare)
 
 
 # These follow the header line by line, and it gives the reasons.
@@ -164,7 +164,10 @@ def _point(start: Array, stop: Array, i: Array, n: Array) -> Array:
     return (_float_point if start.dtype in FLOATS else _integer_point)(start, stop, i, n)
 
 
-_VALUE = Op("linspace", "linspace::value({args})", _point, _HEADER, cost=25)
+def _value(dtype: DType) -> Op:
+    hasty = register(dtype) == F32
+    cuda = "linspace::value<Hasty>({args}, haste)"
+    return Op("linspace", cuda, _point, _HEADER, cost=8 if hasty else 25, hasty=hasty)
 
 
 def _gradient(of_stop: bool) -> Op:

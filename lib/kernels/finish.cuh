@@ -14,7 +14,7 @@ template <class Spec, class... Sums>
 struct Finish<Spec, List<Sums...>> {
   using Geometry = Tiling<Spec>;
   using Index = typename Spec::Index;
-  static constexpr int kBatch = 8, kCount = sizeof...(Sums);
+  static constexpr int kBatch = 8, kFewBlocks = 64, kCount = sizeof...(Sums);
 
   void* const* buffers;
   const Geometry& geometry;
@@ -34,11 +34,12 @@ struct Finish<Spec, List<Sums...>> {
     const Index size = geometry.space.template size<S::kAlong>();
     if (parts == 1) return;
 
-    // Aim at one batch a thread, but keep eight columns, a whole sector of memory, if there are.
+    // Aim at one batch a thread. Fewer than eight columns waste part of each sector of memory,
+    // which pays only while there are too few blocks to fill the GPU.
     u32 column_bits = 9;
     static_assert(kFinishThreads == 1 << 9);
     while (column_bits > 0 && Index(kBatch * kFinishThreads) >> column_bits < parts &&
-           (column_bits > 3 || size <= 1u << (column_bits - 1))) {
+           (column_bits > 3 || size >> column_bits < kFewBlocks)) {
       --column_bits;
     }
     const u32 columns = 1u << column_bits, rows = kFinishThreads >> column_bits;

@@ -69,6 +69,11 @@ JAXOPS_FN void pin(f32& x) {
   x = bit_cast<f32>(bits);
 }
 
+// Keeps the loads before this ahead of the work after it. Otherwise the compiler mixes them, to
+// save registers, and a load waits for the one before. The instruction only ticks a profiler's
+// counter.
+JAXOPS_FN void issue_loads() { asm volatile("pmevent 0;" ::: "memory"); }
+
 JAXOPS_FN f32 from_f16(u16 bits) {
   f32 x;
   asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));

@@ -1,8 +1,10 @@
 // The kernel for programs with no sums. It walks the flat index in aligned packs, whatever the
 // length of a row, and finds the elements of broadcast inputs by division.
 //
-// Besides the members in operand.cuh, its Spec has kNearDims: the fewest innermost dimensions that
-// hold a whole pack. A pack leaves them at most once, which spares most of the divisions.
+// Besides the members in operand.cuh, its Spec has:
+//   kNearDims    the fewest innermost dimensions that hold a whole pack. A pack leaves them at most
+//                once, which spares most of the divisions
+//   kSharedDims  an array that varies along these alone is the same in all of a thread's packs
 #pragma once
 
 #include "kernels/operand.cuh"
@@ -15,13 +17,13 @@ struct Map;
 template <class Spec, class... Inputs, class... Outputs>
 struct Map<Spec, List<Inputs...>, List<Outputs...>> {
   using Index = typename Spec::Index;
-  static constexpr int kLanes = Spec::kLanes, kPacks = Spec::kPacks;
+  static constexpr int kThreads = Spec::kThreads, kLanes = Spec::kLanes, kPacks = Spec::kPacks;
   static constexpr Dims kAll = kFirstDims<Spec::kRank>;
   static constexpr Dims kNear = Spec::kNearDims, kFar = kAll & ~kNear;
 
   struct Geometry {
-    Box<Index, Spec::kRank> space;
-    Divisor<Index> period;  // The size of the near dimensions.
+    Box<Spec> space;
+    Divisor<Spec> period;  // The size of the near dimensions.
   };
 
   void* const* buffers;
@@ -78,24 +80,24 @@ struct Map<Spec, List<Inputs...>, List<Outputs...>> {
   }
 
   JAXOPS_FN void whole_packs(Index first, Index end) const {
-    Registers<kPacks, kLanes, Inputs...> values;
+    Arguments<Spec, Inputs...> values;
     // Every load is issued before the first use. A pack past the end reads the thread's first one
     // again, because a branch here would make each load wait for the one before.
 #pragma unroll
     for (int p = 0; p < kPacks; ++p) {
       const Index at = first + p * kThreads * kLanes;
-      ((values.template of<Inputs>()[p] = p && Access<Spec, Inputs::kAlong>::kShared
+      ((values.template of<Inputs>()[p] = p && !(Inputs::kAlong & ~Spec::kSharedDims)
                                               ? values.template of<Inputs>()[0]
                                               : load<Inputs>(at < end ? at : first)),
        ...);
     }
-    if (kPacks > 1) __syncwarp();  // Or else the compiler delays loads, to save registers.
+    if (kPacks > 1) hardware::issue_loads();
 #pragma unroll
     for (int p = 0; p < kPacks; ++p) {
-      Registers<1, kLanes, Outputs...> results;
-      evaluate<Spec>(p, values, results);
+      Results<kPacks, kLanes, Outputs...> results;
+      evaluate<Spec>(p, p + 1, values, results);
       const Index at = first + p * kThreads * kLanes;
-      if (at < end) (Outputs::store(buffers, at, results.template of<Outputs>()[0]), ...);
+      if (at < end) (Outputs::store(buffers, at, results.template of<Outputs>()[p]), ...);
     }
   }
 
@@ -104,7 +106,7 @@ struct Map<Spec, List<Inputs...>, List<Outputs...>> {
 #pragma unroll 1
     for (Index at = first; at < end && at < first + 4; ++at) {
       Haste unused;
-      Registers<1, 1, Outputs...> values;
+      Results<1, 1, Outputs...> values;
       Spec::template body<false>(unused, element<Inputs>(offset<Inputs::kAlong>(at))...,
                                  values.template of<Outputs>()[0][0]...);
       (Outputs::store(buffers, at, values.template of<Outputs>()[0]), ...);

@@ -3,10 +3,11 @@
 // Python describes each kernel by a `Spec` (see jaxops/cuda/source.py) with these members:
 //   Index             u32, or u64 from 2**31 elements on
 //   kRank             the dimensions of the index space
+//   kFixed            whether the geometry is known while compiling, and not an argument
+//   kThreads          the threads of a block
 //   kLanes, kPacks    a thread works on kPacks packs of kLanes consecutive elements at a time
 //   kPackDims         the dimensions whose coordinate can change within a pack
 //   Inputs, Outputs   Lists of the operands below
-//   kSharedDims       an array that varies along these alone is the same in all of a thread's packs
 //   body<Hasty>(...)  the scalar program: a Haste, inputs by value, then outputs by reference
 //   kHasty            whether the program has a hasty form
 #pragma once
@@ -15,8 +16,6 @@
 #include "kernels/pack.cuh"
 
 namespace jaxops {
-
-constexpr int kThreads = 256;
 
 // A set of dimensions, as bits: dimension 0, the outermost, is the lowest.
 using Dims = u64;
@@ -36,40 +35,47 @@ struct Buffers {
 
 // An extent, with the constants that divide by it: Granlund and Montgomery's multiply and shift,
 // for dividends below half of Index's range. Every launch argument is a 64-bit word.
-template <class Index>
+template <class Spec>
 struct Divisor {
+  using Index = typename Spec::Index;
+
   u64 extent, multiplier, shift;
 
   JAXOPS_FN operator Index() const { return Index(extent); }
 
+  JAXOPS_FN Index divide(Index n) const {
+    if constexpr (Spec::kFixed) {
+      return n / Index(extent);
+    } else if constexpr (sizeof(Index) == 4) {
+      return (__umulhi(n, u32(multiplier)) + n) >> u32(shift);
+    } else {
+      return (__umul64hi(n, multiplier) + n) >> u32(shift);
+    }
+  }
+
   // Returns n's remainder, and leaves the quotient in n.
   JAXOPS_FN Index peel(Index& n) const {
-    Index high;
-    if constexpr (sizeof(Index) == 4) {
-      high = __umulhi(n, u32(multiplier));
-    } else {
-      high = __umul64hi(n, multiplier);
-    }
-    const Index quotient = (high + n) >> u32(shift);
-    const Index remainder = n - quotient * Index(extent);
-    n = quotient;
-    return remainder;
+    const Index dividend = n;
+    n = divide(dividend);
+    return Spec::kFixed ? dividend % Index(extent) : dividend - n * Index(extent);
   }
 };
 
 // A row-major box of extents. A method's `Among` restricts the box to those dimensions.
-template <class Index, int Rank>
+template <class Spec>
 struct Box {
-  using Point = Lanes<Index, Rank>;
-  static constexpr Dims kAll = kFirstDims<Rank>;
+  using Index = typename Spec::Index;
+  static constexpr int kRank = Spec::kRank;
+  using Point = Lanes<Index, kRank>;
+  static constexpr Dims kAll = kFirstDims<kRank>;
 
-  Divisor<Index> extent[Rank];
+  Divisor<Spec> extent[kRank];
 
   template <Dims Among = kAll>
   JAXOPS_FN Index size() const {
     Index size = 1;
 #pragma unroll
-    for (int d = 0; d < Rank; ++d) {
+    for (int d = 0; d < kRank; ++d) {
       if (has(Among, d)) size *= extent[d];
     }
     return size;
@@ -80,7 +86,7 @@ struct Box {
   JAXOPS_FN Point point(Index n) const {
     Point point = {};
 #pragma unroll
-    for (int d = Rank - 1; d >= 0; --d) {
+    for (int d = kRank - 1; d >= 0; --d) {
       const bool outermost = (Among & ((1ull << d) - 1)) == 0;
       if (has(Among, d)) point[d] = outermost ? n : extent[d].peel(n);
     }
@@ -92,7 +98,7 @@ struct Box {
   JAXOPS_FN Index offset(const Point& point) const {
     Index offset = 0;
 #pragma unroll
-    for (int d = 0; d < Rank; ++d) {
+    for (int d = 0; d < kRank; ++d) {
       if (has(Among, d)) offset = offset * extent[d] + point[d];
     }
     return offset;
@@ -108,14 +114,14 @@ struct Input {
   static constexpr Dims kAlong = Along;
 
   template <int N, class Index>
-  static JAXOPS_FN Lanes<Value, N> load(void* const* buffers, Index offset) {
-    return Pack<T, N>::load(buffers[Buffer], offset);
+  static JAXOPS_FN Pack<T, N> load(void* const* buffers, Index offset, Index rise = 0) {
+    return Pack<T, N>::load(buffers[Buffer], offset, rise);
   }
 
   template <int N, class Index>
-  static JAXOPS_FN void copy(void* shared, void* const* buffers, Index offset) {
-    hardware::copy_to_shared<Pack<T, N>::kBytes>(shared,
-                                                 Pack<T, N>::address(buffers[Buffer], offset));
+  static JAXOPS_FN void copy(void* shared, void* const* buffers, Index offset, Index rise) {
+    void* const array = Pack<T, N>::raise(buffers[Buffer], offset, rise);
+    hardware::copy_to_shared<Pack<T, N>::kBytes>(shared, Pack<T, N>::address(array, offset));
   }
 };
 
@@ -127,10 +133,10 @@ struct Position {
   static constexpr Dims kAlong = Along;
 
   template <int N, class Index>
-  static JAXOPS_FN Lanes<Value, N> load(void* const*, Index offset) {
+  static JAXOPS_FN Lanes<Value, N> load(void* const*, Index offset, Index rise = 0) {
     Lanes<Value, N> lanes;
 #pragma unroll
-    for (int i = 0; i < N; ++i) lanes[i] = T(offset) + i;
+    for (int i = 0; i < N; ++i) lanes[i] = T(offset + rise) | i;  // The pack is aligned.
     return lanes;
   }
 };
@@ -142,8 +148,10 @@ struct Output {
   static constexpr bool kSummed = false;
 
   template <int N, class Index>
-  static JAXOPS_FN void store(void* const* buffers, Index offset, const Lanes<V, N>& lanes) {
-    Pack<T, N>::store(buffers[Buffer], offset, lanes);
+  static JAXOPS_FN void store(void* const* buffers, Index offset, const Lanes<V, N>& lanes,
+                              Index rise = 0) {
+    void* const array = Pack<T, N>::raise(buffers[Buffer], offset, rise);
+    Pack<T, N>::store(array, offset, lanes);
   }
 };
 
@@ -153,22 +161,39 @@ struct Access {
   static constexpr bool kUniform = (Along & Spec::kPackDims) == 0;
   static constexpr bool kContiguous = !kUniform && (Along & Spec::kPackDims) == Spec::kPackDims;
   static constexpr bool kGathered = !kUniform && !kContiguous;
-  static constexpr bool kShared = (Along & ~Spec::kSharedDims) == 0;
 };
 
-// A thread's values of some operands: `of<Operand>()[pack][lane]`.
-template <class Operand, int Packs, int N>
+// What a thread holds of each of its operands: `of<Operand>()[pack][lane]`.
+template <class Operand, class Pack, int Packs>
 struct Held {
-  Lanes<typename Operand::Value, N> pack[Packs];
+  Pack pack[Packs];
 };
 
-template <int Packs, int N, class... Operands>
-struct Registers : Held<Operands, Packs, N>... {
+template <class Operand, class Pack, int Packs>
+JAXOPS_FN auto& packs_of(Held<Operand, Pack, Packs>& held) {
+  return held.pack;
+}
+
+template <class... Helds>
+struct Registers : Helds... {
   template <class Operand>
   JAXOPS_FN auto& of() {
-    return static_cast<Held<Operand, Packs, N>&>(*this).pack;
+    return packs_of<Operand>(*this);
   }
 };
+
+template <int Packs, int N, class... Outputs>
+using Results = Registers<Held<Outputs, Lanes<typename Outputs::Value, N>, Packs>...>;
+
+// Consecutive elements stay as they were in memory until they are used, which takes fewer
+// registers.
+template <class Spec, class In>
+using Loaded = If<Access<Spec, In::kAlong>::kContiguous,
+                  decltype(In::template load<Spec::kLanes>(nullptr, 0u)),
+                  Lanes<typename In::Value, Spec::kLanes>>;
+
+template <class Spec, class... Inputs>
+using Arguments = Registers<Held<Inputs, Loaded<Spec, Inputs>, Spec::kPacks>...>;
 
 template <class T>
 JAXOPS_FN T pinned(T x) {
@@ -176,22 +201,24 @@ JAXOPS_FN T pinned(T x) {
   return x;
 }
 
-// Runs the program on pack p.
-template <class Spec, int Packs, int N, class... Inputs, class... Outputs>
-JAXOPS_FN void evaluate(int p, Registers<Packs, N, Inputs...>& inputs,
-                        Registers<1, N, Outputs...>& outputs) {
+// Runs the program on the packs from `first` to before `end`. They share one test of haste, so that
+// the compiler can interleave their work.
+template <class Spec, class... Inputs, class... Packs, class... Outputs>
+JAXOPS_FN void evaluate(int first, int end, Registers<Held<Inputs, Packs, Spec::kPacks>...>& inputs,
+                        Results<Spec::kPacks, Spec::kLanes, Outputs...>& outputs) {
+  constexpr int N = Spec::kLanes;
   Haste haste;
 #pragma unroll
-  for (int i = 0; i < N; ++i) {
-    Spec::template body<Spec::kHasty>(haste, inputs.template of<Inputs>()[p][i]...,
-                                      outputs.template of<Outputs>()[0][i]...);
+  for (int i = first * N; i < end * N; ++i) {
+    Spec::template body<Spec::kHasty>(haste, inputs.template of<Inputs>()[i / N][i % N]...,
+                                      outputs.template of<Outputs>()[i / N][i % N]...);
   }
   if (!Spec::kHasty || __builtin_expect(haste.sure, true)) return;
   // Unpinned, the two forms would share work, whose results crowd the hasty form's registers.
 #pragma unroll
-  for (int i = 0; i < N; ++i) {
-    Spec::template body<false>(haste, pinned(inputs.template of<Inputs>()[p][i])...,
-                               outputs.template of<Outputs>()[0][i]...);
+  for (int i = first * N; i < end * N; ++i) {
+    Spec::template body<false>(haste, pinned(inputs.template of<Inputs>()[i / N][i % N])...,
+                               outputs.template of<Outputs>()[i / N][i % N]...);
   }
 }
 

@@ -33,6 +33,13 @@ struct Pack {
     Word word[kWords];
   };
 
+  Words words;
+  int skipped;  // The bits of its byte before a pack of less than a byte.
+
+  JAXOPS_FN Register<T> operator[](int i) const {
+    return decode<T>(words.word[i / kPerWord] >> (skipped + i % kPerWord * kBits<T>));
+  }
+
   // `offset` counts elements, and is a multiple of N.
   template <class Index>
   static JAXOPS_FN u8* address(void* array, Index offset) {
@@ -49,22 +56,25 @@ struct Pack {
     return kWordBits < 8 ? u32(offset) * kBits<T> % 8 : 0;
   }
 
+  // Moves most of a `rise`, which is to be added to the offset, into the address. There a constant
+  // becomes part of the instruction, so that packs at fixed distances share their arithmetic.
   template <class Index>
-  static JAXOPS_FN Lanes<Register<T>, N> load(void* array, Index offset) {
+  static JAXOPS_FN void* raise(void* array, Index& offset, Index rise) {
+    const Index within_byte = rise % (kBits<T> < 8 ? 8 / kBits<T> : 1);
+    offset += within_byte;
+    return address(array, rise - within_byte);
+  }
+
+  template <class Index>
+  static JAXOPS_FN Pack load(void* array, Index offset, Index rise = 0) {
+    array = raise(array, offset, rise);
     Words words;
 #ifdef JAXOPS_UNALIGNED
     memcpy(&words, address(array, offset), kBytes);
 #else
     words = *reinterpret_cast<const Words*>(address(array, offset));
 #endif
-    const int skipped = first_bit(offset);
-    Lanes<Register<T>, N> lanes;
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const Word word = words.word[i / kPerWord];
-      lanes[i] = decode<T>(word >> (skipped + i % kPerWord * kBits<T>));
-    }
-    return lanes;
+    return {words, first_bit(offset)};
   }
 
   template <class Index, class Value>

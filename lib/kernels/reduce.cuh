@@ -18,12 +18,12 @@ struct Reduce<Spec, List<Inputs...>, List<Outputs...>> {
   using Geometry = Tiling<Spec>;
   using Index = typename Spec::Index;
   using Point = typename Geometry::Point;
-  using Slots = typename Geometry::Slots;
   static constexpr int kLanes = Spec::kLanes, kPacks = Spec::kPacks;
-  static constexpr Dims kAll = Geometry::kAll, kGrid = Spec::kGridDims, kRun = Spec::kRunDims;
+  static constexpr int kTogether = kLanes < 4 ? 4 / kLanes : 1;  // The packs of one evaluation.
+  static constexpr Dims kAll = Box<Spec>::kAll, kRun = Spec::kRunDims;
 
-  using Values = Registers<kPacks, kLanes, Inputs...>;
-  using Results = Registers<1, kLanes, Outputs...>;
+  using Values = Arguments<Spec, Inputs...>;
+  using Outcome = Results<kPacks, kLanes, Outputs...>;
   using Sums = Totals<Spec>;
 
   template <class In>
@@ -34,22 +34,22 @@ struct Reduce<Spec, List<Inputs...>, List<Outputs...>> {
 
   // Loads an input if it changes along the run, or else if it does not.
   template <class In, bool Changing>
-  JAXOPS_FN void load(const Point& corner, Slots& slots, Values& values) const {
-    if (bool(In::kAlong & kRun) != Changing || kStaged<In>) return;
+  JAXOPS_FN void load(const Point& corner, Values& values) const {
+    if ((!kRun || In::kAlong & kRun) != Changing || kStaged<In>) return;
     using How = Access<Spec, In::kAlong>;
-    const Index base = geometry.space.template offset<In::kAlong>(corner);
 #pragma unroll
     for (int p = 0; p < kPacks; ++p) {
-      const auto& offsets = slots.template of<In::kAlong>()[p];
+      const auto offset = [&](int i) { return geometry.template offset<In::kAlong>(corner, i); };
+      const Index rise = geometry.template distance<In::kAlong>(geometry.substitute(corner, p));
       auto& lanes = values.template of<In>()[p];
-      if (p && How::kShared) {
+      if (p && !(In::kAlong & Spec::kStackDims)) {
         lanes = values.template of<In>()[0];
       } else if constexpr (How::kContiguous) {
-        lanes = In::template load<kLanes>(buffers, base + offsets[0]);
+        lanes = In::template load<kLanes>(buffers, offset(0), rise);
       } else {
 #pragma unroll
         for (int i = 0; i < kLanes; ++i) {
-          lanes[i] = In::template load<1>(buffers, base + offsets[How::kGathered ? i : 0])[0];
+          lanes[i] = In::template load<1>(buffers, offset(How::kGathered ? i : 0), rise)[0];
         }
       }
     }
@@ -58,17 +58,18 @@ struct Reduce<Spec, List<Inputs...>, List<Outputs...>> {
   // A thread's own place for a pack, on one of two sides. No other thread touches it.
   template <class In>
   static JAXOPS_FN void* staging(u32 side, int p) {
-    __shared__ typename Pack<typename In::Element, kLanes>::Words memory[2][kPacks][kThreads];
+    using Words = typename Pack<typename In::Element, kLanes>::Words;
+    __shared__ Words memory[2][kPacks][Spec::kThreads];
     return &memory[side][p][threadIdx.x];
   }
 
   template <class In>
-  JAXOPS_FN void stage(const Point& corner, u32 side, Slots& slots) const {
+  JAXOPS_FN void stage(const Point& corner, u32 side) const {
     if constexpr (kStaged<In>) {
 #pragma unroll
       for (int p = 0; p < kPacks; ++p) {
-        const Index offset = geometry.space.offset(corner) + slots.template of<kAll>()[p][0];
-        In::template copy<kLanes>(staging<In>(side, p), buffers, offset);
+        const Index rise = geometry.distance(geometry.substitute(corner, p));
+        In::template copy<kLanes>(staging<In>(side, p), buffers, geometry.offset(corner), rise);
       }
     }
   }
@@ -82,12 +83,13 @@ struct Reduce<Spec, List<Inputs...>, List<Outputs...>> {
   }
 
   template <class Out>
-  JAXOPS_FN void keep(int p, Index base, Slots& slots, Results& results, Sums& totals) const {
-    const auto& lanes = results.template of<Out>()[0];
+  JAXOPS_FN void keep(const Point& corner, int p, bool inside, Outcome& results,
+                      Sums& totals) const {
+    const auto& lanes = results.template of<Out>()[p];
     if constexpr (Out::kSummed) {
-      totals.template add<Out>(p, slots.inside[p], lanes);
-    } else if (slots.inside[p]) {
-      Out::store(buffers, base + slots.template of<kAll>()[p][0], lanes);
+      totals.template add<Out>(p, inside, lanes);
+    } else if (inside) {
+      Out::store(buffers, geometry.offset(corner), lanes, geometry.distance(p));
     }
   }
 
@@ -101,16 +103,17 @@ struct Reduce<Spec, List<Inputs...>, List<Outputs...>> {
     }
   }
 
-  // The elements after the last whole pack of a ragged space, by the thread whose slots they fill.
-  JAXOPS_FN void leftovers(Sums& totals) const {
+  // The elements after the last whole pack of a ragged space, by the thread in whose seat they lie,
+  // if they are in the tile at `corner`.
+  JAXOPS_FN void leftovers(const Point& corner, Sums& totals) const {
     const Index size = geometry.space.size(), packed = size / kLanes * kLanes;
-    const Index first = packed % geometry.tile.size(), layer = geometry.slot(1) - geometry.slot(0);
-    if (first % layer != geometry.slot(0)) return;
+    const Index first = packed - geometry.space.offset(corner), layer = geometry.layer.size();
+    if (first >= geometry.tile.size() || first % layer != threadIdx.x * kLanes) return;
 #pragma unroll 1
     for (Index at = packed; at < size; ++at) {
       const Point point = geometry.space.point(at);
       Haste unused;
-      Registers<1, 1, Outputs...> results;
+      Results<1, 1, Outputs...> results;
       Spec::template body<false>(
           unused,
           Inputs::template load<1>(buffers,
@@ -122,63 +125,67 @@ struct Reduce<Spec, List<Inputs...>, List<Outputs...>> {
     }
   }
 
-  JAXOPS_FN void visit(const Point& corner, u32 side, Slots& slots, Values& values,
-                       Sums& totals) const {
-    const Index base = geometry.space.offset(corner);
+  // The program runs on a few packs at a time, of which the first is inside the space.
+  JAXOPS_FN void visit(const Point& corner, u32 side, Values& values, Sums& totals) const {
+    (load<Inputs, true>(corner, values), ...);
+    if constexpr (Spec::kStaged) {
+      hardware::await_all_but_last_copies();
+    } else if constexpr (kPacks > 1) {
+      hardware::issue_loads();
+    }
 #pragma unroll
-    for (int p = 0; p < kPacks; ++p) {
-      (unstage<Inputs>(side, p, values), ...);
-      Results results;
-      evaluate<Spec>(p, values, results);
-      (keep<Outputs>(p, base, slots, results, totals), ...);
+    for (int first = 0; first < kPacks; first += kTogether) {
+      if (!geometry.is_inside(corner, first, 0)) break;
+      const int end = minimum(first + kTogether, kPacks);
+#pragma unroll
+      for (int p = first; p < end; ++p) (unstage<Inputs>(side, p, values), ...);
+      Outcome results;
+      evaluate<Spec>(first, end, values, results);
+#pragma unroll
+      for (int p = first; p < end; ++p) {
+        (keep<Outputs>(corner, p, geometry.is_inside(corner, p, first), results, totals), ...);
+      }
     }
   }
 
-  // Visits a job's share of the run from the cell `start`.
-  JAXOPS_FN void walk(const Point& start, Index share, Slots& slots, Values& values,
-                      Sums& totals) const {
+  JAXOPS_FN void stage(const Point& corner, u32 side, bool wanted) const {
+    if constexpr (Spec::kStaged) {
+      if (wanted && geometry.is_inside(corner, 0)) (stage<Inputs>(corner, side), ...);
+      hardware::commit_copies();
+    }
+  }
+
+  // Visits a job's share of the run from the cell `start`, and returns the corner of its last tile.
+  JAXOPS_FN Point walk(const Point& start, Index share, Values& values, Sums& totals) const {
     const Index shares = geometry.shares, length = geometry.grid.template size<kRun>();
     Point corner = geometry.corner_along_run(start, share);
-    bool staged = false;
+    stage(corner, 0, true);
     u32 side = 0;
 #pragma unroll 1
-    for (Index step = share; step < length; step += shares, side ^= 1) {
-      geometry.fit(corner, slots);
-      (load<Inputs, true>(corner, slots, values), ...);
-      const Point next = geometry.corner_along_run(start, step + shares);
-      if constexpr (Spec::kStaged) {
-        if (!staged) (stage<Inputs>(corner, side, slots), ...);
-        hardware::commit_copies();
-        // A tile that the slots do not fit is staged only when its turn comes.
-        staged = step + shares < length && geometry.cut_at(next) == slots.cut;
-        if (staged) (stage<Inputs>(next, side ^ 1, slots), ...);
-        hardware::commit_copies();
-        hardware::await_all_but_last_copies();
-      }
-      visit(corner, side, slots, values, totals);
+    for (Index step = share + shares;; step += shares, side ^= 1) {
+      const Point next = geometry.corner_along_run(start, step);
+      stage(next, side ^ 1, step < length);
+      if (geometry.is_inside(corner, 0)) visit(corner, side, values, totals);
+      if (!kRun || step >= length) return corner;
       corner = next;
     }
   }
 
+  // Neighbouring blocks take neighbouring tiles, so the blocks in flight sweep memory together.
   JAXOPS_FN void run() const {
-    Slots slots = {};
-    // Neighbouring jobs take neighbouring tiles, so the blocks in flight sweep memory together.
-    for (Index job = blockIdx.x; job < geometry.runs * Index(geometry.shares); job += gridDim.x) {
-      Index share = job;
-      const Point start = geometry.grid.template point<kGrid & ~kRun>(geometry.runs.peel(share));
+    Index share = blockIdx.x;
+    const Index run = kRun ? geometry.runs.peel(share) : share;
+    const Point start = geometry.grid.template point<Spec::kGridDims & ~kRun>(run);
+    if (!kRun) share = 0;
+    Sums totals;
+    if (geometry.is_seated()) {
       const Point corner = geometry.corner_of(start);
-      Values values;
-      Sums totals;
-      geometry.fit(corner, slots);
-      (load<Inputs, false>(corner, slots, values), ...);
-      if constexpr (kRun == 0) {
-        visit(corner, 0, slots, values, totals);
-      } else {
-        walk(start, share, slots, values, totals);
-      }
-      if (Spec::kRagged && has(slots.cut, 0)) leftovers(totals);
-      totals.conclude(buffers, geometry, start, corner, share);
+      Values values = {};
+      if (kRun && geometry.is_inside(corner, 0)) (load<Inputs, false>(corner, values), ...);
+      const Point last = walk(start, share, values, totals);
+      if (Spec::kRagged) leftovers(last, totals);
     }
+    totals.conclude(buffers, geometry, start, share);
   }
 };
 

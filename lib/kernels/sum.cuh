@@ -47,6 +47,13 @@ JAXOPS_FN void for_one_of(Work work) {
   }
 }
 
+template <class... Numbers>
+JAXOPS_FN constexpr int largest(Numbers... numbers) {
+  int most = 0;
+  ((most = numbers > most ? numbers : most), ...);
+  return most;
+}
+
 // The Spec's `Sums` lists those of its Outputs that are summed.
 template <class Spec, class = typename Spec::Sums>
 struct Totals;
@@ -57,88 +64,110 @@ struct Totals<Spec, List<Sums...>> {
   using Geometry = Tiling<Spec>;
   using Index = typename Spec::Index;
   using Point = typename Geometry::Point;
-  static constexpr int kRank = Spec::kRank, kLanes = Spec::kLanes;
-  static constexpr int kPacks = Spec::kStacked ? 1 : Spec::kPacks;
-  static constexpr Dims kTile = Spec::kTileDims, kLast = 1ull << (kRank - 1);
+  static constexpr int kRank = Spec::kRank, kThreads = Spec::kThreads, kLanes = Spec::kLanes;
+  static constexpr Dims kLast = 1ull << (kRank - 1);
 
-  // A pack that feeds one element of a sum is added into its first lane.
+  // The lanes of a pack that feeds one element of a sum are folded into one total. So are a
+  // thread's packs, unless the sum keeps the dimension along which they are stacked.
   template <class S>
   static constexpr int kFold = Spec::kPackDims == kLast && !(S::kAlong & kLast) ? kLanes : 1;
+  template <class S>
+  static constexpr int kPacks = S::kAlong & Spec::kStackDims ? Spec::kPacks : 1;
 
-  Registers<kPacks, kLanes, Sums...> registers = {};
+  Results<Spec::kPacks, kLanes, Sums...> registers;
+
+  JAXOPS_FN Totals() {
+#pragma unroll
+    for (int k = 0; k < Spec::kPacks * kLanes; ++k) {
+      ((registers.template of<Sums>()[k / kLanes][k % kLanes] = -0.0),
+       ...);  // Adding to it is free.
+    }
+  }
 
   template <class S>
   JAXOPS_FN void add(int p, bool inside, const Lanes<typename S::Value, kLanes>& lanes) {
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) {
-      auto& total = registers.template of<S>()[p % kPacks][i / kFold<S>];
+      auto& total = registers.template of<S>()[p % kPacks<S>][i / kFold<S>];
       total = select(inside, total + lanes[i], total);
     }
   }
 
-  // For a slot that is known only at run time, by which registers cannot be indexed.
+  // For a pack and a lane that are known only at run time, by which registers cannot be indexed.
   template <class S>
   JAXOPS_FN void add_one(int p, int lane, typename S::Value value) {
 #pragma unroll
-    for (int k = 0; k < kPacks * kLanes; ++k) {
-      const bool own = k == p % kPacks * kLanes + lane / kFold<S>;
-      registers.template of<S>()[k / kLanes][k % kLanes] += own ? value : 0;
+    for (int k = 0; k < kPacks<S> * kLanes; ++k) {
+      auto& total = registers.template of<S>()[k / kLanes][k % kLanes];
+      total = select(k == p % kPacks<S> * kLanes + lane / kFold<S>, total + value, total);
     }
   }
-
-  // One spare word in 32 spreads slots a power of two apart over the banks of shared memory.
-  static JAXOPS_FN u32 spread(u32 slot) { return slot + slot / 32; }
 
   // The sums take turns in it.
   static JAXOPS_FN void* shared() {
     using Widest = If<(kSame<typename Sums::Value, f64> || ...), f64, f32>;
-    constexpr int kSlots = kThreads * kPacks * kLanes;
-    __shared__ Widest memory[kSlots + kSlots / 32];
+    constexpr int kMost = largest(kThreads * kPacks<Sums> * kLanes / kFold<Sums>...);
+    __shared__ Widest memory[kMost + kMost / 32];
     return memory;
   }
 
-  // Adds up the slots in shared memory, and writes the job's part of the sum.
+  // The box that a block's totals fill.
   template <class S>
-  static JAXOPS_FN void add_slots(const Geometry& geometry, S sum, Point cell, Point corner,
-                                  Index share) {
-    using V = typename S::Value;
-    constexpr Dims kKept = S::kAlong, kDropped = kTile & ~kKept;
-    constexpr u32 kStep = kFold<S>;
-    const auto& [space, tile, grid, runs, layer, shares] = geometry;
-    const V* const memory = static_cast<V*>(shared());
+  static JAXOPS_FN const Box<Spec>& box_of(const Geometry& geometry) {
+    return kPacks<S> > 1 ? geometry.tile : geometry.layer;
+  }
 
-    // A team of 2**team_bits threads, within one warp, adds the terms of each element.
-    const u32 elements = tile.template size<kKept & kTile>();
-    const u32 terms = u32(tile.template size<kDropped>()) / (Spec::kPacks / kPacks);
-    u32 team_bits = 0;
-    while (team_bits < 5 && elements << (team_bits + 1) <= kThreads && kStep << team_bits < terms) {
-      ++team_bits;
-    }
-    const u32 team = 1u << team_bits, member = threadIdx.x & (team - 1);
+  // Where shared memory keeps the total of the box's n-th point. One spare word in 32 spreads
+  // rows over its banks, which rows of an odd length do by themselves.
+  template <class S>
+  static JAXOPS_FN typename S::Value& slot(const Box<Spec>& box, u32 n) {
+    const bool odd = Spec::kFixed && box.extent[kRank - 1] / kFold<S> % 2;
+    n /= kFold<S>;
+    return static_cast<typename S::Value*>(shared())[odd ? n : n + n / 32];
+  }
+
+  // Adds up the totals in shared memory, and writes the job's part of the sum.
+  template <class S>
+  static JAXOPS_FN void add_slots(const Geometry& geometry, S sum, Point cell, Index share) {
+    constexpr Dims kBox = Spec::kLayerDims | (Spec::kStackDims & S::kAlong);
+    constexpr Dims kKept = S::kAlong, kDropped = kBox & ~kKept;
     constexpr Dims kApart = Spec::kGridDims & ~kKept & ~Spec::kRunDims;
+    constexpr int kUnrolled = Spec::kFixed ? 64 : 1;
+    const Box<Spec>&space = geometry.space, &grid = geometry.grid, &box = box_of<S>(geometry);
+    const Point corner = geometry.corner_of(cell);
     const Index part = share * grid.template size<kApart>() + grid.template offset<kApart>(cell);
 
+    // A team of 2**team_bits threads, within one warp, adds the terms of each element.
+    const u32 elements = box.template size<kKept & kBox>();
+    const u32 terms = u32(box.template size<kDropped>()) / kFold<S>;
+    u32 team_bits = 0;
+#pragma unroll
+    for (u32 bits = 0; bits < 5; ++bits) {
+      team_bits += elements <= kThreads >> (bits + 1) && 4u << bits < terms;
+    }
+    const u32 team = 1u << team_bits, member = threadIdx.x & (team - 1);
+
+#pragma unroll kUnrolled
     for (u32 round = 0; round < elements; round += kThreads >> team_bits) {
       const u32 element = round + (threadIdx.x >> team_bits);
-      Point point = tile.template point<kKept & kTile>(element);
-      const u32 first = tile.template offset<kTile>(point);
-      V total = 0;
+      Point point = box.template point<kKept & kBox>(element);
+      const u32 first = box.template offset<kBox>(point);
+      typename S::Value total = 0;
       if (element < elements) {
-#pragma unroll 1
-        for (u32 term = member * kStep; term < terms; term += team * kStep) {
-          const u32 at =
-              first + u32(tile.template offset<kTile>(tile.template point<kDropped>(term)));
-          total += memory[spread(at / kStep)];
+#pragma unroll kUnrolled
+        for (u32 turn = 0; turn < terms; turn += team) {
+          const Point term = box.template point<kDropped>((turn + member) * kFold<S>);
+          if (turn + member < terms) total += slot<S>(box, first + box.template offset<kBox>(term));
         }
       }
-#pragma unroll 1
+#pragma unroll kUnrolled
       for (u32 apart = team / 2; apart; apart /= 2) total += __shfl_xor_sync(~0u, total, apart);
 
       bool writes = member == 0 && element < elements;
 #pragma unroll
       for (int d = 0; d < kRank; ++d) {
         point[d] += corner[d];
-        if (has(kKept & Geometry::kOverhung, d)) writes &= point[d] < space.extent[d];
+        if (has(kKept & Spec::kCutDims, d)) writes &= point[d] < space.extent[d];
       }
       if (!writes) continue;
       const Index offset = space.template offset<kKept>(point);
@@ -151,29 +180,34 @@ struct Totals<Spec, List<Sums...>> {
   }
 
   template <class S>
-  static JAXOPS_FN void write(const Geometry& geometry, S sum, Point cell, Point corner,
-                              Index share) {
-    for_one_of<sizeof...(Sums)>([=, &geometry] { add_slots(geometry, sum, cell, corner, share); });
+  JAXOPS_FN void spill(const Geometry& geometry) {
+    const Box<Spec>& box = box_of<S>(geometry);
+    const bool stretch = kPacks<S> == 1 || !(Spec::kLayerDims & (Spec::kStackDims - 1));
+    const u32 first = stretch ? threadIdx.x * kLanes : box.offset(geometry.seat());
+#pragma unroll
+    for (int p = 0; p < kPacks<S>; ++p) {
+#pragma unroll
+      for (int i = 0; i < kLanes; i += kFold<S>) {
+        slot<S>(box, first + box.offset(geometry.rise(p)) + i) =
+            registers.template of<S>()[p][i / kFold<S>];
+      }
+    }
   }
 
   template <class S>
-  JAXOPS_FN void spill(const Geometry& geometry) {
+  JAXOPS_FN void conclude_one(void* const* buffers, const Geometry& geometry, Point cell,
+                              Index share, bool first) {
+    const auto sum = S::in(buffers);
+    if (!first) __syncthreads();
+    if (geometry.is_seated()) spill<S>(geometry);
     __syncthreads();
-#pragma unroll
-    for (int p = 0; p < kPacks; ++p) {
-#pragma unroll
-      for (u32 i = 0; i < kLanes / kFold<S>; ++i) {
-        const u32 at = spread(u32(geometry.slot(p)) / kFold<S> + i);
-        static_cast<typename S::Value*>(shared())[at] = registers.template of<S>()[p][i];
-      }
-    }
-    __syncthreads();
+    for_one_of<sizeof...(Sums)>([=, &geometry] { add_slots(geometry, sum, cell, share); });
   }
 
-  // `cell` and `corner` are of the first tile of the job's run.
-  JAXOPS_FN void conclude(void* const* buffers, const Geometry& geometry, Point cell, Point corner,
-                          Index share) {
-    ((spill<Sums>(geometry), write(geometry, Sums::in(buffers), cell, corner, share)), ...);
+  // `cell` is that of the first tile of the job's run.
+  JAXOPS_FN void conclude(void* const* buffers, const Geometry& geometry, Point cell, Index share) {
+    int turn = 0;
+    (conclude_one<Sums>(buffers, geometry, cell, share, turn++ == 0), ...);
   }
 };
 

@@ -1,77 +1,59 @@
-// How a kernel with sums divides its index space.
+// How the tiled kernel divides its index space.
 //
-// The space is cut into tiles, boxes that a block holds in its registers: each lane of each thread
-// owns one slot of the tile. A block takes a job, a run of tiles that differ only along dimensions
-// that every sum drops, so a slot feeds the same element of each sum throughout the job.
+// A layer is a box in which each thread of a block has a seat: one pack. A tile is kPacks layers,
+// stacked along one dimension. A block takes a job, a run of tiles that differ only along
+// dimensions that every sum drops, so a lane feeds the same element of each sum throughout the job.
 //
-// Besides the members in operand.cuh, the Spec has:
-//   kTileDims  the dimensions along which the tile is longer than 1
-//   kGridDims  those along which there is more than one tile
-//   kRunDims   those that a job runs along
-//   kRagged    whether the space ends with less than a pack; only dimension 0 is then cut up
-//   kStacked   whether a thread's packs lie above one another, in equal layers of the tile, along
-//              a dimension that every sum drops: they then share their totals
-//   Layouts    a List of Layout<Along>, one for each way in which an operand is broadcast
+// Besides the members in operand.cuh, the Spec has these sets of dimensions:
+//   kLayerDims  those along which the layer is longer than 1
+//   kStackDims  the one along which the layers are stacked, if there are several
+//   kGridDims   those along which there is more than one tile
+//   kRunDims    those that a job runs along
+//   kCutDims    those along which the last tile may overhang the space
+// and kRagged: whether the space ends with less than a pack. Only dimension 0 is then cut up.
 #pragma once
 
 #include "kernels/operand.cuh"
 
 namespace jaxops {
 
-template <Dims Along>
-struct Layout {
-  static constexpr Dims kAlong = Along;
-};
-
-template <class Spec, class = typename Spec::Layouts>
-struct Tiling;
-
-template <class Spec, class... Layouts>
-struct Tiling<Spec, List<Layouts...>> {
+template <class Spec>
+struct Tiling {
   using Index = typename Spec::Index;
-  using Point = Lanes<Index, Spec::kRank>;
-  static constexpr int kRank = Spec::kRank, kLanes = Spec::kLanes, kPacks = Spec::kPacks;
-  static constexpr Dims kAll = kFirstDims<kRank>, kRun = Spec::kRunDims;
-  static constexpr Dims kTile = Spec::kTileDims, kGrid = Spec::kGridDims;
-  static constexpr Dims kOverhung = (kTile & kGrid) | Spec::kRagged;  // Where a tile may overhang.
+  using Point = typename Box<Spec>::Point;
+  static constexpr int kRank = Spec::kRank, kLanes = Spec::kLanes;
+  static constexpr Dims kAll = Box<Spec>::kAll;
+  static constexpr Dims kStack = Spec::kStackDims, kRun = Spec::kRunDims, kCut = Spec::kCutDims;
 
-  // Where a thread's slots lie in an array, from the tile's corner. A slot outside the space reads
-  // the corner itself, because a branch would make each load wait for the one before.
-  template <class L>
-  struct Offsets {
-    Lanes<Index, Access<Spec, L::kAlong>::kGathered ? kLanes : 1> pack[kPacks];
-  };
-
-  struct Slots : Offsets<Layouts>... {
-    bool inside[kPacks];  // Whether each pack lies wholly in the space.
-    Dims cut = ~0ull;     // Where the tile that all this describes overhangs the space.
-
-    template <Dims Along>
-    JAXOPS_FN auto& of() {
-      return static_cast<Offsets<Layout<Along>>&>(*this).pack;
-    }
-  };
-
-  Box<Index, Spec::kRank> space, tile, grid;  // `grid` counts the tiles along each dimension.
-  Divisor<Index> runs;                        // The grid's size without the run dimensions.
-  u64 layer;                                  // The slots from one of a thread's packs to the next.
-  u64 shares;                                 // The jobs that take turns along one run.
+  Box<Spec> space, layer, tile, grid;  // `grid` counts the tiles along each dimension.
+  Divisor<Spec> runs;                  // The grid's size without the run dimensions.
+  u64 shares;                          // The jobs that take turns along one run.
 
   // How many jobs feed each element of a sum.
   template <class S>
   JAXOPS_FN Index parts() const {
-    return Index(shares) * grid.template size<kGrid & ~kRun & ~S::kAlong>();
+    return Index(shares) * grid.template size<Spec::kGridDims & ~kRun & ~S::kAlong>();
   }
 
-  // The first slot of one of this thread's packs.
-  JAXOPS_FN Index slot(int pack) const {
-    return pack * (Spec::kStacked ? Index(layer) : kThreads * kLanes) + threadIdx.x * kLanes;
+  // A block is whole warps, which may be a few threads more than a layer has packs.
+  JAXOPS_FN bool is_seated() const { return threadIdx.x * kLanes < layer.size(); }
+
+  JAXOPS_FN Point seat(int lane = 0) const {
+    return layer.template point<Spec::kLayerDims>(threadIdx.x * kLanes + lane);
+  }
+
+  // From a seat to its place in layer p.
+  JAXOPS_FN Point rise(int p) const {
+    Point rise;
+#pragma unroll
+    for (int d = 0; d < kRank; ++d) rise[d] = has(kStack, d) ? p * layer.extent[d] : 0;
+    return rise;
   }
 
   JAXOPS_FN Point corner_of(Point cell) const {
 #pragma unroll
     for (int d = 0; d < kRank; ++d) {
-      if (has(kTile, d)) cell[d] *= tile.extent[d];
+      if (has(Spec::kLayerDims | kStack, d)) cell[d] *= tile.extent[d];
     }
     return cell;
   }
@@ -83,46 +65,48 @@ struct Tiling<Spec, List<Layouts...>> {
     return corner_of(cell);
   }
 
-  JAXOPS_FN Dims cut_at(const Point& corner) const {
-    Dims cut = 0;
+  // Whether this thread's pack p lies wholly in the space.
+  JAXOPS_FN bool is_inside(const Point& corner, int p) const {
+    if constexpr (Spec::kRagged) {
+      return offset(corner) + distance(p) + kLanes <= space.size();
+    }
+    bool inside = true;
 #pragma unroll
     for (int d = 0; d < kRank; ++d) {
-      const bool overhangs = space.extent[d] - corner[d] < tile.extent[d];
-      if (has(kOverhung, d) && overhangs) cut |= 1ull << d;
+      if (has(kCut, d)) inside &= corner[d] + seat()[d] + rise(p)[d] < space.extent[d];
     }
-    return cut;
+    return inside;
   }
 
-  template <Dims Along>
-  JAXOPS_FN void place(const Point& corner, Slots& slots, int p) const {
-    // The last tile of a ragged space may not hold one whole pack, but the array's start does.
-    const bool last = Spec::kRagged && has(slots.cut, 0);
-    const Index spare = last ? -space.template offset<Along>(corner) : 0;
-#pragma unroll
-    for (int i = 0; i < (Access<Spec, Along>::kGathered ? kLanes : 1); ++i) {
-      const Index offset = space.template offset<Along>(tile.template point<kTile>(slot(p) + i));
-      slots.template of<Along>()[p][i] = slots.inside[p] ? offset : spare;
-    }
+  // The same, given that its pack `below` does.
+  JAXOPS_FN bool is_inside(const Point& corner, int p, int below) const {
+    const auto height = [&](const Point& point) { return space.template offset<kStack>(point); };
+    const Index top = space.template size<kStack>();
+    if (p == below || !(kCut & kStack)) return true;
+    if (Spec::kFixed && height(rise(p + 1)) <= top % tile.template size<kStack>()) return true;
+    if (Spec::kRagged) return is_inside(corner, p);
+    return height(corner) + height(seat()) + height(rise(p)) < top;
   }
 
-  // Fits the slots to a tile. Most tiles are whole, and find them already fitted.
-  JAXOPS_FN void fit(const Point& corner, Slots& slots) const {
-    const Dims cut = cut_at(corner);
-    if (cut == slots.cut) return;
-    slots.cut = cut;
-    Point room;
-#pragma unroll
-    for (int d = 0; d < kRank; ++d) room[d] = space.extent[d] - corner[d];
-#pragma unroll
-    for (int p = 0; p < kPacks; ++p) {
-      const Point point = tile.template point<kTile>(slot(p));
-      bool inside = Spec::kStacked ? slot(0) < Index(layer) : slot(p) < tile.template size<kTile>();
-#pragma unroll
-      for (int d = 0; d < kRank; ++d) inside &= !has(kOverhung, d) || point[d] < room[d];
-      const Index left = room[0] * space.template size<kAll & ~1ull>() - slot(p);
-      slots.inside[p] = inside && (!Spec::kRagged || left >= kLanes);
-      (place<Layouts::kAlong>(corner, slots, p), ...);
-    }
+  // The pack to load for pack p. One outside the space reads the thread's first again, because a
+  // branch would make each load wait for the one before.
+  JAXOPS_FN int substitute(const Point& corner, int p) const {
+    return select(is_inside(corner, p, 0), p, 0);
+  }
+
+  // Where an array keeps a lane of this thread's first pack.
+  template <Dims Along = kAll>
+  JAXOPS_FN Index offset(const Point& corner, int lane = 0) const {
+    // A layer of whole rows is one stretch of a full-size array.
+    const bool stretch = Along == kAll && !((Spec::kGridDims | kStack) & ~1ull);
+    return space.template offset<Along>(corner) +
+           (stretch ? threadIdx.x * kLanes + lane : space.template offset<Along>(seat(lane)));
+  }
+
+  // How much further on it keeps pack p.
+  template <Dims Along = kAll>
+  JAXOPS_FN Index distance(int p) const {
+    return space.template offset<Along>(rise(p));
   }
 };
 

@@ -6,10 +6,23 @@
 
 namespace jaxops::linspace {
 
+JAXOPS_FN bool is_negative_zero(f32 x) { return bit_cast<u32>(x) == 0x80000000u; }
+
+// i - from. A conversion runs at an eighth of the usual rate, so small counts go without one.
+template <class Count>
+JAXOPS_FN f64 difference(Count i, Count from) {
+  if constexpr (sizeof(Count) == 4) {
+    const u64 whole = bit_cast<u64>(0x1p52);
+    return bit_cast<f64>(whole | i) - bit_cast<f64>(whole | from);
+  } else {
+    return i64(i - from);
+  }
+}
+
 // Counting from the nearer end makes both ends exact and a symmetric range antisymmetric. Neither
 // half reaches the true midpoint and rounding is monotone, so no point steps backwards.
-template <class T, class Count>
-JAXOPS_FN T float_point(T start, T stop, Count i, Count n) {
+template <bool Hasty, class T, class Count>
+JAXOPS_FN T float_point(T start, T stop, Count i, Count n, Haste& haste) {
   f64 a = start, b = stop, unit = 1;
   if constexpr (kSame<T, f64>) {
     // Keeps b - a from overflow, and the step from losing bits as a subnormal.
@@ -18,20 +31,25 @@ JAXOPS_FN T float_point(T start, T stop, Count i, Count n) {
     a /= unit;
     b /= unit;
   }
-  const bool finite = is_finite(start) & is_finite(stop);
-  const T middle = hardware::once(T((a + b) / 2 * unit));
-  const f64 span = finite ? b - a : 0, sum = a + b;
-  const f64 step = hardware::once(span / f64(n));
-  a = hardware::once(finite ? a : sum);
-  b = hardware::once(finite ? b : sum);
+  // The correctly rounded (b - a) / n, by Markstein's method. The compiler would repeat a division
+  // of converted ends for every point.
+  const f64 reciprocal = 1 / f64(n), estimate = (b - a) * reciprocal;
+  const f64 step = fma(fma(-estimate, f64(n), b - a), reciprocal, estimate);
 
-  using Steps = If<sizeof(Count) == 4, i32, i64>;
-  const bool early = 2 * i < n;
-  const Steps steps = early ? i : i - n;  // From the nearer end.
-  const T end = early ? start : stop;
-  const T point = T(fma(f64(steps), step, early ? a : b) * unit);
-  const T inner = 2 * i == n ? middle : point;
-  return steps == 0 ? end : inner;
+  // The hasty form leaves out the eight points around the middle. Which end is nearer is then the
+  // same for a whole pack, and the compiler sees that.
+  const bool early = Hasty ? i / 8 < n / 16 : 2 * i < n;
+  const Count nearer = select<Count>(early, 0, n);
+  const T point = T(fma(difference(i, nearer), step, select(early, a, b)) * unit);
+  const bool finite = is_finite(start) & is_finite(stop);
+  if constexpr (Hasty) {
+    // The ends come out of the sum as they went in, unless they are -0.
+    haste.require(finite & !is_negative_zero(start) & !is_negative_zero(stop));
+    haste.require(i / 8 != n / 16);
+    return point;
+  }
+  const T inner = select(finite, select(2 * i == n, T((a + b) / 2 * unit), point), start + stop);
+  return select(i == nearer, select(early, start, stop), inner);
 }
 
 // The exact point is `whole + rest / n` from start. The quotient of (span % n) * i by n, whose
@@ -54,10 +72,10 @@ JAXOPS_FN T integer_point(T start, T stop, Count i, Count n) {
   return rising ? T(point + (point < T(0))) : T(point - (point > T(0)));  // Toward zero.
 }
 
-template <class T, class Count>
-JAXOPS_FN T value(T start, T stop, Count i, Count n) {
+template <bool Hasty, class T, class Count>
+JAXOPS_FN T value(T start, T stop, Count i, Count n, Haste& haste) {
   if constexpr (kFloat<T>) {
-    return float_point(start, stop, i, n);
+    return float_point < Hasty && kSame < T, f32 >> (start, stop, i, n, haste);
   } else {
     return integer_point(start, stop, i, n);
   }

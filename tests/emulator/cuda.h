@@ -26,7 +26,7 @@ __shared__ Dimension threadIdx, blockIdx, gridDim;
 
 namespace emulator {
 
-constexpr unsigned kMostThreads = 512, kStackBytes = 1 << 17;
+constexpr unsigned kMostThreads = 1024, kStackBytes = 1 << 17;
 
 struct Block {
   void (*body)(void**);
@@ -99,8 +99,6 @@ void Call(void (*kernel)(Buffers, Geometry), void** arguments) {
 inline void __syncthreads() {
   swapcontext(&emulator::block->fiber[threadIdx.x], &emulator::block->scheduler);
 }
-
-inline void __syncwarp() {}
 
 // The kernels shuffle only where the whole block does.
 template <class T>
@@ -179,6 +177,7 @@ F once(F x) {
   return x;
 }
 inline void pin(float&) {}
+inline void issue_loads() {}
 
 inline float from_f16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 inline unsigned short to_f16(float x) { return __builtin_bit_cast(unsigned short, _Float16(x)); }

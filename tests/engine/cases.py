@@ -13,7 +13,7 @@ from unittest import mock
 import jax
 import numpy as np
 
-from jaxops.cuda import call, plan, runtime, tiling
+from jaxops.cuda import call, estimate, layout, plan, runtime
 from jaxops.cuda.dtypes import F32, F64, FLOATS, U32, U64, DType, bits, spell
 from jaxops.cuda.kernel import Axes, Kernel, Output, Shape
 from jaxops.cuda.layout import Layout
@@ -22,7 +22,12 @@ from jaxops.cuda.program import POSITION, Builder, Op
 # A GPU so small that a few thousand elements get the plans of a large array.
 TINY_GPU = {
     plan: {"FULL_GPU_THREADS": 1},
-    tiling: {"WAVE": 6, "MOST_BLOCKS": 8, "SECOND_STAGE": 0},
+    estimate: {
+        "MULTIPROCESSORS": 1,
+        "INSTRUCTION": 132 * estimate.INSTRUCTION,
+        "BYTES_A_MICROSECOND": estimate.BYTES_A_MICROSECOND / 132,
+        "SECOND_STAGE": 0,
+    },
 }
 
 
@@ -39,6 +44,7 @@ class Case:
     hasty: bool = False
     tiny_gpu: bool = False
     wide_index: bool = False
+    large: bool = False  # Whether it is compiled for its extents, however small they are.
 
     @property
     def operands(self):
@@ -88,6 +94,8 @@ class Case:
         with contextlib.ExitStack() as stack:
             for module, constants in TINY_GPU.items() if self.tiny_gpu else ():
                 stack.enter_context(mock.patch.multiple(module, **constants))
+            if self.large:
+                stack.enter_context(mock.patch.object(layout, "LARGE", 0))
             if self.wide_index:
                 stack.enter_context(mock.patch.object(Layout, "index_bits", 64))
             for cached in plan.plan, call.describe:

@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxops.cuda import plan
 from jaxops.cuda.dtypes import BF16, F16, F32, F64, U2, U4, U8, bits
-from jaxops.cuda.layout import THREADS, Layout, size_along
+from jaxops.cuda.layout import THREADS, Layout, dims_of, size_along
 from tests.engine.cases import Case
 
 DTYPES = F32, F32, BF16, F16, F64, np.dtype("int8")
@@ -74,6 +74,8 @@ def variant_features(variant, layout):
         if name.endswith("_dims"):
             last = layout.inner(layout.rank - 1)
             value = {layout.every: "all", last: "last", 0: "none"}.get(value, "some")
+        elif name == "threads":
+            value = "usual" if value == THREADS else "other"
         elif name != "lanes" and isinstance(value, int) and value > 1:
             value = "several"
         yield name, value
@@ -94,15 +96,14 @@ def features(case):
         return kind, "full" if along == layout.every else "broadcast" if along else "scalar"
 
     found = {*itertools.combinations(variant_features(variant, layout), 2)}
-    found.add(("index", index_bits, ending))
-    found.add(("hasty", case.hasty, "in several packs", variant.packs > 1))
+    found.add(("index", index_bits, ending, "fixed", variant.fixed))
+    found.add(("hasty", case.hasty, "in several packs", variant.packs > 1, variant.lanes >= 4))
     for dtype, along in layout.inputs:
         found.add(("reads", access(along), ending))
         found.add(("reads", access(along), "index", index_bits))
         if variant.packs > 1:
-            found.add(
-                ("reads", access(along), "once for all packs", not along & ~variant.shared_dims)
-            )
+            differing = variant.stack_dims or ~variant.shared_dims
+            found.add(("reads", access(along), "once for all packs", not along & differing))
         found.add(("reads", dtype.name, "in lanes", variant.lanes > 1))
         if variant.run_dims:
             found.add(("reads", access(along), "along the run", bool(along & variant.run_dims)))
@@ -124,17 +125,28 @@ def features(case):
     return frozenset((variant.template, *feature) for feature in found)
 
 
+def boxes(layout, chosen):
+    """The layer, the tile, the grid and the shares of a plan, from `Tiling` in tiling.cuh."""
+    rank, extents = layout.rank, chosen.geometry[::3]  # A Divisor begins with its extent.
+    return *(extents[k * rank : (k + 1) * rank] for k in (1, 2, 3)), chosen.geometry[-1]
+
+
 def _sum_features(layout, chosen, index_bits):
     variant, rank = chosen.variant, layout.rank
-    words = chosen.geometry[::3]  # `Tiling` in tiling.cuh: a Divisor begins with its extent.
-    tile, grid = words[rank : 2 * rank], words[2 * rank : 3 * rank]
-    runs, shares = words[3 * rank], chosen.geometry[-1]
-    yield "jobs to a block", runs * shares > chosen.stages[0].blocks
+    layer, tile, grid, shares = boxes(layout, chosen)
+    stack = variant.stack_dims
+    cut_dims = dims_of(d for d, n in enumerate(tile) if layout.extents[d] % n)
     yield "shares", shares > 1, "steps", size_along(grid, variant.run_dims) > shares
+    yield "threads without a seat", prod(layer) < variant.threads * variant.lanes
     yield (
         "overhangs",
-        min(sum(n % side > 0 for n, side in zip(layout.extents, tile, strict=True)), 2),
+        min((cut_dims & ~stack).bit_count(), 2),
+        "along the stack",
+        bool(cut_dims & stack),
     )
+    if cut_dims & stack:
+        yield "cut stack", "fixed", variant.fixed, "is the run", bool(stack & variant.run_dims)
+        yield "cut stack", "staged", variant.staged, "ragged", variant.ragged
     yield "different sums", min(len({total.along for total in layout.sums}), 2)
     yield "sums in two stages", tuple(sorted({size > 0 for size in chosen.scratch}))
     for (dtype, along), scratch in zip(layout.sums, chosen.scratch, strict=True):
@@ -143,7 +155,11 @@ def _sum_features(layout, chosen, index_bits):
         yield "sum", "folds", folds and variant.lanes > 1, "two stages", scratch > 0
         yield "sum", dtype.name, "two stages", scratch > 0
         yield "sum", "index", index_bits, "two stages", scratch > 0
-        yield "sum", "rounds", size_along(tile, along) > THREADS
+        yield "sum", "rounds", size_along(tile, along) > variant.threads
+        if along & stack:
+            inside_layer = bool(variant.layer_dims & stack - 1)
+            yield "sum keeps the stack", "inside the layer", inside_layer, "folds", folds
+            yield "sum keeps the stack", "cut", bool(cut_dims & stack), "ragged", variant.ragged
         if scratch:
             elements = "one" if size == 1 else "few" if size <= plan.FINISH_THREADS else "many"
             yield "finish", elements, "many parts", scratch > plan.FINISH_BATCH * size
@@ -166,13 +182,20 @@ def miniature(rng, case):
     while prod(space) > most:
         (d,) = rng.choices(range(len(space)), [log2(n - 1) for n in space])
         space[d] = space[d] // 32 * 16 + space[d] % 16 if space[d] >= 32 else max(space[d] // 2, 2)
-    wide = Layout.of(case.kernel, case.space, case.shapes).index_bits == 64
-    return dataclasses.replace(case, space=tuple(space), tiny_gpu=True, wide_index=wide)
+    return _small_like(case, dataclasses.replace(case, space=tuple(space)))
 
 
 def relative(rng, case):
     """A small case of another shape, for a feature that shrinking this one loses."""
-    return dataclasses.replace(draw(rng, SMALL), dtype=case.dtype, cost=case.cost, tiny_gpu=True)
+    return _small_like(
+        case, dataclasses.replace(draw(rng, SMALL), dtype=case.dtype, cost=case.cost)
+    )
+
+
+def _small_like(case, small):
+    layout = Layout.of(case.kernel, case.space, case.shapes)
+    wide = layout.index_bits == 64
+    return dataclasses.replace(small, tiny_gpu=True, wide_index=wide, large=layout.is_large)
 
 
 @functools.cache

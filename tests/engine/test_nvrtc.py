@@ -9,8 +9,12 @@ import jax.numpy as jnp
 import pytest
 
 import jaxops
+from jaxops.core import scalar
 from jaxops.cuda import call, plan, runtime
+from jaxops.cuda.dtypes import F32, F64
+from jaxops.cuda.kernel import Kernel, Output
 from jaxops.cuda.layout import Layout
+from jaxops.cuda.program import Builder
 from tests import hlo
 from tests.engine import kinds
 
@@ -95,6 +99,15 @@ def test_every_kind_compiles_for_misaligned_buffers(nvrtc):
 def test_every_kind_compiles_under_cuda_12(cuda_12):
     for case, capability in zip(kinds.kinds(), itertools.cycle(CAPABILITIES)):
         assert_compiles(cuda_12, case.launch, capability)
+
+
+def test_float64_totals_of_float32_arrays_fit_shared_memory(nvrtc):
+    builder = Builder([F32])
+    program = builder.finish([scalar.convert(builder.inputs[0], F64)])
+    kernel = Kernel("jaxops_probe", program, (Output(F32, (1,)),))
+    for columns in 23, 33, 49:  # Rows for which a thread holds the most totals.
+        space = 2**22, columns
+        assert_compiles(nvrtc, call.describe(kernel, space, (space,)), 90)
 
 
 @pytest.mark.parametrize("name", OPERATORS)

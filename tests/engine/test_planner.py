@@ -11,7 +11,7 @@ import pytest
 import jaxops
 from jaxops.cuda import plan
 from jaxops.cuda.dtypes import BF16, F32, bits
-from jaxops.cuda.layout import THREADS, Layout, ceil_div, size_along
+from jaxops.cuda.layout import Layout, ceil_div, size_along
 from tests import hlo
 from tests.engine import kinds
 from tests.engine.cases import Case
@@ -62,12 +62,22 @@ def test_a_map_covers_its_space_in_whole_bytes(plans):
 
 def test_tiles_fit_a_block_cover_the_space_and_begin_at_whole_packs(plans):
     for layout, chosen in (pair for pair in plans if pair[0].sums):
-        variant, rank, words = chosen.variant, layout.rank, chosen.geometry[::3]
-        tile, grid = words[rank : 2 * rank], words[2 * rank : 3 * rank]
-        assert prod(tile) <= THREADS * variant.packs * variant.lanes
+        variant, (layer, tile, grid, _) = chosen.variant, kinds.boxes(layout, chosen)
+        assert chosen.stages[0].threads == variant.threads in range(32, 1025, 32)
+        assert prod(layer) <= variant.threads * variant.lanes
+        assert prod(tile) == prod(layer) * variant.packs
         assert grid == tuple(map(ceil_div, layout.extents, tile))
-        for d in (d for d in range(rank) if grid[d] > 1):
-            assert tile[d] * prod(layout.extents[d + 1 :]) % variant.lanes == 0
+        for d in (d for d in range(layout.rank) if layer[d] < layout.extents[d]):
+            assert layer[d] * prod(layout.extents[d + 1 :]) % variant.lanes == 0
+
+
+def test_small_arrays_share_kernels_and_large_ones_have_their_own():
+    def sources(rows):
+        cases = (Case((rows + 8 * k, 96), F32, ((), (0,)), ((), (0,))) for k in range(3))
+        return {case.launch.attributes["source"] for case in cases}
+
+    assert len(sources(2**15 + 8)) == 1
+    assert len(sources(2**17)) == 3
 
 
 def test_launches_and_scratch_space_are_within_limits(plans):

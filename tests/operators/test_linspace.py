@@ -31,10 +31,11 @@ def assert_never_steps_backwards(points):
 @pytest.mark.emulated
 @pytest.mark.parametrize("dtype", FLOATS)
 class TestFloats:
-    def test_special_ends(self, check, dtype):
+    @pytest.mark.parametrize("num", [7, 41])
+    def test_special_ends(self, check, dtype, num):
         # Among them the largest numbers of either sign, whose difference overflows.
         start, stop = grid(*[special_values(dtype)] * 2)
-        points, _ = check("linspace", start, stop, num=7, wrt=())
+        points, _ = check("linspace", start, stop, num=num, wrt=())
         assert np.isfinite(points[:, np.isfinite(start) & np.isfinite(stop)]).all()
 
     def test_points_are_accurate_and_in_order(self, check, dtype):
@@ -53,6 +54,25 @@ class TestFloats:
         end = array([*uniform(-100, 100, 100, "float64"), largest], dtype)
         points = check("linspace", -end, end, num=num, wrt=())[0].astype("float64")
         np.testing.assert_array_equal(points, -points[::-1])
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    "ends", [(-0.0, 1), (-1, -0.0), (0, -1), (1, 0), (0, INF), (-3, 3)], ids=str
+)
+def test_scalar_ends_are_kept_bit_for_bit_far_from_the_middle(check, ends):
+    for num in 64, 65, 79:
+        points, _ = check("linspace", *array(ends), num=num, wrt=())
+        assert_identical(points[[0, -1]], ends)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("implementation", ["cuda"])  # XLA multiplies by a rounded reciprocal.
+def test_a_step_that_float64_holds_is_exact(check):
+    step = np.arange(1.0, 200)
+    for intervals in 49, 103:  # Their reciprocals, times themselves, are not 1.
+        points, _ = check("linspace", 0 * step, intervals * step, num=intervals + 1, wrt=())
+        assert_identical(points, np.outer(np.arange(intervals + 1), step))
 
 
 @pytest.mark.parametrize("endpoint", [True, False])

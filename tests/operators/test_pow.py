@@ -91,6 +91,35 @@ def test_float32_powers_of_two_and_small_squares_are_exact(check):
 
 
 @pytest.mark.emulated
+def test_every_bfloat16_base_has_float32_accuracy_with_a_float32_exponent(check):
+    x = np.arange(2**16, dtype="uint16").view("bfloat16")
+    with np.errstate(invalid="ignore"):
+        y = exponents_reaching(x, -160, 140, "float32")
+    special_x, special_y = grid(special_values("bfloat16"), special_values("float32"))
+    x, y = np.concatenate([x, x, special_x]), np.concatenate([y, np.round(y), special_y])
+    value, _ = check("pow", x, y, cotangent=1)
+    assert value.dtype == "float32"
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    "dtypes", [("float32",) * 2, ("bfloat16", "float32"), ("bfloat16",) * 2, ("float16",) * 2]
+)
+def test_a_zero_base_among_ordinary_ones_follows_the_rules(check, dtypes):
+    # Other special values in its pack would hide the hasty form behind the careful one.
+    tiny = float(oracle.limits(np.dtype(dtypes[1])).smallest_subnormal)
+    near_1 = 1 + oracle.limits(np.dtype(dtypes[1])).eps * np.array([-0.5, 1])
+    y = array([*special_values(dtypes[1]), tiny, -tiny, *near_1, -3, -2, 3, 4], dtypes[1])
+    y, cotangent, zero = grid(y, array([1, INF], dtypes[1]), array([0, -0.0], dtypes[0]))
+    x = np.ones((y.size, 8), dtypes[0])
+    x[:, 0] = zero
+    y, cotangent = (
+        np.where(x == 0, each[:, None], np.ones_like(each[0])) for each in (y, cotangent)
+    )
+    check("pow", x, y, cotangent=cotangent)
+
+
+@pytest.mark.emulated
 def test_dx_is_right_where_the_power_itself_is_out_of_range(check):
     value, (dx, _) = check("pow", array([2.0**-100, 2.0**100]), array([2, 2]), cotangent=1)
     assert_identical(value, [0, INF])

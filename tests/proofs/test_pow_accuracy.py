@@ -106,6 +106,15 @@ def test_a_billion_float32_pairs(kind):
     check(kind, (pairs(jax.random.key(seed), 2**25) for seed in range(4)), bound=2.5)
 
 
+def test_every_bfloat16_base_with_float32_exponents():
+    def every_base(key, size):
+        return (lax.iota("uint32", size) % 2**15).astype("uint16").view("bfloat16")
+
+    pairs = jax.jit(aiming_at(-155, 132, every_base), static_argnums=1)
+    chunks = (pairs(jax.random.key(seed), 2**25) for seed in range(4))
+    check("bfloat16 to float32", chunks, bound=2.5)
+
+
 # What `fuse` does with a constant exponent, a logarithm or a division, and the bound on each.
 SHORTCUTS = {
     **{f"x**{k}": (lambda x, k=k: x**k, 2.5) for k in (-1.0, -0.5, 0.5, 1.5, 2.0, 3.0, 4.0)},

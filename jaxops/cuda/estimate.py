@@ -1,0 +1,154 @@
+"""Chooses among tilings by an estimate of their time, in microseconds.
+
+The estimate only ranks them. Its weights were fitted to the timings of 3,500 tilings of 190 kernels
+on an H200, where its choice is on average within 3% of the best that was timed.
+"""
+
+import functools
+import heapq
+from math import ceil, log2, prod
+
+from jaxops.cuda.layout import Dims, Layout, size_along
+from jaxops.cuda.tiling import SECTOR, Tiling, tilings
+
+MULTIPROCESSORS, SHARED_BYTES_EACH = 132, 227 * 1024
+RESIDENT_THREADS = 1024  # Of a multiprocessor, which leaves each 64 registers.
+BYTES_A_MICROSECOND = 4.3e6
+
+STAGED_COST = 12  # A shorter program has too little arithmetic to hide a load behind.
+LONG_PROGRAM = 20  # From this cost on, it has work to do on each value of a small input.
+
+# A thread's instructions.
+INSTRUCTION = 3.2e-08  # The time of one.
+JOB = 47.0
+STEP = 28.0
+COST = 0.6  # For each unit of the program's.
+ACCESS = 1.3
+MASK_ACCESS = 2.5
+CUT_ACCESS = 5.7  # More, for a pack that may lie outside the space.
+SMALL_VALUE = 4.8
+LONG_SMALL_VALUE = 16.0
+TOTAL = 18.0  # To pass one through shared memory.
+ELEMENT = 15.0  # To write one of a sum.
+FEW_THREADS = 0.43  # The power by which fewer resident threads slow them.
+FETCHING = 1.6e-05  # Blocks at different places of a long loop compete for the instruction cache.
+
+# What slows memory, as shares of its time.
+NARROW = 0.88  # Over the square of the bytes of one access.
+SEAM = 7.9  # Over the consecutive bytes that a tile touches.
+MISALIGNED = 1.5  # What a seam within a sector adds to that.
+DRIFT = 0.013  # For each doubling of a job's steps: neighbouring jobs drift apart.
+MISALIGNED_DRIFT = 0.009  # More, if they share sectors.
+
+# Memory, arithmetic and waiting combine as a norm. The higher its order, the more they overlap.
+LATENCY = 0.063
+OVERLAP = 3.8
+STAGED_OVERLAP = 2.6
+LOCKSTEP = 2.9  # A block's warps all wait at the same time, so few blocks overlap less.
+LAST_WAVE = 0.083  # How much of their time the jobs that are missing from it still take.
+STRAGGLING = 0.038  # The share of a job by which the slowest blocks finish after the rest.
+
+REGISTERS = 48.0  # What a thread can hold besides its addresses.
+LONG_LANE = 2.6  # A long program's own, for each lane.
+LONG_HELD = 3.7  # A small input's value, with what a long program works out from it.
+CROWDING = 0.42  # The power by which needing more slows a thread.
+
+SECOND_STAGE = 4.6
+PART = 1.8e-06  # To store a part of one element of a sum, and load it again.
+PART_LATENCY = 0.00021  # For each of an element's parts, which one block adds up.
+
+SHORTLIST, WAVES = 8, (0, 1, 2, 4, 8, 16)  # The best few tilings try each number of waves of jobs.
+
+
+def is_staged(tiling: Tiling, cost: int) -> bool:
+    return cost >= STAGED_COST and tiling.can_stage
+
+
+def _instructions(tiling: Tiling, cost: int) -> float:
+    """Those of one thread in one job."""
+    layout, packs = tiling.layout, tiling.packs
+    streams = layout.streams([*layout.inputs, *layout.outputs])
+    step = STEP + packs * tiling.lanes * (COST * cost + len(streams))
+    step += packs * sum(MASK_ACCESS if n < 8 else ACCESS for n in streams)
+    if tiling.stack:
+        height = size_along(tiling.layer, tiling.stack)
+        whole_in_last_tile = size_along(layout.extents, tiling.stack) % (height * packs) // height
+        step += CUT_ACCESS * len(streams) * (-whole_in_last_tile % packs)
+
+    job = JOB
+    for _, along in layout.inputs:
+        if along != layout.every:
+            each = LONG_SMALL_VALUE if cost >= LONG_PROGRAM else SMALL_VALUE
+            job += each * tiling.held(along) * (tiling.steps if along & tiling.run_dims else 1)
+    for _, along in layout.sums:
+        job += TOTAL * tiling.totals(along)
+        job += ELEMENT * size_along(tiling.tile, along) / tiling.threads
+    return tiling.steps * step + job
+
+
+def _traffic(tiling: Tiling) -> float:
+    """The time that memory alone would take."""
+    layout = tiling.layout
+    streams = layout.streams([*layout.inputs, *layout.outputs])
+    width = min((n for n in streams if n >= 8), default=32) // 8
+    split = max((d for d, n in enumerate(tiling.grid) if n > 1), default=0)
+    stretch = prod(tiling.tile[split:]) * width
+    misaligned = bool(stretch % SECTOR or prod(layout.extents[split:]) * width % SECTOR)
+
+    slowness = 1 + NARROW / (tiling.lanes * width) ** 2
+    slowness *= 1 + SEAM / stretch * (1 + MISALIGNED * misaligned)
+    slowness *= 1 + (DRIFT + MISALIGNED_DRIFT * misaligned) * log2(tiling.steps)
+    return layout.size * sum(streams) / 8 / BYTES_A_MICROSECOND * slowness
+
+
+def _registers(tiling: Tiling, cost: int, staged: bool) -> float:
+    layout, long = tiling.layout, cost >= LONG_PROGRAM
+
+    def reused(along: Dims) -> bool:
+        return not along & (tiling.run_dims or tiling.stack)
+
+    words = sum(max(tiling.lanes * n / 32, 1) for n in layout.streams(layout.inputs))
+    total = words * (1 if staged else tiling.packs) + LONG_LANE * long * max(tiling.lanes, 4)
+    for _, along in layout.inputs:
+        if along != layout.every:
+            total += tiling.held(along) * (LONG_HELD if long and reused(along) else 1)
+    # With no run, totals mostly take the registers of inputs that are done with.
+    totals = sum(tiling.totals(along) for _, along in layout.sums)
+    return total + totals * (1 if tiling.run_dims else 0.25)
+
+
+def _resident_blocks(tiling: Tiling, staged: bool) -> int:
+    """Of one multiprocessor."""
+    by_memory = SHARED_BYTES_EACH // (tiling.shared_bytes(staged) + 1024)
+    return min(RESIDENT_THREADS // tiling.threads, by_memory)
+
+
+def time(tiling: Tiling, cost: int) -> float:
+    layout, staged = tiling.layout, is_staged(tiling, cost)
+    blocks = _resident_blocks(tiling, staged)
+    waves = tiling.jobs / (MULTIPROCESSORS * blocks)
+
+    arithmetic = tiling.jobs * tiling.threads * _instructions(tiling, cost) * INSTRUCTION
+    arithmetic *= (RESIDENT_THREADS / (blocks * tiling.threads)) ** FEW_THREADS
+    arithmetic *= 1 + FETCHING * cost * tiling.lanes * tiling.packs * log2(blocks)
+    waiting = waves * (1 + (0 if staged else tiling.steps)) * LATENCY
+    overlap = STAGED_OVERLAP if staged else 1 + (OVERLAP - 1) / (1 + LOCKSTEP / blocks)
+    first = sum(t**overlap for t in (_traffic(tiling), arithmetic, waiting)) ** (1 / overlap)
+    first *= 1 + (LAST_WAVE * (ceil(waves) - waves) + STRAGGLING) / waves
+    first *= max(_registers(tiling, cost, staged) / REGISTERS, 1) ** CROWDING
+
+    sums = [(tiling.parts(along), size_along(layout.extents, along)) for _, along in layout.sums]
+    second = sum(parts * (PART * size + PART_LATENCY) for parts, size in sums if parts > 1)
+    return first + second + SECOND_STAGE * bool(second)
+
+
+def _in_waves(tiling: Tiling, waves: int) -> Tiling:
+    return tiling.in_jobs(waves * MULTIPROCESSORS * (RESIDENT_THREADS // tiling.threads))
+
+
+def choose(layout: Layout, cost: int, widest: int, most: int) -> Tiling:
+    """The quickest of `tilings(layout, widest, most)`, for a program of this cost."""
+    key = functools.partial(time, cost=cost)
+    every = (_in_waves(tiling, 4) for tiling in tilings(layout, widest, most))
+    best = heapq.nsmallest(SHORTLIST, every, key)
+    return min((_in_waves(tiling, waves) for tiling in best for waves in WAVES), key=key)

@@ -1,0 +1,85 @@
+// |x|**y in haste: for a base that is normal, and a power far from both ends of the range. With
+// `Zeros`, also for a base of 0, which is too common to be left to the careful form. Each offers:
+//   value(haste)      |x|**y
+//   lowered(haste)    |x|**(y - 1)
+//   times_log(haste)  ln|x| * |x|**y
+//   kMasks            whether the derivatives that these give are 0 wherever they are masked
+#pragma once
+
+#include "ops/pow_magnitude.cuh"
+
+namespace jaxops::pow {
+
+// Within 2**-100 to 2**100, what rounding a power leaves out is normal too.
+constexpr f32 kModerate = 100;
+
+// It stands for log2(0). Unlike -inf, it gives 0**0 its 1; and y - 1 is either 0 or large enough.
+constexpr f32 kLogOfZero = -0x1p100f;
+
+// The hardware's functions take a base of 0 as it comes.
+template <class T, bool Zeros>
+struct HastyHalf {
+  static constexpr bool kMasks = !Zeros;
+
+  f32 y, log2;
+  bool zero;
+
+  JAXOPS_FN HastyHalf(f32 base, f32 exponent, f32)
+      : y(exponent),
+        log2(half_log2<T>(base, hardware::log2_ftz(base))),
+        zero(Zeros & (base == 0) & is_finite(y)) {}
+
+  JAXOPS_FN f32 exp2(f32 k, Haste& haste) const {
+    haste.require((fabsf(k) < kModerate) | zero);
+    return hardware::exp2_ftz(k);
+  }
+
+  JAXOPS_FN f32 value(Haste& haste) const {
+    return select<f32>(Zeros & (y == 0), 1, exp2(y * log2, haste));
+  }
+
+  JAXOPS_FN f32 lowered(Haste& haste) const {
+    return exp2((y - 1) * (Zeros ? fmaxf(log2, kLogOfZero) : log2), haste);
+  }
+
+  JAXOPS_FN f32 times_log(Haste& haste) const { return log2 * kLn2 * exp2(y * log2, haste); }
+};
+
+// A base of 0 stands aside for 1, and a select restores it.
+template <bool Short, bool Zeros>
+struct HastySingle {
+  static constexpr bool kMasks = true;
+
+  bool zero;
+  f32 base;
+  SingleParts parts;
+
+  JAXOPS_FN HastySingle(f32 x, f32 exponent, f32 exponent_low)
+      : zero(Zeros & (x == 0)),
+        base(select<f32>(zero, 1, x)),
+        parts(log2_of<Short>(base), exponent, exponent_low) {}
+
+  JAXOPS_FN f32 power(Haste& haste) const {
+    haste.require(fabsf(parts.n) < kModerate);
+    if (Short) haste.require(fabsf(parts.log2) < 126);
+    return bit_cast<f32>(bit_cast<u32>(parts.p) + (bit_cast<u32>(parts.n_rounded) << 23));
+  }
+
+  JAXOPS_FN f32 value(Haste& haste) const {
+    const f32 of_zero = hardware::once(select<f32>(parts.y < 0, infinity<f32>(), parts.y == 0));
+    return select(zero, of_zero, power(haste));
+  }
+
+  JAXOPS_FN f32 lowered(Haste& haste) const {
+    const f32 lowered = quotient(power(haste), base);  // NaN if it overflows.
+    haste.require(lowered >= 0x1p-126f);
+    const f32 of_zero = hardware::exp2_ftz(fmaf(parts.y, kLogOfZero, -kLogOfZero));
+    return select(zero & (parts.y != 0), of_zero, lowered);
+  }
+
+  JAXOPS_FN f32 times_log(Haste& haste) const {
+    return select(zero & (parts.y < 0), -infinity<f32>(), parts.log2 * kLn2 * power(haste));
+  }
+};
+
+}  // namespace jaxops::pow
