@@ -6,9 +6,10 @@ on an H200, where its choice is on average within 3% of the best that was timed.
 
 import functools
 import heapq
-from math import ceil, log2, prod
+from math import ceil, hypot, log2, prod
 
-from jaxops.cuda.layout import Dims, Layout, size_along
+from jaxops.cuda.kernel import Shape
+from jaxops.cuda.layout import Layout, long_dims, size_along
 from jaxops.cuda.tiling import SECTOR, Tiling, tilings
 
 MULTIPROCESSORS, SHARED_BYTES_EACH = 132, 227 * 1024
@@ -19,43 +20,50 @@ STAGED_COST = 12  # A shorter program has too little arithmetic to hide a load b
 LONG_PROGRAM = 20  # From this cost on, it has work to do on each value of a small input.
 
 # A thread's instructions.
-INSTRUCTION = 3.2e-08  # The time of one.
-JOB = 47.0
-STEP = 28.0
-COST = 0.6  # For each unit of the program's.
-ACCESS = 1.3
-MASK_ACCESS = 2.5
-CUT_ACCESS = 5.7  # More, for a pack that may lie outside the space.
+INSTRUCTION = 3.1e-08  # The time of one.
+JOB = 89.0
+STEP = 42.0
+COST = 0.64  # For each unit of the program's.
+ACCESS = 1.5
+MASK_ACCESS = 1.3
+CUT_ACCESS = 6.6  # More, for a pack that may lie outside the space.
 SMALL_VALUE = 4.8
-LONG_SMALL_VALUE = 16.0
-TOTAL = 18.0  # To pass one through shared memory.
-ELEMENT = 15.0  # To write one of a sum.
-FEW_THREADS = 0.43  # The power by which fewer resident threads slow them.
-FETCHING = 1.6e-05  # Blocks at different places of a long loop compete for the instruction cache.
+LONG_SMALL_VALUE = 18.0
+TOTAL = 7.2  # To pass one through shared memory.
+TOTAL_DIMENSION = 7.5  # More, for each dimension along which it is added there.
+ELEMENT = 18.0  # To write one of a sum.
+FREE_ACCESS = 19.0  # More again, where the extents are not fixed.
+FREE_STEP = 6.7  # Likewise, for each dimension.
+FREE_JOB = 1.6  # Likewise, as a share.
+FEW_THREADS = 0.28  # The power by which fewer resident threads slow them.
+FETCHING = 9.6e-06  # Blocks at different places of a long loop compete for the instruction cache.
 
 # What slows memory, as shares of its time.
-NARROW = 0.88  # Over the square of the bytes of one access.
-SEAM = 7.9  # Over the consecutive bytes that a tile touches.
-MISALIGNED = 1.5  # What a seam within a sector adds to that.
-DRIFT = 0.013  # For each doubling of a job's steps: neighbouring jobs drift apart.
-MISALIGNED_DRIFT = 0.009  # More, if they share sectors.
+NARROW = 0.8  # Over the square of the bytes of one access.
+SEAM = 8.4  # Over the consecutive bytes that a tile touches.
+LAYER_SEAM = 1.5  # Over those that a layer touches.
+MISALIGNED = 0.64  # What a seam within a sector adds to that.
+DRIFT = 0.012  # For each doubling of a job's steps: neighbouring jobs drift apart.
+MISALIGNED_DRIFT = 0.014  # More, if they share sectors.
 
 # Memory, arithmetic and waiting combine as a norm. The higher its order, the more they overlap.
-LATENCY = 0.063
-OVERLAP = 3.8
-STAGED_OVERLAP = 2.6
-LOCKSTEP = 2.9  # A block's warps all wait at the same time, so few blocks overlap less.
-LAST_WAVE = 0.083  # How much of their time the jobs that are missing from it still take.
-STRAGGLING = 0.038  # The share of a job by which the slowest blocks finish after the rest.
+LATENCY = 0.041
+LONE_STEP = 0.4  # The least that a step takes, on a GPU with nothing else to do.
+OVERLAP = 5.9
+STAGED_OVERLAP = 2.9
+LOCKSTEP = 4.8  # A block's warps all wait at the same time, so few blocks overlap less.
+LAST_WAVE = 0.44  # How much of their time the jobs that are missing from it still take.
+STRAGGLING = 0.033  # The share of a job by which the slowest blocks finish after the rest.
 
-REGISTERS = 48.0  # What a thread can hold besides its addresses.
-LONG_LANE = 2.6  # A long program's own, for each lane.
-LONG_HELD = 3.7  # A small input's value, with what a long program works out from it.
-CROWDING = 0.42  # The power by which needing more slows a thread.
+REGISTERS = 59.0  # What a thread can hold besides its addresses.
+LONG_LANE = 4.5  # A long program's own, for each lane.
+LONG_COST = 0.1  # And for each unit of its cost.
+LONG_HELD = 3.8  # A small input's value, with what a long program works out from it.
+CROWDING = 0.8  # The power by which needing more slows a thread.
 
-SECOND_STAGE = 4.6
-PART = 1.8e-06  # To store a part of one element of a sum, and load it again.
-PART_LATENCY = 0.00021  # For each of an element's parts, which one block adds up.
+SECOND_STAGE = 5.1
+PART = 2.3e-06  # To store a part of one element of a sum, and load it again.
+PART_LATENCY = 0.00024  # For each of an element's parts, which one block adds up.
 
 SHORTLIST, WAVES = 8, (0, 1, 2, 4, 8, 16)  # The best few tilings try each number of waves of jobs.
 
@@ -68,21 +76,26 @@ def _instructions(tiling: Tiling, cost: int) -> float:
     """Those of one thread in one job."""
     layout, packs = tiling.layout, tiling.packs
     streams = layout.streams([*layout.inputs, *layout.outputs])
-    step = STEP + packs * tiling.lanes * (COST * cost + len(streams))
-    step += packs * sum(MASK_ACCESS if n < 8 else ACCESS for n in streams)
-    if tiling.stack:
+    step = STEP + packs * sum(MASK_ACCESS if n < 8 else ACCESS for n in streams)
+    if tiling.stack and layout.is_large:
         height = size_along(tiling.layer, tiling.stack)
         whole_in_last_tile = size_along(layout.extents, tiling.stack) % (height * packs) // height
         step += CUT_ACCESS * len(streams) * (-whole_in_last_tile % packs)
+    elif not layout.is_large:
+        step += FREE_ACCESS * len(streams) * packs + FREE_STEP * layout.rank
+    step += packs * tiling.lanes * (COST * cost + len(streams))
 
     job = JOB
+    for _, along in layout.sums:
+        dropped = (long_dims(tiling.layer) & ~along).bit_count()
+        job += (TOTAL + TOTAL_DIMENSION * dropped) * tiling.totals(along)
+        job += ELEMENT * size_along(tiling.tile, along) / tiling.threads
+    if not layout.is_large:
+        job *= 1 + FREE_JOB * layout.rank
     for _, along in layout.inputs:
         if along != layout.every:
             each = LONG_SMALL_VALUE if cost >= LONG_PROGRAM else SMALL_VALUE
             job += each * tiling.held(along) * (tiling.steps if along & tiling.run_dims else 1)
-    for _, along in layout.sums:
-        job += TOTAL * tiling.totals(along)
-        job += ELEMENT * size_along(tiling.tile, along) / tiling.threads
     return tiling.steps * step + job
 
 
@@ -91,30 +104,34 @@ def _traffic(tiling: Tiling) -> float:
     layout = tiling.layout
     streams = layout.streams([*layout.inputs, *layout.outputs])
     width = min((n for n in streams if n >= 8), default=32) // 8
-    split = max((d for d, n in enumerate(tiling.grid) if n > 1), default=0)
-    stretch = prod(tiling.tile[split:]) * width
-    misaligned = bool(stretch % SECTOR or prod(layout.extents[split:]) * width % SECTOR)
+
+    def stretch(box: Shape) -> tuple[int, bool]:
+        """The consecutive bytes that the box touches, and whether they may split a sector."""
+        split = max((d for d, n in enumerate(layout.extents) if box[d] < n), default=0)
+        size = prod(box[split:]) * width
+        return size, bool(size % SECTOR or prod(layout.extents[split:]) * width % SECTOR)
 
     slowness = 1 + NARROW / (tiling.lanes * width) ** 2
-    slowness *= 1 + SEAM / stretch * (1 + MISALIGNED * misaligned)
+    for seam, box in (LAYER_SEAM, tiling.layer), (SEAM, tiling.tile):
+        size, misaligned = stretch(box)
+        slowness *= 1 + seam / size * (1 + MISALIGNED * misaligned)
     slowness *= 1 + (DRIFT + MISALIGNED_DRIFT * misaligned) * log2(tiling.steps)
     return layout.size * sum(streams) / 8 / BYTES_A_MICROSECOND * slowness
 
 
 def _registers(tiling: Tiling, cost: int, staged: bool) -> float:
     layout, long = tiling.layout, cost >= LONG_PROGRAM
-
-    def reused(along: Dims) -> bool:
-        return not along & (tiling.run_dims or tiling.stack)
-
     words = sum(max(tiling.lanes * n / 32, 1) for n in layout.streams(layout.inputs))
-    total = words * (1 if staged else tiling.packs) + LONG_LANE * long * max(tiling.lanes, 4)
+    total = words * (1 if staged else tiling.packs)
+    if long:
+        at_once = min(max(tiling.lanes, 4), tiling.lanes * tiling.packs)
+        total += LONG_LANE * at_once + LONG_COST * cost
     for _, along in layout.inputs:
         if along != layout.every:
-            total += tiling.held(along) * (LONG_HELD if long and reused(along) else 1)
-    # With no run, totals mostly take the registers of inputs that are done with.
-    totals = sum(tiling.totals(along) for _, along in layout.sums)
-    return total + totals * (1 if tiling.run_dims else 0.25)
+            reused = long and not along & (tiling.run_dims or tiling.stack)
+            total += tiling.held(along) * (LONG_HELD if reused else 2 if tiling.run_dims else 1)
+    # With no run, totals take the registers of inputs that are done with.
+    return total + bool(tiling.run_dims) * sum(tiling.totals(along) for _, along in layout.sums)
 
 
 def _resident_blocks(tiling: Tiling, staged: bool) -> int:
@@ -135,6 +152,7 @@ def time(tiling: Tiling, cost: int) -> float:
     overlap = STAGED_OVERLAP if staged else 1 + (OVERLAP - 1) / (1 + LOCKSTEP / blocks)
     first = sum(t**overlap for t in (_traffic(tiling), arithmetic, waiting)) ** (1 / overlap)
     first *= 1 + (LAST_WAVE * (ceil(waves) - waves) + STRAGGLING) / waves
+    first = hypot(first, tiling.steps * LONE_STEP)
     first *= max(_registers(tiling, cost, staged) / REGISTERS, 1) ** CROWDING
 
     sums = [(tiling.parts(along), size_along(layout.extents, along)) for _, along in layout.sums]

@@ -13,7 +13,7 @@ from jaxops.cuda.kernel import Kernel, Shape
 # A set of dimensions as bits, the outermost lowest, as in lib/kernels/operand.cuh.
 Dims = int
 
-LARGE = 2**23  # Elements. Below this, constant extents would save only a microsecond or two.
+LARGE = 2**24  # Elements. Below this, constant extents would save only a few microseconds.
 WARP = 32
 THREADS = 256  # To a block, unless another number fits a large array's tiles better.
 

@@ -13,8 +13,9 @@ from jaxops.cuda.kernel import Shape
 from jaxops.cuda.layout import THREADS, WARP, Dims, Layout, ceil_div, dims_of, long_dims, size_along
 
 SHARED_BYTES = 48 * 1024  # The most that a kernel may declare.
+NARROW_STAGED_BYTES = 64  # Of one thread's part of a tile.
 MOST_THREADS, MOST_PACKS = 1024, 16
-BLOCK_SIZES = 64, 128, 256, 512  # What a large array's layers are cut to fit.
+BLOCK_SIZES = 64, 128, 192, 256, 512  # What a large array's layers are cut to fit.
 LAYERS = 16  # Of each block size and width. It bounds the search at high ranks.
 SECTOR = 32  # The bytes that memory moves at a time.
 
@@ -50,9 +51,8 @@ class Tiling:
 
     @property
     def cut_dims(self) -> Dims:
-        layout = self.layout
-        if layout.is_large:
-            return dims_of(d for d, n in enumerate(self.tile) if layout.extents[d] % n)
+        if self.layout.is_large:
+            return dims_of(d for d, n in enumerate(self.tile) if self.layout.extents[d] % n)
         # Erring on the safe side lets one kernel serve more shapes.
         return long_dims(self.tile) & long_dims(self.grid) | self.stack | self.ragged
 
@@ -80,8 +80,11 @@ class Tiling:
     @property
     def can_stage(self) -> bool:
         """Whether the next tile can be copied to shared memory in the background."""
-        narrowest = min(self.layout.streams(self.layout.inputs), default=0) * self.lanes
-        return self.steps > 1 and narrowest >= 32 and self.shared_bytes(True) <= SHARED_BYTES
+        copies = [n * self.lanes // 8 for n in self.layout.streams(self.layout.inputs)]
+        if self.steps == 1 or min(copies, default=0) < 4 or self.shared_bytes(True) > SHARED_BYTES:
+            return False
+        # Narrower copies pass through the L1 cache, which has what shared memory leaves.
+        return min(copies) >= 16 or self.packs * sum(copies) <= NARROW_STAGED_BYTES
 
 
 @functools.lru_cache(maxsize=1)

@@ -74,6 +74,19 @@ JAXOPS_FN void pin(f32& x) {
 // counter.
 JAXOPS_FN void issue_loads() { asm volatile("pmevent 0;" ::: "memory"); }
 
+// A load from global memory that brings its whole 128-byte line into the L2 cache.
+JAXOPS_FN u16 load_with_line(const u16* from) {
+  u16 word;
+  asm volatile("ld.global.L2::128B.u16 %0, [%1];" : "=h"(word) : "l"(from));
+  return word;
+}
+
+JAXOPS_FN u32 load_with_line(const u32* from) {
+  u32 word;
+  asm volatile("ld.global.L2::128B.u32 %0, [%1];" : "=r"(word) : "l"(from));
+  return word;
+}
+
 JAXOPS_FN f32 from_f16(u16 bits) {
   f32 x;
   asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));

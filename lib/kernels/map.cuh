@@ -23,7 +23,7 @@ struct Map<Spec, List<Inputs...>, List<Outputs...>> {
 
   struct Geometry {
     Box<Spec> space;
-    Divisor<Spec> period;  // The size of the near dimensions.
+    Divisor<Index> period;  // The size of the near dimensions.
   };
 
   void* const* buffers;

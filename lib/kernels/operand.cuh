@@ -35,29 +35,24 @@ struct Buffers {
 
 // An extent, with the constants that divide by it: Granlund and Montgomery's multiply and shift,
 // for dividends below half of Index's range. Every launch argument is a 64-bit word.
-template <class Spec>
+template <class Index>
 struct Divisor {
-  using Index = typename Spec::Index;
-
   u64 extent, multiplier, shift;
 
   JAXOPS_FN operator Index() const { return Index(extent); }
 
-  JAXOPS_FN Index divide(Index n) const {
-    if constexpr (Spec::kFixed) {
-      return n / Index(extent);
-    } else if constexpr (sizeof(Index) == 4) {
-      return (__umulhi(n, u32(multiplier)) + n) >> u32(shift);
-    } else {
-      return (__umul64hi(n, multiplier) + n) >> u32(shift);
-    }
-  }
-
   // Returns n's remainder, and leaves the quotient in n.
   JAXOPS_FN Index peel(Index& n) const {
-    const Index dividend = n;
-    n = divide(dividend);
-    return Spec::kFixed ? dividend % Index(extent) : dividend - n * Index(extent);
+    Index high;
+    if constexpr (sizeof(Index) == 4) {
+      high = u64(n) * u32(multiplier) >> 32;
+    } else {
+      high = __umul64hi(n, multiplier);
+    }
+    const Index quotient = (high + n) >> u32(shift);
+    const Index remainder = n - quotient * Index(extent);
+    n = quotient;
+    return remainder;
   }
 };
 
@@ -69,7 +64,7 @@ struct Box {
   using Point = Lanes<Index, kRank>;
   static constexpr Dims kAll = kFirstDims<kRank>;
 
-  Divisor<Spec> extent[kRank];
+  Divisor<Index> extent[kRank];
 
   template <Dims Among = kAll>
   JAXOPS_FN Index size() const {
@@ -116,6 +111,11 @@ struct Input {
   template <int N, class Index>
   static JAXOPS_FN Pack<T, N> load(void* const* buffers, Index offset, Index rise = 0) {
     return Pack<T, N>::load(buffers[Buffer], offset, rise);
+  }
+
+  template <int N, class Index>
+  static JAXOPS_FN Pack<T, N> stream(void* const* buffers, Index offset, Index rise) {
+    return Pack<T, N>::stream(buffers[Buffer], offset, rise);
   }
 
   template <int N, class Index>

@@ -77,6 +77,19 @@ struct Pack {
     return {words, first_bit(offset)};
   }
 
+  // The same, from global memory whose neighbouring packs are wanted too. A warp's narrow packs
+  // fill only part of a line, and the next warp would have to ask memory for the rest.
+  template <class Index>
+  static JAXOPS_FN Pack stream(void* array, Index offset, Index rise) {
+#ifndef JAXOPS_UNALIGNED
+    if constexpr (kBits<T> >= 8 && (kBytes == 2 || kBytes == 4)) {
+      array = raise(array, offset, rise);
+      return {hardware::load_with_line(reinterpret_cast<Word*>(address(array, offset))), 0};
+    }
+#endif
+    return load(array, offset, rise);
+  }
+
   template <class Index, class Value>
   static JAXOPS_FN void store(void* array, Index offset, const Lanes<Value, N>& lanes) {
     Words words = {};

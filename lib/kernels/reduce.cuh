@@ -1,5 +1,5 @@
 // The kernel for programs with sums, over any dimensions, in an order that the shapes alone fix.
-// tiling.cuh explains tiles, slots and jobs. Within a job each slot adds into a register, and
+// tiling.cuh explains layers, tiles and jobs. Within a job each lane adds into a register, and
 // inputs that are broadcast along the run are loaded once.
 //
 // If the Spec has kStaged, the next tile of each full-size input is copied to shared memory while
@@ -18,44 +18,61 @@ struct Reduce<Spec, List<Inputs...>, List<Outputs...>> {
   using Geometry = Tiling<Spec>;
   using Index = typename Spec::Index;
   using Point = typename Geometry::Point;
+  using Place = typename Geometry::Place;
   static constexpr int kLanes = Spec::kLanes, kPacks = Spec::kPacks;
   static constexpr int kTogether = kLanes < 4 ? 4 / kLanes : 1;  // The packs of one evaluation.
-  static constexpr Dims kAll = Box<Spec>::kAll, kRun = Spec::kRunDims;
+  static constexpr Dims kRun = Spec::kRunDims;
 
   using Values = Arguments<Spec, Inputs...>;
   using Outcome = Results<kPacks, kLanes, Outputs...>;
   using Sums = Totals<Spec>;
 
   template <class In>
-  static constexpr bool kStaged = Spec::kStaged && In::kAlong == kAll && In::kInMemory;
+  static constexpr bool kStream = In::kInMemory && In::kAlong == Geometry::kAll;
+  template <class In>
+  static constexpr bool kStaged = Spec::kStaged && kStream<In>;
+  template <class In>
+  static constexpr bool kHeld = kRun && !(In::kAlong & kRun);  // Throughout a run.
 
   void* const* buffers;
   const Geometry& geometry;
 
-  // Loads an input if it changes along the run, or else if it does not.
-  template <class In, bool Changing>
-  JAXOPS_FN void load(const Point& corner, Values& values) const {
-    if ((!kRun || In::kAlong & kRun) != Changing || kStaged<In>) return;
+  template <class In>
+  JAXOPS_FN void load(const Place& place, Values& values) const {
     using How = Access<Spec, In::kAlong>;
+    constexpr int kOffsets = How::kGathered ? kLanes : 1;
+    constexpr int kDistinct = In::kAlong & Spec::kStackDims ? kPacks : 1;
+    Index offsets[kOffsets];
 #pragma unroll
-    for (int p = 0; p < kPacks; ++p) {
-      const auto offset = [&](int i) { return geometry.template offset<In::kAlong>(corner, i); };
-      const Index rise = geometry.template distance<In::kAlong>(geometry.substitute(corner, p));
-      auto& lanes = values.template of<In>()[p];
-      if (p && !(In::kAlong & Spec::kStackDims)) {
-        lanes = values.template of<In>()[0];
+    for (int i = 0; i < kOffsets; ++i) {
+      offsets[i] = geometry.template offset<In::kAlong>(place.corner, i);
+    }
+    auto& packs = values.template of<In>();
+#pragma unroll
+    for (int p = 0; p < kDistinct; ++p) {
+      const Index rise = place.source(p) * geometry.template distance<In::kAlong>();
+      if constexpr (kStream<In>) {
+        packs[p] = In::template stream<kLanes>(buffers, offsets[0], rise);
       } else if constexpr (How::kContiguous) {
-        lanes = In::template load<kLanes>(buffers, offset(0), rise);
+        packs[p] = In::template load<kLanes>(buffers, offsets[0], rise);
       } else {
 #pragma unroll
         for (int i = 0; i < kLanes; ++i) {
-          lanes[i] = In::template load<1>(buffers, offset(How::kGathered ? i : 0), rise)[0];
+          packs[p][i] = In::template load<1>(buffers, offsets[i % kOffsets], rise)[0];
         }
       }
     }
+#pragma unroll
+    for (int p = kDistinct; p < kPacks; ++p) packs[p] = packs[0];
   }
 
-  // A thread's own place for a pack, on one of two sides. No other thread touches it.
+  // Loads the inputs that are held throughout a run, or else the others that are not staged.
+  template <bool Held, class In>
+  JAXOPS_FN void load_if(const Place& place, Values& values) const {
+    if constexpr (kHeld<In> == Held && !kStaged<In>) load<In>(place, values);
+  }
+
+  // A thread's own room for a pack, on one of two sides. No other thread touches it.
   template <class In>
   static JAXOPS_FN void* staging(u32 side, int p) {
     using Words = typename Pack<typename In::Element, kLanes>::Words;
@@ -64,12 +81,12 @@ struct Reduce<Spec, List<Inputs...>, List<Outputs...>> {
   }
 
   template <class In>
-  JAXOPS_FN void stage(const Point& corner, u32 side) const {
+  JAXOPS_FN void stage(const Place& place, u32 side) const {
     if constexpr (kStaged<In>) {
 #pragma unroll
       for (int p = 0; p < kPacks; ++p) {
-        const Index rise = geometry.distance(geometry.substitute(corner, p));
-        In::template copy<kLanes>(staging<In>(side, p), buffers, geometry.offset(corner), rise);
+        const Index rise = place.source(p) * geometry.distance();
+        In::template copy<kLanes>(staging<In>(side, p), buffers, place.offset, rise);
       }
     }
   }
@@ -83,13 +100,12 @@ struct Reduce<Spec, List<Inputs...>, List<Outputs...>> {
   }
 
   template <class Out>
-  JAXOPS_FN void keep(const Point& corner, int p, bool inside, Outcome& results,
-                      Sums& totals) const {
+  JAXOPS_FN void keep(const Place& place, int p, Outcome& results, Sums& totals) const {
     const auto& lanes = results.template of<Out>()[p];
     if constexpr (Out::kSummed) {
-      totals.template add<Out>(p, inside, lanes);
-    } else if (inside) {
-      Out::store(buffers, geometry.offset(corner), lanes, geometry.distance(p));
+      totals.template add<Out>(p, place.inside[p], lanes);
+    } else if (place.inside[p]) {
+      Out::store(buffers, place.offset, lanes, p * geometry.distance());
     }
   }
 
@@ -125,9 +141,8 @@ struct Reduce<Spec, List<Inputs...>, List<Outputs...>> {
     }
   }
 
-  // The program runs on a few packs at a time, of which the first is inside the space.
-  JAXOPS_FN void visit(const Point& corner, u32 side, Values& values, Sums& totals) const {
-    (load<Inputs, true>(corner, values), ...);
+  JAXOPS_FN void visit(const Place& place, u32 side, Values& values, Sums& totals) const {
+    (load_if<false, Inputs>(place, values), ...);
     if constexpr (Spec::kStaged) {
       hardware::await_all_but_last_copies();
     } else if constexpr (kPacks > 1) {
@@ -135,37 +150,42 @@ struct Reduce<Spec, List<Inputs...>, List<Outputs...>> {
     }
 #pragma unroll
     for (int first = 0; first < kPacks; first += kTogether) {
-      if (!geometry.is_inside(corner, first, 0)) break;
+      if (!place.inside[first]) break;
       const int end = minimum(first + kTogether, kPacks);
 #pragma unroll
       for (int p = first; p < end; ++p) (unstage<Inputs>(side, p, values), ...);
       Outcome results;
       evaluate<Spec>(first, end, values, results);
 #pragma unroll
-      for (int p = first; p < end; ++p) {
-        (keep<Outputs>(corner, p, geometry.is_inside(corner, p, first), results, totals), ...);
-      }
+      for (int p = first; p < end; ++p) (keep<Outputs>(place, p, results, totals), ...);
     }
   }
 
-  JAXOPS_FN void stage(const Point& corner, u32 side, bool wanted) const {
+  JAXOPS_FN void stage_tile(const Point& corner, u32 side, bool wanted) const {
     if constexpr (Spec::kStaged) {
-      if (wanted && geometry.is_inside(corner, 0)) (stage<Inputs>(corner, side), ...);
+      const Place place = geometry.place(corner);
+      if (wanted && place.present) (stage<Inputs>(place, side), ...);
       hardware::commit_copies();
     }
   }
 
   // Visits a job's share of the run from the cell `start`, and returns the corner of its last tile.
-  JAXOPS_FN Point walk(const Point& start, Index share, Values& values, Sums& totals) const {
+  JAXOPS_FN Point walk(const Point& start, Index share, Sums& totals) const {
+    Values values = {};
+    if constexpr (kRun != 0) {
+      const Place first = geometry.place(geometry.corner_of(start));
+      if (first.present) (load_if<true, Inputs>(first, values), ...);
+    }
     const Index shares = geometry.shares, length = geometry.grid.template size<kRun>();
     Point corner = geometry.corner_along_run(start, share);
-    stage(corner, 0, true);
+    stage_tile(corner, 0, true);
     u32 side = 0;
 #pragma unroll 1
     for (Index step = share + shares;; step += shares, side ^= 1) {
       const Point next = geometry.corner_along_run(start, step);
-      stage(next, side ^ 1, step < length);
-      if (geometry.is_inside(corner, 0)) visit(corner, side, values, totals);
+      stage_tile(next, side ^ 1, step < length);
+      const Place place = geometry.place(corner);
+      if (place.present) visit(place, side, values, totals);
       if (!kRun || step >= length) return corner;
       corner = next;
     }
@@ -179,11 +199,8 @@ struct Reduce<Spec, List<Inputs...>, List<Outputs...>> {
     if (!kRun) share = 0;
     Sums totals;
     if (geometry.is_seated()) {
-      const Point corner = geometry.corner_of(start);
-      Values values = {};
-      if (kRun && geometry.is_inside(corner, 0)) (load<Inputs, false>(corner, values), ...);
-      const Point last = walk(start, share, values, totals);
-      if (Spec::kRagged) leftovers(last, totals);
+      const Point last = walk(start, share, totals);
+      if constexpr (Spec::kRagged) leftovers(last, totals);
     }
     totals.conclude(buffers, geometry, start, share);
   }

@@ -132,7 +132,9 @@ struct Totals<Spec, List<Sums...>> {
     constexpr Dims kBox = Spec::kLayerDims | (Spec::kStackDims & S::kAlong);
     constexpr Dims kKept = S::kAlong, kDropped = kBox & ~kKept;
     constexpr Dims kApart = Spec::kGridDims & ~kKept & ~Spec::kRunDims;
-    constexpr int kUnrolled = Spec::kFixed ? 64 : 1;
+    constexpr int kUnrolled = !Spec::kFixed    ? 1
+                              : Spec::kRunDims ? 4
+                                               : 64;  // A run does this seldom.
     const Box<Spec>&space = geometry.space, &grid = geometry.grid, &box = box_of<S>(geometry);
     const Point corner = geometry.corner_of(cell);
     const Index part = share * grid.template size<kApart>() + grid.template offset<kApart>(cell);
@@ -183,13 +185,13 @@ struct Totals<Spec, List<Sums...>> {
   JAXOPS_FN void spill(const Geometry& geometry) {
     const Box<Spec>& box = box_of<S>(geometry);
     const bool stretch = kPacks<S> == 1 || !(Spec::kLayerDims & (Spec::kStackDims - 1));
+    const u32 rise = box.offset(geometry.rise());
     const u32 first = stretch ? threadIdx.x * kLanes : box.offset(geometry.seat());
 #pragma unroll
     for (int p = 0; p < kPacks<S>; ++p) {
 #pragma unroll
       for (int i = 0; i < kLanes; i += kFold<S>) {
-        slot<S>(box, first + box.offset(geometry.rise(p)) + i) =
-            registers.template of<S>()[p][i / kFold<S>];
+        slot<S>(box, first + p * rise + i) = registers.template of<S>()[p][i / kFold<S>];
       }
     }
   }

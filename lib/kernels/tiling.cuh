@@ -25,8 +25,20 @@ struct Tiling {
   static constexpr Dims kAll = Box<Spec>::kAll;
   static constexpr Dims kStack = Spec::kStackDims, kRun = Spec::kRunDims, kCut = Spec::kCutDims;
 
+  // Where a thread is in one tile.
+  struct Place {
+    Point corner;
+    Index offset;               // Of its first pack, in a full-size array.
+    bool present;               // Whether that pack lies wholly in the space.
+    bool inside[Spec::kPacks];  // If so, whether each does.
+
+    // The pack to load for pack p. One outside the space reads the first again, because a branch
+    // would make each load wait for the one before.
+    JAXOPS_FN int source(int p) const { return select(inside[p], p, 0); }
+  };
+
   Box<Spec> space, layer, tile, grid;  // `grid` counts the tiles along each dimension.
-  Divisor<Spec> runs;                  // The grid's size without the run dimensions.
+  Divisor<Index> runs;                 // The grid's size without the run dimensions.
   u64 shares;                          // The jobs that take turns along one run.
 
   // How many jobs feed each element of a sum.
@@ -42,11 +54,11 @@ struct Tiling {
     return layer.template point<Spec::kLayerDims>(threadIdx.x * kLanes + lane);
   }
 
-  // From a seat to its place in layer p.
-  JAXOPS_FN Point rise(int p) const {
+  // From one layer of a tile to the next.
+  JAXOPS_FN Point rise() const {
     Point rise;
 #pragma unroll
-    for (int d = 0; d < kRank; ++d) rise[d] = has(kStack, d) ? p * layer.extent[d] : 0;
+    for (int d = 0; d < kRank; ++d) rise[d] = has(kStack, d) ? Index(layer.extent[d]) : 0;
     return rise;
   }
 
@@ -65,35 +77,6 @@ struct Tiling {
     return corner_of(cell);
   }
 
-  // Whether this thread's pack p lies wholly in the space.
-  JAXOPS_FN bool is_inside(const Point& corner, int p) const {
-    if constexpr (Spec::kRagged) {
-      return offset(corner) + distance(p) + kLanes <= space.size();
-    }
-    bool inside = true;
-#pragma unroll
-    for (int d = 0; d < kRank; ++d) {
-      if (has(kCut, d)) inside &= corner[d] + seat()[d] + rise(p)[d] < space.extent[d];
-    }
-    return inside;
-  }
-
-  // The same, given that its pack `below` does.
-  JAXOPS_FN bool is_inside(const Point& corner, int p, int below) const {
-    const auto height = [&](const Point& point) { return space.template offset<kStack>(point); };
-    const Index top = space.template size<kStack>();
-    if (p == below || !(kCut & kStack)) return true;
-    if (Spec::kFixed && height(rise(p + 1)) <= top % tile.template size<kStack>()) return true;
-    if (Spec::kRagged) return is_inside(corner, p);
-    return height(corner) + height(seat()) + height(rise(p)) < top;
-  }
-
-  // The pack to load for pack p. One outside the space reads the thread's first again, because a
-  // branch would make each load wait for the one before.
-  JAXOPS_FN int substitute(const Point& corner, int p) const {
-    return select(is_inside(corner, p, 0), p, 0);
-  }
-
   // Where an array keeps a lane of this thread's first pack.
   template <Dims Along = kAll>
   JAXOPS_FN Index offset(const Point& corner, int lane = 0) const {
@@ -103,10 +86,32 @@ struct Tiling {
            (stretch ? threadIdx.x * kLanes + lane : space.template offset<Along>(seat(lane)));
   }
 
-  // How much further on it keeps pack p.
+  // How much further on it keeps each next pack.
   template <Dims Along = kAll>
-  JAXOPS_FN Index distance(int p) const {
-    return space.template offset<Along>(rise(p));
+  JAXOPS_FN Index distance() const {
+    return space.template offset<Along>(rise());
+  }
+
+  JAXOPS_FN Place place(const Point& corner) const {
+    const Point seat = this->seat();
+    Place place = {corner, offset(corner), true};
+#pragma unroll
+    for (int d = 0; d < kRank; ++d) {
+      if (has(kCut, d)) place.present &= corner[d] + seat[d] < space.extent[d];
+    }
+    // Along the stack. A ragged space is measured in elements, and ends with its last whole pack.
+    constexpr Dims kRuler = Spec::kRagged ? kAll : kStack;
+    const Index unit = Spec::kRagged ? kLanes : 1;
+    const Index top = space.template size<kRuler>() / unit * unit;
+    const Index own = space.template offset<kRuler>(corner) + space.template offset<kRuler>(seat);
+    const Index step = layer.template size<kRuler>(), last = top % tile.template size<kRuler>();
+    if (Spec::kRagged) place.present = own < top;
+#pragma unroll
+    for (int p = 0; p < Spec::kPacks; ++p) {
+      const bool always = !p || !(kCut & kStack) || (Spec::kFixed && (p + 1) * step <= last);
+      place.inside[p] = always || own + p * step < top;
+    }
+    return place;
   }
 };
 

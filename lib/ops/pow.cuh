@@ -16,7 +16,8 @@ struct Exponent {
   Bits whole, odd, even;
 
   template <class Y>
-  JAXOPS_FN explicit Exponent(Y y) : high(y), low(0), whole(Bits(1) << kSignBit) {
+  JAXOPS_FN explicit Exponent(Y y) : high(y), low(0) {
+    bool is_whole = true;
     Bits last_bit;
     if constexpr (!kFloat<Y>) {
       last_bit = y;
@@ -28,13 +29,14 @@ struct Exponent {
     } else if constexpr (kSame<F, f32>) {
       // The conversion saturates at -2**31, which is even, like every float beyond it.
       const i32 floor = __float2int_rd(-fabsf(high));
-      whole = Bits(f32(floor) >= -fabsf(high)) << kSignBit;
+      is_whole = f32(floor) >= -fabsf(high);
       last_bit = floor;
     } else {
-      whole = Bits(rint(high) == high) << kSignBit;
+      is_whole = rint(high) == high;
       last_bit = rint(high / 2) != high / 2;
     }
-    odd = whole & last_bit << kSignBit;
+    whole = bit_cast<Bits>(hardware::once(select<F>(is_whole, -0.0, 0.0)));
+    odd = select<Bits>(is_whole, last_bit << kSignBit, 0);
     even = whole ^ odd;
   }
 };
@@ -58,13 +60,13 @@ struct Power {
 
   template <class Y>
   JAXOPS_FN Power(F x, Y exponent)
-      : x(x),
-        y(exponent),
-        base(select<F>(x == -infinity<F>(), infinity<F>(), signed_if(y.whole, x))),
-        magnitude(Hasty ? hasty_base() : base, y.high, y.low) {}
+      : x(x), y(exponent), base(base_of_x()), magnitude(base, y.high, y.low) {}
 
-  // It differs from `base` only at -inf, for which no hasty form provides.
-  JAXOPS_FN F hasty_base() const { return Positive ? x : signed_if(y.whole, x); }
+  JAXOPS_FN F base_of_x() const {
+    const F size = signed_if(y.whole, x);
+    if (Hasty && !is_simple(y.high)) return Positive ? x : size;  // No infinity is moderate.
+    return select<F>(x == -infinity<F>(), infinity<F>(), size);
+  }
 
   // The cotangent times a derivative. Where that is masked it is 0, whatever the cotangent.
   JAXOPS_FN F chain(F g, F derivative, bool masked, Haste& haste) const {
@@ -147,7 +149,7 @@ JAXOPS_FN F base_gradient(F g, const P& power, Haste& haste) {
 
 template <class F, class P>
 JAXOPS_FN F exponent_gradient(F g, const P& power, Haste& haste) {
-  const bool masked = (power.x == 0) & (power.y.high >= 0);
+  const bool masked = (power.base == 0) & (power.y.high >= 0);
   return power.chain(g, power.exponent_derivative(haste), masked, haste);
 }
 

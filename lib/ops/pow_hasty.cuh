@@ -27,7 +27,7 @@ struct HastyHalf {
   JAXOPS_FN HastyHalf(f32 base, f32 exponent, f32)
       : y(exponent),
         log2(half_log2<T>(base, hardware::log2_ftz(base))),
-        zero(Zeros & (base == 0) & is_finite(y)) {}
+        zero(Zeros & (base == 0)) {}
 
   JAXOPS_FN f32 exp2(f32 k, Haste& haste) const {
     haste.require((fabsf(k) < kModerate) | zero);
@@ -39,6 +39,7 @@ struct HastyHalf {
   }
 
   JAXOPS_FN f32 lowered(Haste& haste) const {
+    if (Zeros) haste.require(is_finite(y));  // Or its product with a power of 0 would be NaN.
     return exp2((y - 1) * (Zeros ? fmaxf(log2, kLogOfZero) : log2), haste);
   }
 

@@ -109,7 +109,6 @@ T __shfl_xor_sync(unsigned, T value, unsigned apart) {
   return T(exchange[threadIdx.x ^ apart]);
 }
 
-inline unsigned __umulhi(unsigned a, unsigned b) { return 1ull * a * b >> 32; }
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
   return (unsigned __int128)a * b >> 64;
 }
@@ -178,6 +177,11 @@ F once(F x) {
 }
 inline void pin(float&) {}
 inline void issue_loads() {}
+
+template <class Word>
+Word load_with_line(const Word* from) {
+  return *from;
+}
 
 inline float from_f16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 inline unsigned short to_f16(float x) { return __builtin_bit_cast(unsigned short, _Float16(x)); }

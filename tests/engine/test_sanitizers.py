@@ -25,7 +25,7 @@ def test_every_kind_stays_in_bounds_and_is_right(share, aligned, tmp_path):
     [
         pytest.param(TAIL, "at < end &&", "at <= end &&", OVERFLOW, id="tail too long"),
         pytest.param(TAIL, "at < end &&", "at + 1 < end &&", WRONG, id="tail too short"),
-        pytest.param(TWO_STAGES, "rise(p)[d] < space", "rise(p)[d] <= space", OVERFLOW, id="tile"),
+        pytest.param(TWO_STAGES, "p * step < top", "p * step <= top", OVERFLOW, id="tile"),
         pytest.param(TWO_STAGES, "step >= length", "step + 1 >= length", WRONG, id="run too short"),
         pytest.param(TWO_STAGES, " < parts", " <= parts", OVERFLOW, id="a part too many"),
     ],
