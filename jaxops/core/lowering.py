@@ -48,18 +48,20 @@ def with_kernels(ctx: Any, *values: Any, step: Pass) -> Any:
 
     context = ctx.module_context.axis_context
     in_shard_map = isinstance(context, mlir.SPMDAxisContext)
+    for_export = ctx.module_context.lowering_parameters.for_export
     mesh = mesh_of(ctx.avals_in)
     devices = context.mesh.size if in_shard_map else context.num_devices
     if in_shard_map:
         devices //= prod(context.mesh.shape[name] for name in context.manual_axes)
 
     if devices == 1:
-        return _lower(ctx, values, lambda operands: call.launch(kernel, space.shape, operands))
+        soon = "cuda" in ctx.module_context.platforms and not for_export
+        return _lower(ctx, values, lambda xs: call.launch(kernel, space.shape, xs, prefetch=soon))
     if devices == prod(mesh.shape[name] for name in mesh.explicit_axes):
         return _lower(ctx, values, lambda xs: sharding.explicit(kernel, space, mesh, xs))
     if in_shard_map:
         return _to_xla(ctx, values, step, "a shard_map that leaves some mesh axes automatic")
-    if ctx.module_context.lowering_parameters.for_export:
+    if for_export:
         return _to_xla(ctx, values, step, "the export of a program with automatic mesh axes")
     if not getattr(jax.config, "jax_use_shardy_partitioner", True):
         return _to_xla(ctx, values, step, "automatic mesh axes under the GSPMD partitioner")

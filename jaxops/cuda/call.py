@@ -58,8 +58,13 @@ def _words(numbers: Sequence[Any]) -> np.ndarray:
     return np.array(numbers, np.uint64).ravel().view(np.int64)
 
 
-def launch(kernel: Kernel, space: Shape, operands: Sequence[jax.Array]) -> list[jax.Array]:
-    """Runs `kernel` on one device, over a space that is not empty."""
+def launch(
+    kernel: Kernel, space: Shape, operands: Sequence[jax.Array], prefetch: bool = False
+) -> list[jax.Array]:
+    """Runs `kernel` on one device, over a space that is not empty.
+
+    With `prefetch` it starts to compile at once, while JAX and XLA work on the rest of the program.
+    """
     forwarded = kernel.forwarded(space, tuple(x.shape for x in operands))
     outputs = {i: operands[operand] for i, operand in forwarded.items()}
     if computed := [i for i in range(len(kernel.outputs)) if i not in forwarded]:
@@ -67,6 +72,8 @@ def launch(kernel: Kernel, space: Shape, operands: Sequence[jax.Array]) -> list[
         kernel, used = kernel.only(computed)
         operands = [operands[i] for i in used]
         attributes, results = describe(kernel, space, tuple(x.shape for x in operands))
+        if prefetch:
+            runtime.prefetch(attributes["digest"], attributes["source"])
         # Inside shard_map, the results vary over the same mesh axes as the operands.
         if operands and (like := jax.typeof(operands[0])).manual_axis_type.varying:
             results = [like.update(shape=r.shape, dtype=r.dtype, weak_type=False) for r in results]

@@ -1,5 +1,7 @@
 """Connects the native module to JAX and to NVRTC. It starts no backend and needs no driver."""
 
+import atexit
+import contextlib
 import functools
 import importlib.util
 import os
@@ -74,6 +76,12 @@ def _nvrtc_from_toolkit() -> str | None:
         return None
 
 
+def prefetch(digest: str, source: str) -> None:
+    """Starts NVRTC on a kernel in the background, if JAX has started a GPU."""
+    with contextlib.suppress(RuntimeError):  # If it matters, running the kernel will report it.
+        _native.prefetch(digest, source)
+
+
 def register() -> None:
     """Runs at import, since a deserialised export reaches the handlers with no lowering of ours."""
     # Registering a handler that is too new would break the start of the whole backend.
@@ -81,6 +89,7 @@ def register() -> None:
         jax.ffi.register_ffi_target(TARGET, _native.handlers(), platform="CUDA")
     if cuda_plugins():
         locate_nvrtc()
+    atexit.register(_native.settle)
 
 
 def export_checks() -> tuple[jax.export.DisabledSafetyCheck, ...]:

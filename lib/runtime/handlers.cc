@@ -8,7 +8,10 @@ namespace jaxops {
 namespace {
 
 ffi::Error Prepare(ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary attributes) {
-  return Reporting([&] { Prefetch(Record(attributes)); });
+  return Reporting([&] {
+    const Record record(attributes);
+    Prefetch(record.digest, record.source);
+  });
 }
 
 ffi::Error Initialize(Driver::Stream stream, int32_t device, ffi::RemainingArgs, ffi::RemainingRets,

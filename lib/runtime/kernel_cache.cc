@@ -38,13 +38,13 @@ std::string CompileInTurn(const std::string& source, int capability, bool aligne
   return nvrtc::Compile(source, capability, aligned);
 }
 
-Cubin Compiled(const Record& record, int capability, bool aligned) {
+Cubin Compiled(std::string_view digest, std::string_view source, int capability, bool aligned) {
   const std::scoped_lock lock(cache.mutex);
-  const auto found = cache.compiled.find(std::tuple(record.digest, capability, aligned));
+  const auto found = cache.compiled.find(std::tuple(digest, capability, aligned));
   if (found != cache.compiled.end()) return found->second;
-  const Cubin cubin = std::async(std::launch::async, CompileInTurn, std::string(record.source),
-                                 capability, aligned);
-  cache.compiled.emplace(Key(record.digest, capability, aligned), cubin);
+  const Cubin cubin =
+      std::async(std::launch::async, CompileInTurn, std::string(source), capability, aligned);
+  cache.compiled.emplace(Key(digest, capability, aligned), cubin);
   return cubin;
 }
 
@@ -56,7 +56,7 @@ const std::vector<Driver::Function>* Loaded(const Record& record, int device, bo
 
 }  // namespace
 
-void Prefetch(const Record& record) {
+void Prefetch(std::string_view digest, std::string_view source) {
   // XLA does not say yet which device will run the call. Nearly always there is one kind.
   static const std::set<int> capabilities = [] {
     std::set<int> kinds;
@@ -64,7 +64,12 @@ void Prefetch(const Record& record) {
     for (int i = 0; i < driver.DeviceCount(); ++i) kinds.insert(driver.Capability(i));
     return kinds;
   }();
-  if (capabilities.size() == 1) Compiled(record, *capabilities.begin(), true);
+  if (capabilities.size() == 1) Compiled(digest, source, *capabilities.begin(), true);
+}
+
+void Settle() {
+  const std::scoped_lock lock(cache.mutex);
+  for (const auto& [key, cubin] : cache.compiled) cubin.wait();
 }
 
 const std::vector<Driver::Function>& Functions(const Record& record, int device,
@@ -73,7 +78,7 @@ const std::vector<Driver::Function>& Functions(const Record& record, int device,
 
   const Driver& driver = Driver::Get();
   const int capability = driver.Capability(device);
-  const Cubin cubin = Compiled(record, capability, aligned);
+  const Cubin cubin = Compiled(record.digest, record.source, capability, aligned);
   try {
     cubin.get();
   } catch (...) {

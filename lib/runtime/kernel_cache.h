@@ -2,6 +2,7 @@
 // Every function is safe to call from any thread.
 #pragma once
 
+#include <string_view>
 #include <vector>
 
 #include "runtime/driver.h"
@@ -10,7 +11,10 @@
 namespace jaxops {
 
 // Starts compiling in the background, so that a program's kernels compile side by side.
-void Prefetch(const Record& record);
+void Prefetch(std::string_view digest, std::string_view source);
+
+// Waits for what is compiling, since NVRTC must not be at work while the process exits.
+void Settle();
 
 // The kernel's entry points, one for each stage, on the device that `stream` belongs to.
 const std::vector<Driver::Function>& Functions(const Record& record, int device,

@@ -1,8 +1,10 @@
-// jaxops._native: hands the handlers to JAX, and NVRTC's path to the handlers.
+// jaxops._native: hands the handlers to JAX, and NVRTC's path and early work to the handlers.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 
 #include "runtime/handlers.h"
+#include "runtime/kernel_cache.h"
 #include "runtime/nvrtc.h"
 
 namespace nb = nanobind;
@@ -17,6 +19,9 @@ NB_MODULE(_native, module) {
     stages["execute"] = nb::capsule(reinterpret_cast<void*>(JaxopsExecute));
     return stages;
   });
+
+  module.def("prefetch", jaxops::Prefetch);
+  module.def("settle", jaxops::Settle, nb::call_guard<nb::gil_scoped_release>());
 
   module.def("use_nvrtc", jaxops::nvrtc::Use);
   module.def("nvrtc_version", jaxops::nvrtc::Version);

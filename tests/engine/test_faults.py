@@ -178,3 +178,30 @@ def test_nvrtc_is_of_the_plugins_cuda_version(major, monkeypatch):
     monkeypatch.setattr(runtime._native, "use_nvrtc", chosen.append)
     runtime.locate_nvrtc()
     assert chosen == [f"libnvrtc.so.{major}"]
+
+
+def test_a_kernel_starts_to_compile_when_it_is_lowered_to_run_on_a_gpu(monkeypatch):
+    started = []
+    monkeypatch.setattr(runtime._native, "prefetch", lambda digest, _: started.append(digest))
+    x = jax.ShapeDtypeStruct((3, 5), F32)
+    exporting = {"platforms": ["cuda"], "disabled_checks": jaxops.export_checks()}
+    jax.export.export(jax.jit(jaxops.pow), **exporting)(x, x)
+    jax.jit(jaxops.pow).trace(x, x).lower(lowering_platforms=("cpu",))
+    assert started == []
+    module = jax.jit(jaxops.pow).trace(x, x).lower(lowering_platforms=("cuda",)).as_text()
+    assert len(started) == 1
+    assert started[0] in module
+
+
+@pytest.mark.gpu
+def test_a_process_can_exit_while_its_kernels_compile():
+    script = """
+        import jax, jaxops
+        def total(xs):
+            return sum(jaxops.pow(x, x[0]).sum() for x in xs)
+        jax.devices()
+        xs = [jax.ShapeDtypeStruct((2**20, 17 + k), "float32") for k in range(4)]
+        jax.jit(jax.grad(total)).lower(xs)
+        print("lowered")
+    """
+    assert in_new_process(script, CUDA_CACHE_DISABLE=1) == "lowered\n"

@@ -34,7 +34,10 @@ def test_random_broadcast_patterns_agree_with_numpy(seed):
     drawn = (kinds.draw(rng, 2**size_bits) for size_bits in itertools.cycle([8, 14, 18, 23]))
     exact = itertools.islice((case for case in drawn if case.is_exact), 30)
     check_through_the_handler(
-        [dataclasses.replace(case, cost=rng.choice([1, 60])) for case in exact]
+        [
+            dataclasses.replace(case, cost=rng.choice([1, 60]), large=rng.random() < 0.5)
+            for case in exact
+        ]
     )
 
 

@@ -77,7 +77,7 @@ def test_small_arrays_share_kernels_and_large_ones_have_their_own():
         return {case.launch.attributes["source"] for case in cases}
 
     assert len(sources(2**15 + 8)) == 1
-    assert len(sources(2**17)) == 3
+    assert len(sources(2**18)) == 3
 
 
 def test_launches_and_scratch_space_are_within_limits(plans):
