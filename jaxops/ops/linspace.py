@@ -132,7 +132,7 @@ def _function(inputs: tuple[Type, ...], dtype: DType, intervals: int | None) -> 
     return define(inputs, Type(dtype), value=_value(dtype), gradients=gradients, prepare=prepare)
 
 
-# These follow the header line by line, and it gives the reasons.
+# These take the same steps as the header, which gives the reasons.
 def _float_point(start: Array, stop: Array, i: Array, n: Array) -> Array:
     a, b, unit = start.astype(F64), stop.astype(F64), jnp.ones((), F64)
     if start.dtype == F64:

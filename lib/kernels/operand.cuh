@@ -185,8 +185,7 @@ struct Registers : Helds... {
 template <int Packs, int N, class... Outputs>
 using Results = Registers<Held<Outputs, Lanes<typename Outputs::Value, N>, Packs>...>;
 
-// Consecutive elements stay as they were in memory until they are used, which takes fewer
-// registers.
+// Consecutive elements stay packed until they are used, which takes fewer registers.
 template <class Spec, class In>
 using Loaded = If<Access<Spec, In::kAlong>::kContiguous,
                   decltype(In::template load<Spec::kLanes>(nullptr, 0u)),

@@ -1,4 +1,4 @@
-// A summed output, and the end of a job: the block adds up, in shared memory, the slots that feed
+// A summed output, and the end of a job: the block adds up, in shared memory, the totals that feed
 // each element. Where several jobs feed one element, each writes a part, and Finish adds the parts.
 #pragma once
 
@@ -76,11 +76,11 @@ struct Totals<Spec, List<Sums...>> {
 
   Results<Spec::kPacks, kLanes, Sums...> registers;
 
+  // Adding to -0 changes nothing, so the compiler can leave that addition out.
   JAXOPS_FN Totals() {
 #pragma unroll
     for (int k = 0; k < Spec::kPacks * kLanes; ++k) {
-      ((registers.template of<Sums>()[k / kLanes][k % kLanes] = -0.0),
-       ...);  // Adding to it is free.
+      ((registers.template of<Sums>()[k / kLanes][k % kLanes] = -0.0), ...);
     }
   }
 
@@ -128,14 +128,14 @@ struct Totals<Spec, List<Sums...>> {
 
   // Adds up the totals in shared memory, and writes the job's part of the sum.
   template <class S>
-  static JAXOPS_FN void add_slots(const Geometry& geometry, S sum, Point cell, Index share) {
+  static JAXOPS_FN void add_totals(const Geometry& geometry, S sum, Point cell, Index share) {
     constexpr Dims kBox = Spec::kLayerDims | (Spec::kStackDims & S::kAlong);
     constexpr Dims kKept = S::kAlong, kDropped = kBox & ~kKept;
     constexpr Dims kApart = Spec::kGridDims & ~kKept & ~Spec::kRunDims;
-    constexpr int kUnrolled = !Spec::kFixed    ? 1
-                              : Spec::kRunDims ? 4
-                                               : 64;  // A run does this seldom.
-    const Box<Spec>&space = geometry.space, &grid = geometry.grid, &box = box_of<S>(geometry);
+    // With a run this is done seldom, and unrolling it all is not worth the time to compile.
+    constexpr int kUnrolled = !Spec::kFixed ? 1 : Spec::kRunDims ? 4 : 64;
+    const auto& [space, layer, tile, grid, runs, shares] = geometry;
+    const Box<Spec>& box = box_of<S>(geometry);
     const Point corner = geometry.corner_of(cell);
     const Index part = share * grid.template size<kApart>() + grid.template offset<kApart>(cell);
 
@@ -181,9 +181,16 @@ struct Totals<Spec, List<Sums...>> {
     }
   }
 
+  // S is a SumArray, so sums that are alike share one copy of the work.
+  template <class S>
+  static JAXOPS_FN void write(const Geometry& geometry, S sum, Point cell, Index share) {
+    for_one_of<sizeof...(Sums)>([=, &geometry] { add_totals(geometry, sum, cell, share); });
+  }
+
   template <class S>
   JAXOPS_FN void spill(const Geometry& geometry) {
     const Box<Spec>& box = box_of<S>(geometry);
+    // Whether the box's first layer is one stretch of it.
     const bool stretch = kPacks<S> == 1 || !(Spec::kLayerDims & (Spec::kStackDims - 1));
     const u32 rise = box.offset(geometry.rise());
     const u32 first = stretch ? threadIdx.x * kLanes : box.offset(geometry.seat());
@@ -199,11 +206,10 @@ struct Totals<Spec, List<Sums...>> {
   template <class S>
   JAXOPS_FN void conclude_one(void* const* buffers, const Geometry& geometry, Point cell,
                               Index share, bool first) {
-    const auto sum = S::in(buffers);
     if (!first) __syncthreads();
     if (geometry.is_seated()) spill<S>(geometry);
     __syncthreads();
-    for_one_of<sizeof...(Sums)>([=, &geometry] { add_slots(geometry, sum, cell, share); });
+    write(geometry, S::in(buffers), cell, share);
   }
 
   // `cell` is that of the first tile of the job's run.

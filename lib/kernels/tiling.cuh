@@ -1,4 +1,4 @@
-// How the tiled kernel divides its index space.
+// How a kernel with sums divides its index space.
 //
 // A layer is a box in which each thread of a block has a seat: one pack. A tile is kPacks layers,
 // stacked along one dimension. A block takes a job, a run of tiles that differ only along
@@ -108,6 +108,7 @@ struct Tiling {
     if (Spec::kRagged) place.present = own < top;
 #pragma unroll
     for (int p = 0; p < Spec::kPacks; ++p) {
+      // The whole layers of the last tile need no test.
       const bool always = !p || !(kCut & kStack) || (Spec::kFixed && (p + 1) * step <= last);
       place.inside[p] = always || own + p * step < top;
     }

@@ -49,9 +49,9 @@ struct Power {
   using F = Register<T>;
   using Bits = typename Exponent<F>::Bits;
   static constexpr bool kShort = kSame<Base, bf16>;
-  using Magnitude = If<
-      Hasty, If<kHalf<T>, HastyHalf<T, !Positive>, HastySingle<kShort, !Positive>>,
-      If<kHalf<T>, HalfMagnitude<T>, If<kSame<T, f32>, SingleMagnitude<kShort>, DoubleMagnitude>>>;
+  using Quick = If<kHalf<T>, HastyHalf<T, !Positive>, HastySingle<kShort, !Positive>>;
+  using Wide = If<kSame<T, f32>, SingleMagnitude<kShort>, DoubleMagnitude>;
+  using Magnitude = If<Hasty, Quick, If<kHalf<T>, HalfMagnitude<T>, Wide>>;
 
   F x;
   Exponent<F> y;
@@ -60,11 +60,14 @@ struct Power {
 
   template <class Y>
   JAXOPS_FN Power(F x, Y exponent)
-      : x(x), y(exponent), base(base_of_x()), magnitude(base, y.high, y.low) {}
+      : x(x),
+        y(exponent),
+        base(base_of_x()),
+        magnitude(Hasty && Positive ? x : base, y.high, y.low) {}
 
   JAXOPS_FN F base_of_x() const {
     const F size = signed_if(y.whole, x);
-    if (Hasty && !is_simple(y.high)) return Positive ? x : size;  // No infinity is moderate.
+    if (Hasty && !is_simple(y.high)) return size;  // No infinity is moderate.
     return select<F>(x == -infinity<F>(), infinity<F>(), size);
   }
 

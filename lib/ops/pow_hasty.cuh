@@ -13,7 +13,7 @@ namespace jaxops::pow {
 // Within 2**-100 to 2**100, what rounding a power leaves out is normal too.
 constexpr f32 kModerate = 100;
 
-// It stands for log2(0). Unlike -inf, it gives 0**0 its 1; and y - 1 is either 0 or large enough.
+// It stands for log2(0) in 0**(y - 1). Unlike -inf it gives 1 for y = 1, and 0 or inf for the rest.
 constexpr f32 kLogOfZero = -0x1p100f;
 
 // The hardware's functions take a base of 0 as it comes.

@@ -109,6 +109,8 @@ T __shfl_xor_sync(unsigned, T value, unsigned apart) {
   return T(exchange[threadIdx.x ^ apart]);
 }
 
+// Stored exports call it.
+inline unsigned __umulhi(unsigned a, unsigned b) { return 1ull * a * b >> 32; }
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
   return (unsigned __int128)a * b >> 64;
 }

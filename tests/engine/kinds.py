@@ -30,7 +30,10 @@ LESS_THAN_A_PACK = [
 ]
 
 # With this many sums, their conclusions are called and not inlined.
-MANY_SUMS = [Case((300, 70), F32, inputs=((), *[(0,)] * 7), outputs=((), *[(0,), (1,)] * 5))]
+MANY_SUMS = [
+    Case((300, 70), F32, ((), *[(0,)] * 7), ((), *[(0,), (1,)] * 5), large=large)
+    for large in (False, True)
+]
 
 # Tests take the set in this many shares, so that collecting them need not sweep the planner.
 SHARES = range(6)

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import itertools
+import re
 from unittest import mock
 
 import jax
@@ -17,6 +18,7 @@ from jaxops.cuda.layout import Layout
 from jaxops.cuda.program import Builder
 from tests import hlo
 from tests.engine import kinds
+from tests.engine.cases import Case
 
 pytestmark = pytest.mark.slow
 
@@ -99,6 +101,16 @@ def test_every_kind_compiles_for_misaligned_buffers(nvrtc):
 def test_every_kind_compiles_under_cuda_12(cuda_12):
     for case, capability in zip(kinds.kinds(), itertools.cycle(CAPABILITIES)):
         assert_compiles(cuda_12, case.launch, capability)
+
+
+@pytest.mark.parametrize("large", [False, True])
+def test_many_sums_that_are_alike_share_their_code(nvrtc, large):
+    def functions(sums):
+        case = Case((4096, 64), F32, inputs=((),), outputs=((0,),) * sums, large=large)
+        cubin = nvrtc.compile(case.launch.attributes["source"], 90, True)
+        return set(re.findall(rb"_ZN6jaxops11out_of_line\w+", cubin))
+
+    assert 0 < len(functions(20)) == len(functions(10))
 
 
 def test_float64_totals_of_float32_arrays_fit_shared_memory(nvrtc):

@@ -9,7 +9,7 @@ from tests.engine.cases import Case, edited
 pytestmark = pytest.mark.slow
 
 TAIL = Case((1027,), F32, inputs=((),), outputs=((),))
-TWO_STAGES = Case((1000, 12), F32, inputs=((),), outputs=((0,),), tiny_gpu=True)
+TWO_STAGES = Case((20_000, 12), F32, inputs=((),), outputs=((0,),), tiny_gpu=True)
 OVERFLOW, WRONG = "heap-buffer-overflow", "Arrays are not equal"
 
 
@@ -26,7 +26,9 @@ def test_every_kind_stays_in_bounds_and_is_right(share, aligned, tmp_path):
         pytest.param(TAIL, "at < end &&", "at <= end &&", OVERFLOW, id="tail too long"),
         pytest.param(TAIL, "at < end &&", "at + 1 < end &&", WRONG, id="tail too short"),
         pytest.param(TWO_STAGES, "p * step < top", "p * step <= top", OVERFLOW, id="tile"),
-        pytest.param(TWO_STAGES, "step >= length", "step + 1 >= length", WRONG, id="run too short"),
+        pytest.param(
+            TWO_STAGES, "step >= length", "step + shares >= length", WRONG, id="run too short"
+        ),
         pytest.param(TWO_STAGES, " < parts", " <= parts", OVERFLOW, id="a part too many"),
     ],
 )
