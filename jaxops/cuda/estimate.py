@@ -59,6 +59,7 @@ REGISTERS = 59.0  # What a thread can hold besides its addresses.
 LONG_LANE = 4.5  # A long program's own, for each lane.
 LONG_COST = 0.1  # And for each unit of its cost.
 LONG_HELD = 3.8  # A small input's value, with what a long program works out from it.
+FREE_ADDRESS = 1.5  # For each access of a step, if the extents are not compiled in.
 CROWDING = 0.8  # The power by which needing more slows a thread.
 
 SECOND_STAGE = 5.1
@@ -123,6 +124,10 @@ def _registers(tiling: Tiling, cost: int, staged: bool) -> float:
     layout, long = tiling.layout, cost >= LONG_PROGRAM
     words = sum(max(tiling.lanes * n / 32, 1) for n in layout.streams(layout.inputs))
     total = words * (1 if staged else tiling.packs)
+    if not layout.is_large:
+        total += (
+            FREE_ADDRESS * tiling.packs * len(layout.streams([*layout.inputs, *layout.outputs]))
+        )
     if long:
         at_once = min(max(tiling.lanes, 4), tiling.lanes * tiling.packs)
         total += LONG_LANE * at_once + LONG_COST * cost
