@@ -76,7 +76,7 @@ def is_staged(tiling: Tiling, cost: int) -> bool:
 def _instructions(tiling: Tiling, cost: int) -> float:
     """Those of one thread in one job."""
     layout, packs = tiling.layout, tiling.packs
-    streams = layout.streams([*layout.inputs, *layout.outputs])
+    streams = layout.streams
     step = STEP + packs * sum(MASK_ACCESS if n < 8 else ACCESS for n in streams)
     if tiling.stack and layout.is_large:
         height = size_along(tiling.layer, tiling.stack)
@@ -93,17 +93,16 @@ def _instructions(tiling: Tiling, cost: int) -> float:
         job += ELEMENT * size_along(tiling.tile, along) / tiling.threads
     if not layout.is_large:
         job *= 1 + FREE_JOB * layout.rank
-    for _, along in layout.inputs:
-        if along != layout.every:
-            each = LONG_SMALL_VALUE if cost >= LONG_PROGRAM else SMALL_VALUE
-            job += each * tiling.held(along) * (tiling.steps if along & tiling.run_dims else 1)
+    for along in layout.broadcasts:
+        each = LONG_SMALL_VALUE if cost >= LONG_PROGRAM else SMALL_VALUE
+        job += each * tiling.held(along) * (tiling.steps if along & tiling.run_dims else 1)
     return tiling.steps * step + job
 
 
 def _traffic(tiling: Tiling) -> float:
     """The time that memory alone would take."""
     layout = tiling.layout
-    streams = layout.streams([*layout.inputs, *layout.outputs])
+    streams = layout.streams
     width = min((n for n in streams if n >= 8), default=32) // 8
 
     def stretch(box: Shape) -> tuple[int, bool]:
@@ -122,19 +121,16 @@ def _traffic(tiling: Tiling) -> float:
 
 def _registers(tiling: Tiling, cost: int, staged: bool) -> float:
     layout, long = tiling.layout, cost >= LONG_PROGRAM
-    words = sum(max(tiling.lanes * n / 32, 1) for n in layout.streams(layout.inputs))
+    words = sum(max(tiling.lanes * n / 32, 1) for n in layout.read)
     total = words * (1 if staged else tiling.packs)
     if not layout.is_large:
-        total += (
-            FREE_ADDRESS * tiling.packs * len(layout.streams([*layout.inputs, *layout.outputs]))
-        )
+        total += FREE_ADDRESS * tiling.packs * len(layout.streams)
     if long:
         at_once = min(max(tiling.lanes, 4), tiling.lanes * tiling.packs)
         total += LONG_LANE * at_once + LONG_COST * cost
-    for _, along in layout.inputs:
-        if along != layout.every:
-            reused = long and not along & (tiling.run_dims or tiling.stack)
-            total += tiling.held(along) * (LONG_HELD if reused else 2 if tiling.run_dims else 1)
+    for along in layout.broadcasts:
+        reused = long and not along & (tiling.run_dims or tiling.stack)
+        total += tiling.held(along) * (LONG_HELD if reused else 2 if tiling.run_dims else 1)
     # With no run, totals take the registers of inputs that are done with.
     return total + bool(tiling.run_dims) * sum(tiling.totals(along) for _, along in layout.sums)
 
@@ -146,7 +142,7 @@ def _resident_blocks(tiling: Tiling, staged: bool) -> int:
 
 
 def time(tiling: Tiling, cost: int) -> float:
-    layout, staged = tiling.layout, is_staged(tiling, cost)
+    staged = is_staged(tiling, cost)
     blocks = _resident_blocks(tiling, staged)
     waves = tiling.jobs / (MULTIPROCESSORS * blocks)
 
@@ -160,8 +156,7 @@ def time(tiling: Tiling, cost: int) -> float:
     first = hypot(first, tiling.steps * LONE_STEP)
     first *= max(_registers(tiling, cost, staged) / REGISTERS, 1) ** CROWDING
 
-    sums = [(tiling.parts(along), size_along(layout.extents, along)) for _, along in layout.sums]
-    second = sum(parts * (PART * size + PART_LATENCY) for parts, size in sums if parts > 1)
+    second = sum(parts * (PART * size + PART_LATENCY) for size, parts in tiling.sums if parts > 1)
     return first + second + SECOND_STAGE * bool(second)
 
 

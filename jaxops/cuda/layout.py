@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
@@ -97,12 +99,32 @@ class Layout:
         """A `Divisor` needs dividends below half of the range, overhanging tiles included."""
         return 32 if self.size <= 2**31 - 2**16 else 64
 
-    @property
+    # The planner asks these of every tiling that it tries.
+    @functools.cached_property
     def sums(self) -> list[Array]:
         return [output for output in self.outputs if output.along != self.every]
 
-    def streams(self, arrays: Iterable[Array]) -> list[int]:
-        """The bits an element of each of these arrays that is as large as the space."""
+    @functools.cached_property
+    def dropped(self) -> Dims:
+        """The dimensions that every sum drops."""
+        return self.every & ~functools.reduce(operator.or_, (along for _, along in self.sums))
+
+    @functools.cached_property
+    def broadcasts(self) -> list[Dims]:
+        """What each input that is smaller than the space varies along."""
+        return [along for _, along in self.inputs if along != self.every]
+
+    @functools.cached_property
+    def read(self) -> list[int]:
+        """The bits an element of each input that is as large as the space."""
+        return self._full_size_bits(self.inputs)
+
+    @functools.cached_property
+    def streams(self) -> list[int]:
+        """The same of inputs and outputs together."""
+        return self.read + self._full_size_bits(self.outputs)
+
+    def _full_size_bits(self, arrays: Iterable[Array]) -> list[int]:
         return [bits(array.dtype) for array in arrays if array.along == self.every]
 
     def inner(self, d: int) -> Dims:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from jaxops.cuda import estimate
 from jaxops.cuda.dtypes import bits
-from jaxops.cuda.layout import THREADS, Dims, Layout, ceil_div, long_dims, size_along
+from jaxops.cuda.layout import THREADS, Dims, Layout, ceil_div, long_dims
 from jaxops.cuda.tiling import Tiling
 
 FINISH_THREADS, FINISH_BATCH, FEW_BLOCKS = 512, 8, 64  # As in lib/kernels/finish.cuh.
@@ -74,7 +74,7 @@ def _power_of_two(at_most: float) -> int:
 def _limits(layout: Layout, cost: int) -> tuple[int, int]:
     """The lanes of the widest useful pack, and the most elements that a thread should hold."""
     arrays = [*layout.inputs, *layout.outputs]
-    widest = max(layout.streams(arrays) or [bits(array.dtype) for array in arrays])
+    widest = max(layout.streams or [bits(array.dtype) for array in arrays])
     varying = sum(array.along != 0 for array in arrays)
     most = _power_of_two(
         min(MOST_ELEMENTS, UNROLLED_COST / (cost + 1), LIVE_VALUES / (varying + 1))
@@ -85,7 +85,7 @@ def _limits(layout: Layout, cost: int) -> tuple[int, int]:
 
 
 def _is_light(layout: Layout, cost: int) -> bool:
-    return cost < sum(layout.streams([*layout.inputs, *layout.outputs])) * LIGHT_COST_A_BIT
+    return cost < sum(layout.streams) * LIGHT_COST_A_BIT
 
 
 def _map_shape(layout: Layout, cost: int) -> tuple[int, int, int]:
@@ -95,12 +95,11 @@ def _map_shape(layout: Layout, cost: int) -> tuple[int, int, int]:
     does best with more, over which a thread's fixed work is spread, and with smaller blocks.
     """
     lanes, most = _limits(layout, cost)
-    read = layout.streams(layout.inputs)
+    read = layout.read
     if _is_light(layout, cost):
         return THREADS, lanes, lanes if read else min(4 * lanes, most)
 
-    small = [along for _, along in layout.inputs if along != layout.every]
-    by_lane = [along for along in small if along & layout.pack_dims(lanes)]
+    by_lane = [along for along in layout.broadcasts if along & layout.pack_dims(lanes)]
     if len(by_lane) > 1 and read:  # Their values for more would crowd the registers.
         elements = lanes
     elif any(along & ~_shared_dims(layout, THREADS * 4) for along in by_lane):
@@ -157,8 +156,7 @@ def _finish_blocks(size: int, parts: int) -> int:
 
 
 def _plan_reduce(best: Tiling, cost: int) -> Plan:
-    layout = best.layout
-    sums = [(size_along(layout.extents, along), best.parts(along)) for _, along in layout.sums]
+    layout, sums = best.layout, best.sums
     stages = [Stage(best.jobs, best.threads)]
     if finish := [_finish_blocks(size, parts) for size, parts in sums if parts > 1]:
         stages.append(Stage(max(finish) * len(sums), FINISH_THREADS))

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import copy
-import functools
 import itertools
-import operator
 from collections.abc import Iterator
 from math import gcd, prod
 
@@ -30,7 +28,7 @@ class Tiling:
 
         self.tile = tuple(n * packs if stack >> d & 1 else n for d, n in enumerate(layer))
         self.grid = tuple(map(ceil_div, layout.extents, self.tile))
-        self.run_dims = long_dims(self.grid) & _dropped(layout)
+        self.run_dims = long_dims(self.grid) & layout.dropped
         self.runs = size_along(self.grid, ~self.run_dims)
         self.shares, self.steps = 1, size_along(self.grid, self.run_dims)
 
@@ -56,9 +54,14 @@ class Tiling:
         # Erring on the safe side lets one kernel serve more shapes.
         return long_dims(self.tile) & long_dims(self.grid) | self.stack | self.ragged
 
-    def parts(self, along: Dims) -> int:
-        """How many jobs feed each element of a sum."""
-        return self.shares * size_along(self.grid, ~self.run_dims & ~along)
+    @property
+    def sums(self) -> list[tuple[int, int]]:
+        """The elements of each sum, and how many jobs feed each of them a part."""
+        extents, apart = self.layout.extents, ~self.run_dims
+        return [
+            (size_along(extents, along), self.shares * size_along(self.grid, apart & ~along))
+            for _, along in self.layout.sums
+        ]
 
     def held(self, along: Dims) -> int:
         """How many distinct elements of an array a thread holds."""
@@ -74,23 +77,17 @@ class Tiling:
     def shared_bytes(self, staged: bool) -> int:
         layout = self.layout
         totals = max(self.totals(along) for _, along in layout.sums) * layout.total_bytes
-        copies = 2 * self.packs * self.lanes * sum(layout.streams(layout.inputs)) // 8
+        copies = 2 * self.packs * self.lanes * sum(layout.read) // 8
         return self.threads * (staged * copies + totals) + self.threads * totals // 32
 
     @property
     def can_stage(self) -> bool:
         """Whether the next tile can be copied to shared memory in the background."""
-        copies = [n * self.lanes // 8 for n in self.layout.streams(self.layout.inputs)]
+        copies = [n * self.lanes // 8 for n in self.layout.read]
         if self.steps == 1 or min(copies, default=0) < 4 or self.shared_bytes(True) > SHARED_BYTES:
             return False
         # Narrower copies pass through the L1 cache, which has what shared memory leaves.
         return min(copies) >= 16 or self.packs * sum(copies) <= NARROW_STAGED_BYTES
-
-
-@functools.lru_cache(maxsize=1)
-def _dropped(layout: Layout) -> Dims:
-    """The dimensions that every sum drops."""
-    return layout.every & ~functools.reduce(operator.or_, (along for _, along in layout.sums))
 
 
 def _sides(extent: int, room: int, multiple: int, least: int = 1) -> list[int]:
@@ -120,7 +117,7 @@ def _layers(extents: Shape, room: int, lanes: int, least: int = 1) -> Iterator[S
 
 
 def _layers_of_width(layout: Layout, lanes: int) -> list[Shape]:
-    widest = max(layout.streams([*layout.inputs, *layout.outputs]), default=32)
+    widest = max(layout.streams, default=32)
     least = 2 * SECTOR * 8 // max(widest, 8)
 
     def of_size(threads: int) -> Iterator[Shape]:

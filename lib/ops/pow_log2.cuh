@@ -50,6 +50,7 @@ struct Log2Table {
   }
 };
 
+// As a template, it is worked out only for the kernels that use it.
 template <int Bits>
 __device__ constexpr Log2Table<Bits> kLog2Table;
 
