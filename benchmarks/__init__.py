@@ -1,6 +1,6 @@
 """Measures jaxops beside XLA and torch.compile: `python -m benchmarks --help`.
 
-What is measured is data (`workload`, `operators`, `layers`, `suites`) and imports neither JAX nor
-PyTorch. `pool` hands it to worker processes, where `jax_runner`, `torch_runner`, `probes` and
-`resnet` compile, check and time it. `results`, `report` and `chart` need only the saved figures.
+What is measured is data (`workload`, `operators`, `layers`, `blocks`, `suites`) and imports neither
+JAX nor PyTorch. `pool` hands it to worker processes, where `jax_runner`, `torch_runner`, `probes`
+and `resnet` compile, check and time it. `results`, `report` and `chart` need only saved figures.
 """

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from benchmarks import pool, report, suites
 from benchmarks.job import VARIANTS, Job
 from benchmarks.results import Run, describe_machine, is_fault, merge
-from benchmarks.workload import ITEM_BYTES
+from benchmarks.workload import TOLERANCES
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -24,6 +24,7 @@ def _parser() -> argparse.ArgumentParser:
     option("--only", metavar="REGEX", type=re.compile, default="", help="of the cases' names")
     option("--dtypes", metavar="A,B", help="default: all")
     option("--libraries", metavar="A,B", help="default: jaxops,xla, and torch if it is installed")
+    option("--seed", type=int, default=0, help="draws the widths suite's widths")
     option("--json", metavar="PATH", type=Path, help="save the results as they arrive")
     option("--chart", metavar="PATH", type=Path, help="draw the operators' and layers' steps")
     option("--workers", metavar="N", type=int, default=os.cpu_count(), help="default: one a core")
@@ -43,17 +44,16 @@ def _known(kind: str, chosen: list[str], known: list[str]) -> list[str]:
 def select(options: argparse.Namespace) -> list[tuple[int, Job]]:
     """The jobs that the options ask for, each with its place in the whole catalogue."""
     names = _known("suite", options.suites, list(suites.SUITES)) or list(suites.SUITES)
-    dtypes = list(ITEM_BYTES)
+    dtypes = list(TOLERANCES)
     if options.dtypes:
         dtypes = _known("dtype", options.dtypes.split(","), dtypes)
     libraries = list(suites.ALL_LIBRARIES if find_spec("torch") else suites.JAX_LIBRARIES)
     if options.libraries:
         libraries = _known("installed library", options.libraries.split(","), libraries)
 
-    catalogue = enumerate((job for suite in suites.SUITES.values() for job in suite()), start=1)
     jobs = [
         (order, job)
-        for order, job in catalogue
+        for order, job in enumerate(suites.catalogue(options.seed), start=1)
         if job.suite in names
         and options.only.search(job.name)
         and job.dtype.split("+")[0] in dtypes
@@ -68,7 +68,7 @@ def select(options: argparse.Namespace) -> list[tuple[int, Job]]:
 def measure(options: argparse.Namespace) -> tuple[Run, bool]:
     """The results, and whether the run reached its end."""
     jobs = select(options)
-    run = Run(describe_machine(), shrunken=options.smoke)
+    run = Run(describe_machine(), shrunken=options.smoke, seed=options.seed)
     if not run.machine["gpu_bytes"] and not options.smoke:
         raise SystemExit("nvidia-smi finds no GPU. Without one, use --smoke or --from-json.")
     orders = {tuple(job.labels().values()): order for order, job in jobs}

@@ -12,12 +12,7 @@ from jax import lax
 
 from benchmarks import namespaces, timing
 from benchmarks.job import Job, Measure, Record
-from benchmarks.workload import Array, Operand, Ops, Workload
-
-# Operands repeat one buffer of random numbers, which compiles far faster than a generator. Its
-# length is prime, so that the repetition lines up with no row or block.
-_POOL_SIZE = 1_000_003
-_OPERAND_OFFSET = 123_457
+from benchmarks.workload import OPERAND_OFFSET, POOL_SIZE, Array, Operand, Ops, Workload, as_tuple
 
 # For programs whose own speed does not matter.
 _UNTUNED = {"xla_gpu_autotune_level": 0}
@@ -25,14 +20,14 @@ _UNTUNED = {"xla_gpu_autotune_level": 0}
 
 @cache
 def _random_pool() -> jax.Array:
-    return jax.device_put(np.random.default_rng(0).random(_POOL_SIZE, dtype=np.float32))
+    return jax.device_put(np.random.default_rng(0).random(POOL_SIZE, dtype=np.float32))
 
 
 @partial(jax.jit, static_argnums=1, compiler_options=_UNTUNED)
 def _fill(pool: jax.Array, operands: tuple[Operand, ...]) -> list[jax.Array]:
     arrays = []
     for k, operand in enumerate(operands):
-        index = (lax.iota("uint32", operand.size) + k * _OPERAND_OFFSET) % _POOL_SIZE
+        index = (lax.iota("uint32", operand.size) + k * OPERAND_OFFSET) % POOL_SIZE
         uniform = pool.at[index].get(mode="promise_in_bounds")
         arrays.append(operand.values(uniform).astype(operand.dtype).reshape(operand.shape))
     return arrays
@@ -45,35 +40,40 @@ def make_arrays(operands: Sequence[Operand]) -> list[jax.Array]:
 
 def linearise(
     function: Callable[..., Array], wanted: Sequence[int], *operands: Array
-) -> tuple[Array, Callable[..., Any]]:
-    """`jax.vjp` with respect to the operands at the positions `wanted`."""
+) -> tuple[tuple[Array, ...], Callable[..., Any]]:
+    """`jax.vjp` of the tuple of results, by the operands at the positions `wanted`."""
 
-    def of_wanted(*chosen: Array) -> Array:
+    def of_wanted(*chosen: Array) -> tuple[Array, ...]:
         changed = dict(zip(wanted, chosen, strict=True))
-        return function(*(changed.get(k, operand) for k, operand in enumerate(operands)))
+        return as_tuple(function(*(changed.get(k, x) for k, x in enumerate(operands))))
 
     return jax.vjp(of_wanted, *(operands[k] for k in wanted))
 
 
 def program(
-    function: Callable[..., Array], wanted: Sequence[int], mode: str
+    function: Callable[..., Array], wanted: Sequence[int], mode: str, cotangents: int = 1
 ) -> Callable[..., tuple[Array, ...]]:
-    """A function of `Workload.arguments(mode)` that returns the result, then any gradients."""
+    """A function of `Workload.arguments(mode)` that returns the results, then any gradients."""
 
     def forward(*operands: Array) -> tuple[Array, ...]:
-        return (function(*operands),)
+        return as_tuple(function(*operands))
 
     def step(*arguments: Array) -> tuple[Array, ...]:
-        result, pullback = linearise(function, wanted, *arguments[:-1])
+        results, pullback = linearise(function, wanted, *arguments[:-cotangents])
         # In a model, other layers come between the passes and keep XLA from merging them.
-        result, cotangent = lax.optimization_barrier((result, arguments[-1]))
-        return (result, *pullback(cotangent))
+        results, given = lax.optimization_barrier((results, arguments[-cotangents:]))
+        return (*results, *pullback(given))
 
     return forward if mode == "forward" else step
 
 
+def jitted(workload: Workload, variant: str, mode: str) -> Any:
+    function = namespaces.build(variant, workload.bind)
+    return jax.jit(program(function, workload.wanted, mode, len(workload.results)))
+
+
 def _widen(x: jax.Array) -> jax.Array:
-    return x.astype("float32") if x.dtype.itemsize == 2 else x
+    return x.astype("float32") if jnp.issubdtype(x.dtype, jnp.floating) and x.itemsize < 4 else x
 
 
 def relative_error(actual: jax.Array, expected: jax.Array, *, mean: bool) -> jax.Array:
@@ -99,13 +99,14 @@ def check(
 
     @partial(jax.jit, compiler_options=_UNTUNED)
     def errors(arguments: Sequence[jax.Array], results: Sequence[jax.Array]) -> list[jax.Array]:
-        wide = [_widen(argument) for argument in arguments]
-        if len(arguments) == len(workload.operands):
-            expected = [workload.bind(ops)(*wide)]
+        wide = [_widen(workload.checked(argument)) for argument in arguments]
+        operands, cotangents = wide[: len(workload.operands)], wide[len(workload.operands) :]
+        if cotangents:
+            values, pullback = linearise(workload.bind(ops), workload.wanted, *operands)
+            expected = (*values, *pullback(tuple(cotangents)))
         else:
-            value, pullback = linearise(workload.bind(ops), workload.wanted, *wide[:-1])
-            expected = [value, *pullback(wide[-1])]
-        pairs = zip(results, expected, strict=True)
+            expected = as_tuple(workload.bind(ops)(*operands))
+        pairs = zip(map(workload.checked, results), map(_widen, expected), strict=True)
         return [relative_error(*pair, mean=workload.composite) for pair in pairs]
 
     return float(np.max(jax.device_get(errors(arguments, results))))
@@ -123,12 +124,14 @@ def timed(job: Job) -> Measure:
     assert workload is not None
     x64 = workload.result.dtype == "float64"
     with jax.enable_x64(x64):
+        # XLA's autotuner makes arrays of its own, so ours come after it.
+        types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in workload.arguments(job.mode)]
+        compiled = jitted(workload, job.variant, job.mode).lower(*types).compile()
         arguments = make_arrays(workload.arguments(job.mode))
-        function = program(namespaces.build(job.variant, workload.bind), workload.wanted, job.mode)
-        compiled = jax.jit(function).lower(*arguments).compile()
         results = compiled(*arguments)
-        if results[0].dtype != workload.result.dtype:
-            raise TypeError(f"the result is {results[0].dtype}, not {workload.result.dtype}")
+        for result, declared in zip(results, workload.results, strict=False):
+            if result.dtype != declared.dtype:
+                raise TypeError(f"a result is {result.dtype}, not {declared.dtype}")
         error = check(workload, namespaces.reference(job.variant), arguments, results)
         # A reference cycle left by tracing must not keep gigabytes alive into the next job.
         for array in (*arguments, *results):

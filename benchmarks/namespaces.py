@@ -5,6 +5,7 @@ from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import lax
 
 import jaxops
@@ -22,6 +23,22 @@ JAX_NUMPY = Ops(
     sigmoid=jax.nn.sigmoid,
     stop_gradient=lax.stop_gradient,
     where=jnp.where,
+    cast=jnp.astype,
+    exp=jnp.exp,
+    gelu=jax.nn.gelu,
+    relu=jax.nn.relu,
+    rsqrt=lax.rsqrt,
+    silu=jax.nn.silu,
+    sin=jnp.sin,
+    sqrt=jnp.sqrt,
+    tanh=jnp.tanh,
+    max=partial(jnp.max, keepdims=True),
+    mean=partial(jnp.mean, keepdims=True),
+    concatenate=partial(jnp.concatenate, axis=-1),
+    cross_entropy=optax.softmax_cross_entropy_with_integer_labels,
+    log_softmax=jax.nn.log_softmax,
+    logsumexp=partial(jax.nn.logsumexp, axis=-1),
+    softmax=jax.nn.softmax,
 )
 
 _OPERATORS = {

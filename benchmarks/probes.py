@@ -28,8 +28,7 @@ def _first(job: Job, mode: str) -> Measure:
     arguments = jax_runner.make_arrays(workload.arguments(mode))
 
     def measure() -> Record:
-        function = namespaces.build(job.variant, workload.bind)
-        jitted = jax.jit(jax_runner.program(function, workload.wanted, mode))
+        jitted = jax_runner.jitted(workload, job.variant, mode)
         seconds, results = _seconds(lambda: jitted(*arguments))
         # The check comes second here, since it would warm the caches.
         error = jax_runner.check(workload, namespaces.reference(job.variant), arguments, results)
@@ -46,6 +45,15 @@ def first_call(job: Job) -> Measure:
 def first_step(job: Job) -> Measure:
     """From tracing a step to its first gradients."""
     return _first(job, "step")
+
+
+def first_block(job: Job) -> Measure:
+    """The same, unchecked: every other worker would wait, and the blocks' own suite checks it."""
+    workload = job.workload
+    assert workload is not None
+    arguments = jax_runner.make_arrays(workload.arguments(workload.mode))
+    jitted = jax_runner.jitted(workload, job.variant, workload.mode)
+    return lambda: {"seconds": _seconds(lambda: jitted(*arguments))[0]}
 
 
 def _at_each_shape(ops: Ops, pairs: Sequence[tuple[Array, Array]]) -> Array:

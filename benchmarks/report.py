@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from statistics import geometric_mean, median
 
+from benchmarks.blocks import WITH_VIEWS_OR_FLOAT8
 from benchmarks.job import VARIANTS, Record
 from benchmarks.results import WALL_ALLOWANCE_US, Run, merge
 
@@ -242,6 +243,7 @@ def _compile(records: Sequence[Record]) -> Blocks:
         ("first_call", "First call, cold caches (s)", 1.0),
         ("many_shapes", "First gradient, cold caches (s)", 1.0),
         ("first_step", "First step of a layer, cold caches (s)", 1.0),
+        ("first_block", "First step of a block, cold caches (s)", 1.0),
         ("tracing", "Tracing a gradient (ms)", 1e-3),
         ("eager_call", "Host time of an eager call (µs)", 1e-6),
     ):
@@ -273,6 +275,78 @@ def _layers(records: Sequence[Record]) -> Blocks:
     yield from _leads(group, "fuse")
 
 
+def _ratio(ratios: Iterable[tuple[float, str]]) -> str:
+    """The geometric mean, which for one case is its own ratio."""
+    values = [ratio for ratio, _ in ratios]
+    return f"{geometric_mean(values):.2f}" if values else "-"
+
+
+def _beside_peers(group: Sequence[Case], heading: str) -> str:
+    """One row a case: the times in µs, and how plain jax.numpy under fuse compares."""
+    variants = _variants(group)
+    rows = (
+        [
+            label(case, "name"),
+            _number(floor) if (floor := next(iter(case.values())).get("floor_us")) else "-",
+            *(_time(case.get(variant)) for variant in variants),
+            _ratio(over_floor([case], "fuse-jnp")),
+            _ratio(_over_peers([case], "fuse-jnp", PEERS)),
+        ]
+        for case in group
+    )
+    names = (VARIANTS[variant][1] for variant in variants)
+    return _table([heading, "Floor", *names, "fuse over floor", "fuse over faster peer"], rows)
+
+
+def _summary(groups: dict[str, list[Case]]) -> Blocks:
+    """One row a group: each variant's mean over the floor, and fuse's worst case."""
+    variants = _variants(case for group in groups.values() for case in group)
+    rows = []
+    for name, group in groups.items():
+        if group:
+            means = (_ratio(over_floor(group, variant)) for variant in variants)
+            worst = sorted(_over_peers(group, "fuse-jnp", PEERS))[-1:]
+            where = worst[0][1].rsplit(", ", 1)[0] if worst else "-"
+            rows.append([name, str(len(group)), *means, _ratio(worst), where])
+    if rows:
+        yield "Geometric means of the time over the floor, and fuse's worst over the faster peer:"
+        names = (VARIANTS[variant][1] for variant in variants)
+        yield _table(["Group", "Cases", *names, "Worst over peer", "Worst case"], rows)
+
+
+def _blocks(records: Sequence[Record]) -> Blocks:
+    groups = {}
+    for dtype in reversed(MAIN_FLOATS):
+        groups[f"{dtype}, all"] = group = cases(records, dtype=dtype)
+        plain = [case for case in group if label(case, "name") not in WITH_VIEWS_OR_FLOAT8]
+        groups[f"{dtype}, no views or float8"] = plain
+        yield _beside_peers(group, f"{dtype} (µs)")
+    yield from _summary(groups)
+
+
+def _widths(records: Sequence[Record]) -> Blocks:
+    drawn: dict[str, list[Case]] = {}
+    others = []
+    for case in cases(records):
+        layer, shape = label(case, "name").split(", ")
+        (drawn.setdefault(layer, []) if shape.startswith("width") else others).append(case)
+    for group in (*drawn.values(), others):
+        yield _beside_peers(group, "bfloat16 step (µs)")
+    yield from _summary(drawn)
+    for layer, group in drawn.items():
+        yield from _within(over_floor(group, "fuse-jnp"), 1.5, f"{layer} steps", "the floor")
+        to_xla = _over_peers(group, "fuse-jnp", ["xla"])
+        yield from _within(to_xla, 1.0, f"{layer} steps", "XLA's time")
+    if pairs := [
+        (c["fuse-jnp"]["kernel_us"], c["xla"]["kernel_us"]) for c in others if len(c) == 2
+    ]:
+        close = sum(ours <= max(1.05 * xla, xla + 2) for ours, xla in pairs)
+        yield (
+            f"- {close} of {len(pairs)} steps on long rows or small arrays are within 1.05 times "
+            "XLA's time, or 2 µs of it."
+        )
+
+
 SECTIONS: dict[str, tuple[str, Callable[[Sequence[Record]], Blocks]]] = {
     "operators": ("Operators", _operators),
     "data": ("Awkward data", _data),
@@ -282,6 +356,8 @@ SECTIONS: dict[str, tuple[str, Callable[[Sequence[Record]], Blocks]]] = {
     "memory": ("Memory", _memory),
     "barrier": ("A lone operator between jax.numpy operations", _barrier),
     "layers": ("Layers", _layers),
+    "blocks": ("Blocks in plain jax.numpy", _blocks),
+    "widths": ("Widths", _widths),
     "resnet": ("ResNet-18 with PACT and GeM", _model),
 }
 
@@ -320,6 +396,8 @@ def describe(run: Run) -> str:
     text = f"{run.machine['card']}; {versions}."
     if run.bytes_per_us:
         text += f" A plain copy moves {run.bytes_per_us / 1e6:.2f} TB/s."
+    if any(record["suite"] == "widths" for record in run.records):
+        text += f" The widths are drawn from seed {run.seed}."
     return text + " Shrunken sizes: the figures mean nothing." * run.shrunken
 
 

@@ -39,6 +39,7 @@ def describe_machine() -> dict[str, Any]:
 class Run:
     machine: dict[str, Any]
     shrunken: bool = False
+    seed: int = 0
     records: list[Record] = field(default_factory=list)
 
     @classmethod

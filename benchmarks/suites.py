@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
-from benchmarks import layers, operators
+from benchmarks import blocks, layers, operators
 from benchmarks.job import Job, Kind
 from benchmarks.pool import WORKER_BYTES
 from benchmarks.workload import Workload
@@ -33,6 +34,13 @@ def _timed(
 def _probe(suite: str, task: str, workload: Workload, variant: str, kind: Kind = Kind.JAX) -> Job:
     dtype = workload.result.dtype
     return Job(suite, workload.name, dtype, task, variant, f"probes.{task}", kind, workload)
+
+
+def _block(suite: str, workload: Workload, variants: Iterable[str]) -> Iterator[Job]:
+    for job in _timed(suite, [workload], [workload.mode], variants):
+        # The largest blocks are checked on a part of their rows, so all fit a worker's share.
+        kind = Kind.JAX if job.kind is Kind.LARGE else job.kind
+        yield replace(job, dtype=workload.operands[0].dtype, kind=kind)
 
 
 def copy() -> Job:
@@ -73,6 +81,9 @@ def _compile() -> Iterator[Job]:
             yield Job(*labels, f"probes.{task}", Kind.COLD, size=50)
     for workload in layers.layers("float32"):
         yield _probe("compile", "first_step", workload, "fuse", Kind.COLD)
+    for workload in {x.name: x for dtype in MAIN_FLOATS for x in blocks.blocks(dtype)}.values():
+        job = _probe("compile", "first_block", workload, "fuse-jnp", Kind.COLD)
+        yield replace(job, dtype=workload.operands[0].dtype)
     for size in (100, 1000):
         labels = ("compile", f"{size} operations", "float32", "tracing", "fuse")
         yield Job(*labels, "probes.tracing", size=size)
@@ -102,6 +113,21 @@ def _layers() -> Iterator[Job]:
         )
 
 
+def _blocks() -> Iterator[Job]:
+    for dtype in reversed(MAIN_FLOATS):
+        for workload in blocks.blocks(dtype):
+            yield from _block("blocks", workload, ("fuse-jnp", "xla", "torch"))
+
+
+def _widths(seed: int = 0) -> Iterator[Job]:
+    shapes = [(f"width {width}", 2**26 // width, width) for width in blocks.random_widths(seed)]
+    shapes.append(("8 rows of 2**22", 8, 2**22))
+    shapes += [(f"2**{power} elements", 2**power // 256, 256) for power in range(10, 21, 2)]
+    for shape in shapes:
+        for workload in blocks.at_shape(*shape):
+            yield from _block("widths", workload, ("fuse-jnp", "xla"))
+
+
 def _resnet() -> Iterator[Job]:
     # One process compiles both, so XLA's autotuner picks their convolutions once, undisturbed.
     for variant in ("xla", "fuse"):
@@ -118,8 +144,17 @@ SUITES: dict[str, Callable[[], Iterator[Job]]] = {
     "memory": _memory,
     "barrier": _barrier,
     "layers": _layers,
+    "blocks": _blocks,
+    "widths": _widths,
     "resnet": _resnet,
 }
+
+
+def catalogue(seed: int = 0) -> list[Job]:
+    """Every suite's jobs, with the widths drawn from `seed`."""
+    return [
+        job for suite in (SUITES | {"widths": partial(_widths, seed)}).values() for job in suite()
+    ]
 
 
 def shrunk(job: Job) -> Job:

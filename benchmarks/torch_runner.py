@@ -5,14 +5,16 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import reduce
+from math import ceil
 
 import torch
 from torch.autograd import DeviceType
+from torch.nn import functional
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks import timing
 from benchmarks.job import Job, Measure, Record
-from benchmarks.workload import Array, Operand, Ops, Workload
+from benchmarks.workload import OPERAND_OFFSET, POOL_SIZE, Array, Operand, Ops, Workload, as_tuple
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Tensors = Sequence[torch.Tensor]
@@ -41,40 +43,63 @@ TORCH = Ops(
     sigmoid=torch.sigmoid,
     stop_gradient=lambda x: x.detach(),
     where=torch.where,
+    cast=lambda x, dtype: x.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype),
+    exp=torch.exp,
+    gelu=lambda x: functional.gelu(x, approximate="tanh"),
+    relu=torch.relu,
+    rsqrt=torch.rsqrt,
+    silu=functional.silu,
+    sin=torch.sin,
+    sqrt=torch.sqrt,
+    tanh=torch.tanh,
+    max=lambda x, axes: x.amax(axes, keepdim=True),
+    mean=lambda x, axes: x.mean(axes, keepdim=True),
+    concatenate=lambda xs: torch.cat(xs, -1),
+    cross_entropy=lambda x, labels: functional.cross_entropy(x, labels.long(), reduction="none"),
+    log_softmax=lambda x: torch.log_softmax(x, -1),
+    logsumexp=lambda x: torch.logsumexp(x, -1),
+    softmax=lambda x: torch.softmax(x, -1),
 )
 REFERENCE = TORCH._replace(linspace=lambda a, b, num, dtype: _linspace(a, b, num, "float64"))
 
 
 def make_tensors(operands: Sequence[Operand]) -> list[torch.Tensor]:
     generator = torch.Generator(DEVICE).manual_seed(0)
-    samples = (torch.rand(x.shape, generator=generator, device=DEVICE) for x in operands)
-    return [
-        operand.values(uniform).to(getattr(torch, operand.dtype))
-        for operand, uniform in zip(operands, samples, strict=True)
-    ]
+    pool = torch.rand(POOL_SIZE, generator=generator, device=DEVICE)
+    tensors = []
+    for k, operand in enumerate(operands):
+        period = operand.values(pool.roll(-k * OPERAND_OFFSET)).to(getattr(torch, operand.dtype))
+        repeated = period.repeat(ceil(operand.size / POOL_SIZE))
+        tensors.append(repeated[: operand.size].reshape(operand.shape).clone())
+    return tensors
 
 
 def run(function: Callable[..., Array], workload: Workload, arguments: Tensors) -> Tensors:
-    """The result, then the gradients if a cotangent follows the operands.
+    """The results, then the gradients if cotangents follow the operands.
 
     Autograd runs the two passes as separate programs, so they need no barrier.
     """
-    if len(arguments) == len(workload.operands):
-        return [function(*arguments)]
-    wanted = [arguments[k].requires_grad_() for k in workload.wanted]
-    result = function(*arguments[:-1])
-    return [result.detach(), *torch.autograd.grad(result, wanted, arguments[-1])]
+    operands, cotangents = arguments[: len(workload.operands)], arguments[len(workload.operands) :]
+    if not cotangents:
+        return as_tuple(function(*operands))
+    wanted = [operands[k].requires_grad_() for k in workload.wanted]
+    results = as_tuple(function(*operands))
+    return [*(y.detach() for y in results), *torch.autograd.grad(results, wanted, cotangents)]
+
+
+def _widen(x: torch.Tensor) -> torch.Tensor:
+    return x.float() if x.is_floating_point() and x.element_size() < 4 else x
 
 
 def check(workload: Workload, arguments: Tensors, results: Tensors) -> float:
     """The worst relative error, against eager PyTorch in at least 32 bits."""
-    wide = [x.detach().float() if x.element_size() == 2 else x.detach() for x in arguments]
+    wide = [_widen(workload.checked(x.detach())) for x in arguments]
+    references = run(workload.bind(REFERENCE), workload, wide)
     norm = torch.sum if workload.composite else torch.max
     errors = [
-        norm((actual - expected).abs()) / norm(expected.abs()).double().clamp(min=1e-30)
-        for actual, expected in zip(
-            results, run(workload.bind(REFERENCE), workload, wide), strict=True
-        )
+        norm((_widen(workload.checked(actual)) - expected).abs())
+        / norm(expected.abs()).double().clamp(min=1e-30)
+        for actual, expected in zip(results, map(_widen, references), strict=True)
     ]
     return torch.stack(errors).max().item()
 
@@ -125,9 +150,9 @@ def _time(function: Callable[[], object], repeats: int = timing.REPEATS) -> Reco
 def _compile(workload: Workload) -> Callable[..., Array]:
     bound = workload.bind(TORCH)
 
-    def function(*operands: torch.Tensor) -> torch.Tensor:
+    def function(*operands: torch.Tensor) -> Tensors:
         # Dynamo skips a frame that has no tensor and does not name torch, as linspace's would.
-        return torch.as_tensor(bound(*operands))
+        return tuple([torch.as_tensor(y) for y in as_tuple(bound(*operands))])
 
     return torch.compile(function, fullgraph=True, dynamic=False)
 

@@ -18,7 +18,8 @@ def _configure(kind: Kind, memory_share: float) -> None:
     os.environ.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", None)
     os.environ.update(
         XLA_FLAGS=flags.strip(),
-        XLA_PYTHON_CLIENT_PREALLOCATE="false",
+        # A share that grows piece by piece may have no piece large enough for a later job.
+        XLA_PYTHON_CLIENT_PREALLOCATE="true",
         XLA_CLIENT_MEM_FRACTION=f"{memory_share:.4f}",
         TORCHINDUCTOR_COMPILE_THREADS="1",
         TEARDOWN_CUPTI="0",

@@ -9,8 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from benchmarks import jax_runner, layers, namespaces, operators, pool, report, suites, timing
+from benchmarks import (
+    blocks,
+    jax_runner,
+    layers,
+    namespaces,
+    operators,
+    pool,
+    report,
+    suites,
+    timing,
+)
 from benchmarks.results import Run, is_fault, merge
+from benchmarks.workload import Operand, as_tuple
 
 H200_BYTES_PER_US = 4.26e6
 
@@ -39,10 +50,16 @@ LAYER_FLOORS = {
     "sRGB curve": 295,
     "maxout": 284,
 }
+# In bfloat16, in the suite's order: the norms, the softmaxes and losses, and the rest.
+BLOCK_FLOORS = [
+    *(315, 315, 315, 252, 315, 236, 181, 236, 177, 197, 386),
+    *(315, 315, 266, 580, 740, 738, 730, 189),
+    *(441, 339, 236, 252, 315, 236, 315, 213, 83),
+]
 
 
 def catalogue():
-    return [suites.copy(), *(job for suite in suites.SUITES.values() for job in suite())]
+    return [suites.copy(), *suites.catalogue()]
 
 
 def named(workloads, name):
@@ -75,11 +92,47 @@ def test_every_job_has_its_own_labels():
 
 def test_declared_results_are_the_real_ones():
     assert len(operators.patterns()) == 100
-    for workload in {job.workload for job in catalogue()} - {None}:
+    for workload in {job.workload for job in catalogue() if job.suite != "widths"} - {None}:
         with jax.enable_x64(workload.result.dtype == "float64"):
             operands = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in workload.operands]
-            result = jax.eval_shape(workload.bind(namespaces.JAX_NUMPY), *operands)
-        assert (result.shape, result.dtype.name) == (workload.result.shape, workload.result.dtype)
+            results = as_tuple(jax.eval_shape(workload.bind(namespaces.JAX_NUMPY), *operands))
+        assert [(y.shape, y.dtype) for y in results] == [
+            (y.shape, y.dtype) for y in workload.results
+        ]
+
+
+def test_a_blocks_floor_is_its_passes_over_the_first_operand():
+    floors = [x.floor_bytes(x.mode) / H200_BYTES_PER_US for x in blocks.blocks("bfloat16")]
+    assert floors == pytest.approx(BLOCK_FLOORS, abs=1)
+    names = {job.name for job in catalogue() if job.suite == "blocks"}
+    assert (len(names), len(names - blocks.WITH_VIEWS_OR_FLOAT8)) == (29, 24)
+
+
+def test_widths_follow_the_seed_and_half_are_odd():
+    for seed in range(20):
+        widths = blocks.random_widths(seed)
+        assert (len(set(widths)), sum(width % 2 for width in widths)) == (40, 20)
+        assert 16 <= widths[0] < 128 < 8192 < widths[-1] <= 65536
+    names = [{job.name for job in suites.catalogue(seed)} for seed in (0, 1)]
+    assert names[0] != names[1]
+
+
+def test_normal_operands_have_mean_0_and_deviation_1():
+    values = Operand((), "float32", normal=True).values(np.linspace(0, 1, 10001))
+    assert (values.mean(), values.std()) == pytest.approx((0, 1), abs=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workload", blocks.blocks("bfloat16"), ids=lambda workload: workload.name)
+def test_a_blocks_check_passes_its_results_and_no_others(workload):
+    workload = workload.shrunk(8)
+    arguments = jax_runner.make_arrays(workload.arguments(workload.mode))
+    *results, last = jax_runner.jitted(workload, "xla", workload.mode)(*arguments)
+    right, wrong = (
+        jax_runner.check(workload, namespaces.JAX_NUMPY, arguments, [*results, last * factor])
+        for factor in (1, 1.25)
+    )
+    assert right <= workload.tolerance < wrong
 
 
 def test_add_leaves_out_only_the_gradient_that_is_the_cotangent():
@@ -166,6 +219,10 @@ def test_report_sums_up_every_suite():
         "2.00 times as fast as XLA, 3.00 times as fast as torch.compile."
     ) in text
     assert "100 of 100 steps are within 1.5 times the floor" in text
+    assert "| rms 4096 | 315 | 315 | 630 | 945 | 1.00 | 0.50 |" in text
+    assert "| float32, no views or float8 | 24 | 1.00 | 2.00 | 3.00 | 0.50 |" in text
+    assert "40 of 40 softmax steps are within 1.5 times the floor" in text
+    assert "21 of 21 steps on long rows or small arrays" in text
     assert not set(text) & set("†‡")
 
 
