@@ -156,22 +156,50 @@ OVERLOAD(sin)
 OVERLOAD(sqrt)
 OVERLOAD(tanh)
 
-template <class F>
-F rsqrt(F x) {
-  return F(1 / __builtin_sqrt(x));
-}
-
-// Rounded correctly, where the GPU approximates: the GPU's own tests measure its errors.
+// Where the GPU approximates, these err by as much as the PTX manual allows.
 namespace jaxops::hardware {
 
 inline float flush(float x) { return fabs(x) < 0x1p-126f ? copysign(0.0f, x) : x; }
 
-inline float log2(float x) { return __builtin_log2f(x); }
+inline double ulp(double x) { return __builtin_exp2(__builtin_logb(x) - 23); }
+
+// The furthest float within `allowed` of `exact`, on a side that `argument` picks by a hash.
+// Zeros, subnormals, infinities and NaN stay as they are.
+inline float astray(double exact, double allowed, float argument) {
+  if (!__builtin_isnormal(float(exact))) return exact;
+  unsigned hash = __builtin_bit_cast(unsigned, argument) * 0x9e3779b1;
+  hash = (hash ^ hash >> 15) * 0x9e3779b1;
+  const float far = hash >> 31 ? exact + allowed : exact - allowed;
+  return fabs(far - exact) > allowed ? __builtin_nextafterf(far, exact) : far;
+}
+
+inline float log2(float x) {
+  const double exact = __builtin_log2(x);
+  return astray(exact, 0x1p-22 * fmax(fabs(exact), 1.0), x);
+}
+
 inline float log2_ftz(float x) { return log2(flush(x)); }
-inline float exp2_ftz(float x) { return flush(::exp2(x)); }
-inline float reciprocal_ftz(float x) { return flush(1 / flush(x)); }
-inline float sqrt(float x) { return ::sqrt(x); }
-inline float divide(float a, float b) { return a / b; }
+
+// The kernels rely on whole numbers being exact, as they are on the GPU.
+inline float exp2_ftz(float x) {
+  const double exact = __builtin_exp2(x);
+  return flush(x == rint(x) ? exact : astray(exact, 2 * ulp(exact), x));
+}
+
+inline float reciprocal_ftz(float x) {
+  const double exact = 1.0 / flush(x);
+  return flush(astray(exact, ulp(exact), x));
+}
+
+inline float sqrt(float x) {
+  const double exact = __builtin_sqrt(x);
+  return astray(exact, 0x1p-23 * exact, x);
+}
+
+inline float divide(float a, float b) {
+  const double exact = double(a) / b;
+  return astray(exact, 2 * ulp(exact), b);
+}
 
 template <class F>
 F once(F x) {
@@ -189,3 +217,10 @@ inline float from_f16(unsigned short bits) { return __builtin_bit_cast(_Float16,
 inline unsigned short to_f16(float x) { return __builtin_bit_cast(unsigned short, _Float16(x)); }
 
 }  // namespace jaxops::hardware
+
+inline double rsqrt(double x) { return 1 / __builtin_sqrt(x); }
+
+inline float rsqrt(float x) {
+  const double exact = rsqrt(double(x));
+  return jaxops::hardware::astray(exact, __builtin_exp2(-22.9) * exact, x);
+}
