@@ -15,7 +15,7 @@ from jaxops.core.passes import Direction
 from jaxops.cuda.dtypes import FLOATS, SPELLINGS
 from jaxops.cuda.program import Program
 from jaxops.fusion import graph
-from jaxops.fusion.fuse import call, split_arguments
+from jaxops.fusion.call import Call
 
 _DERIVATIVES = {Direction.BACKWARD: "gradient", Direction.TANGENT: "tangent"}
 
@@ -74,11 +74,12 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     It only traces, so it needs no GPU, and an argument may be a `jax.ShapeDtypeStruct`. The
     gradient is with respect to every float array. Pass a fused function to see its regions.
     """
-    arguments, arrays = split_arguments(args, kwargs)
+    call = Call.of(fn, args, kwargs)
+    arrays = call.arrays
 
     def forward(arrays: list[Any]) -> Any:
         def of_floats(floats: dict[int, Any]) -> Any:
-            _, results = call(fn, arguments, [floats.get(i, x) for i, x in enumerate(arrays)])
+            results = call.rehearse([floats.get(i, x) for i, x in enumerate(arrays)])
             return list(filter(_is_float, results)), results
 
         return jax.vjp(
@@ -89,7 +90,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         first, (results, pullback, _) = jax.make_jaxpr(forward, return_shape=True)(arrays)
         second = jax.make_jaxpr(lambda pullback, g: pullback(g))(pullback, results)
     except Exception as error:  # A `while_loop`, say. If `fn` itself is at fault, it raises again.
-        alone = jax.make_jaxpr(lambda arrays: call(fn, arguments, arrays))(arrays)
+        alone = jax.make_jaxpr(call.rehearse)(arrays)
         return Report(_launches(alone), (), 0, str(error).partition("\n")[0] or repr(error))
     residual_bytes = sum(map(_bytes, jax.tree.leaves(pullback)))
     return Report(_launches(first), _launches(second), residual_bytes)
