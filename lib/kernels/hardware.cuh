@@ -141,9 +141,9 @@ JAXOPS_FN u32 to_bf16_pair(f32 a, f32 b) { return to_bf16(a) | to_bf16(b) << 16;
 
 #endif
 
-// Copies that run in the background, in groups. Where the GPU or the alignment does not allow that,
-// they are done at once.
-#if __CUDA_ARCH__ >= 800 && !defined(JAXOPS_UNALIGNED)
+// Copies that run in the background, in groups. Where the GPU does not allow that, they are done at
+// once.
+#if __CUDA_ARCH__ >= 800
 
 template <int Bytes>
 JAXOPS_FN void copy_to_shared(void* to, const void* from) {
@@ -163,14 +163,10 @@ JAXOPS_FN void await_all_but_last_copies() { asm volatile("cp.async.wait_group 1
 
 template <int Bytes>
 JAXOPS_FN void copy_to_shared(void* to, const void* from) {
-#ifdef JAXOPS_UNALIGNED
-  memcpy(to, from, Bytes);
-#else
   struct alignas(Bytes) Vector {
     u32 word[Bytes / 4];
   };
   *static_cast<Vector*>(to) = *static_cast<const Vector*>(from);
-#endif
 }
 
 JAXOPS_FN void commit_copies() {}

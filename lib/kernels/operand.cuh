@@ -120,8 +120,12 @@ struct Input {
 
   template <int N, class Index>
   static JAXOPS_FN void copy(void* shared, void* const* buffers, Index offset, Index rise) {
+#ifdef JAXOPS_UNALIGNED
+    *static_cast<typename Pack<T, N>::Words*>(shared) = load<N>(buffers, offset, rise).words;
+#else
     void* const array = Pack<T, N>::raise(buffers[Buffer], offset, rise);
     hardware::copy_to_shared<Pack<T, N>::kBytes>(shared, Pack<T, N>::address(array, offset));
+#endif
   }
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/types.cuh"
+#include "kernels/unaligned.cuh"
 
 namespace jaxops {
 
@@ -70,7 +71,7 @@ struct Pack {
     array = raise(array, offset, rise);
     Words words;
 #ifdef JAXOPS_UNALIGNED
-    memcpy(&words, address(array, offset), kBytes);
+    words = unaligned::load<Words>(address(array, offset));
 #else
     words = *reinterpret_cast<const Words*>(address(array, offset));
 #endif
@@ -114,7 +115,7 @@ struct Pack {
       if (skipped) words.word[0] = *address(array, offset) | words.word[0] << skipped;
     }
 #ifdef JAXOPS_UNALIGNED
-    memcpy(address(array, offset), &words, kBytes);
+    unaligned::store(address(array, offset), words);
 #else
     *reinterpret_cast<Words*>(address(array, offset)) = words;
 #endif

@@ -74,7 +74,7 @@ struct Reduce<Spec, List<Inputs...>, List<Outputs...>> {
 
   // A thread's own room for a pack, on one of two sides. No other thread touches it.
   template <class In>
-  static JAXOPS_FN void* staging(u32 side, int p) {
+  static JAXOPS_FN auto* staging(u32 side, int p) {
     using Words = typename Pack<typename In::Element, kLanes>::Words;
     __shared__ Words memory[2][kPacks][Spec::kThreads];
     return &memory[side][p][threadIdx.x];
@@ -94,8 +94,7 @@ struct Reduce<Spec, List<Inputs...>, List<Outputs...>> {
   template <class In>
   JAXOPS_FN void unstage(u32 side, int p, Values& values) const {
     if constexpr (kStaged<In>) {
-      values.template of<In>()[p] =
-          Pack<typename In::Element, kLanes>::load(staging<In>(side, p), 0u);
+      values.template of<In>()[p] = {*staging<In>(side, p), 0};
     }
   }
 

@@ -15,9 +15,11 @@ class Memory:
         self.operands = list(map(_packed, case.data()))
         sizes = [-(-prod(result.shape) * bits(result.dtype) // 8) for result in launch.results]
         self.buffers = self.operands + [POISON * size for size in sizes]
-        # One element past an allocation's alignment is as far off as a buffer can be.
-        dtypes = [*case.kernel.program.inputs, *(result.dtype for result in launch.results)]
-        self.skews = [0 if aligned else dtype.itemsize for dtype in dtypes]
+        # A slice may start at any byte, whatever its type. Scratch space is never a slice.
+        arrays = range(len(self.operands) + len(self.outputs))
+        skews = [1 + (sum(case.space) + i) % 4 for i in arrays]
+        skews += [scratch.dtype.itemsize for scratch in launch.results[len(self.outputs) :]]
+        self.skews = [0 if aligned else skew for skew in skews]
 
     def check(self, after):
         """`after` holds the bytes of the operands, and then of the outputs."""

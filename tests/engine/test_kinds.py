@@ -43,7 +43,7 @@ def test_random_broadcast_patterns_agree_with_numpy(seed):
 
 @pytest.mark.gpu
 def test_the_code_for_misaligned_buffers_agrees_with_numpy():
-    # XLA hands over no misaligned buffer of its own, so the sanitizers' tests alone have those.
+    # These buffers are aligned. The sanitizers' tests have every kind on others.
     for case in kinds.share(0):
         source = "#define JAXOPS_UNALIGNED\n" + case.launch.attributes["source"]
         (buffers,) = execute([edited(case.launch, source=source)], [case.data()])
