@@ -11,7 +11,7 @@ execute_process(
   COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0])"
   OUTPUT_VARIABLE JAXLIB_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
-nanobind_add_module(_native STABLE_ABI NOMINSIZE
+nanobind_add_module(_native STABLE_ABI FREE_THREADED NOMINSIZE
   lib/runtime/handlers.cc
   lib/runtime/kernel_cache.cc
   lib/runtime/module.cc
