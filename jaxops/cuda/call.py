@@ -51,6 +51,7 @@ def describe(kernel: Kernel, space: Shape, operands: tuple[Shape, ...]) -> Launc
         "geometry": _words(chosen.geometry),
         "buffers": _words([(SPELLINGS[b.dtype].ffi, prod(b.shape)) for b in buffers]),
     }
+    attributes["checksum"] = np.int64(runtime.checksum(attributes))
     return Launch(attributes, results)
 
 
@@ -78,5 +79,8 @@ def launch(
         if operands and (like := jax.typeof(operands[0])).manual_axis_type.varying:
             results = [like.update(shape=r.shape, dtype=r.dtype, weak_type=False) for r in results]
         values = jax.ffi.ffi_call(runtime.TARGET, results)(*operands, **attributes)
-        outputs.update(zip(computed, values, strict=False))
+        # XLA would have `x.at[1:].set(f(x[:-1]))` write into x while the kernel still reads it.
+        read = {x.dtype for x in operands}
+        for i, value in zip(computed, values, strict=False):
+            outputs[i] = jax.lax.optimization_barrier(value) if value.dtype in read else value
     return [outputs[i] for i in range(len(outputs))]

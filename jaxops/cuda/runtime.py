@@ -6,7 +6,9 @@ import functools
 import importlib.util
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -29,14 +31,28 @@ def installed_ffi_version() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
 
 
+def _xla_accepts_handlers() -> bool:
+    """No header says how old a handler may be, so this offers ours to XLA under a spare name."""
+    try:
+        # jax.ffi would put this off until a backend starts, and a refusal then stops that backend.
+        jaxlib = importlib.import_module("jaxlib._jax")
+        jaxlib.register_custom_call_target("jaxops_version_check", _native.handlers(), "Host", 1)
+    except RuntimeError:
+        return False
+    except (ImportError, AttributeError, TypeError):
+        pass  # That function is private. If it has moved, the backend gives XLA's answer.
+    return True
+
+
 @functools.cache
 def _incompatibility() -> str | None:
     built, installed = _native.FFI_VERSION, installed_ffi_version()
-    if built[0] == installed[0] and built <= installed:
+    if built <= installed and _xla_accepts_handlers():
         return None
+    outdated = "jax" if built > installed else "jaxops"
     return (
         f"jaxops: it was built for version {built[0]}.{built[1]} of XLA's FFI, and this jaxlib has "
-        f"{installed[0]}.{installed[1]}. Upgrade jax, or reinstall jaxops with "
+        f"{installed[0]}.{installed[1]}. Upgrade {outdated}, or reinstall jaxops with "
         "`pip install --no-build-isolation` to build it against this jaxlib."
     )
 
@@ -44,6 +60,16 @@ def _incompatibility() -> str | None:
 def require_handlers() -> None:
     if reason := _incompatibility():
         raise RuntimeError(reason)
+
+
+def checksum(attributes: Mapping[str, Any]) -> int:
+    """Ties a call's launches to its source. lib/runtime/record.h computes the same FNV-1a."""
+    total = 0xCBF29CE484222325
+    for key in "name", "digest", "stages", "geometry", "buffers":
+        part = attributes[key]
+        for word in len(part), *map(ord if isinstance(part, str) else int, part):
+            total = (total ^ word) * 0x100000001B3 % 2**64
+    return total - (total >> 63 << 64)  # As a signed word.
 
 
 def cuda_plugins() -> list[int]:
@@ -60,10 +86,15 @@ def nvrtc_from_wheel(major: int) -> Path | None:
 
 def locate_nvrtc() -> None:
     """Tells the native module where NVRTC is. If it is nowhere, compiling reports the remedy."""
-    # The plugin's CUDA version is one that the driver runs; a newer NVRTC's code might not load.
+    # Code from an NVRTC that is newer than the driver does not load. One plugin tells the driver's
+    # CUDA version. Of two, JAX may load either, so the native module asks the driver.
     wheels = filter(None, map(nvrtc_from_wheel, cuda_plugins() or _NVRTC_WHEELS))
-    if path := os.environ.get("JAXOPS_NVRTC") or next(wheels, None) or _nvrtc_from_toolkit():
-        _native.use_nvrtc(str(path))
+    if path := os.environ.get("JAXOPS_NVRTC"):
+        _native.use_nvrtc(path)
+    elif paths := list(map(str, wheels)):
+        _native.use_nvrtc(*paths)
+    elif path := _nvrtc_from_toolkit():
+        _native.use_nvrtc(path)
 
 
 def _nvrtc_from_toolkit() -> str | None:
@@ -84,10 +115,10 @@ def prefetch(digest: str, source: str) -> None:
 
 def register() -> None:
     """Runs at import, since a deserialised export reaches the handlers with no lowering of ours."""
-    # Registering a handler that is too new would break the start of the whole backend.
+    # Registering a handler that is too new or too old would break the start of the whole backend.
     if _incompatibility() is None:
         jax.ffi.register_ffi_target(TARGET, _native.handlers(), platform="CUDA")
-    if cuda_plugins():
+    if cuda_plugins() or os.environ.get("JAXOPS_NVRTC"):
         locate_nvrtc()
     atexit.register(_native.settle)
 
@@ -96,6 +127,7 @@ def export_checks() -> tuple[jax.export.DisabledSafetyCheck, ...]:
     """The `disabled_checks` that `jax.export.export` needs for a function that uses jaxops.
 
     JAX exports only custom calls that it knows to be stable. Ours are: every later jaxops runs a
-    module exported now. The process that calls the module must `import jaxops`.
+    module exported now, for as long as JAX reads it, which JAX promises for six months. The process
+    that calls the module must `import jaxops`.
     """
     return (jax.export.DisabledSafetyCheck.custom_call(TARGET),)

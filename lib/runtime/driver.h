@@ -19,6 +19,13 @@ class Driver : SharedLibrary {
     return driver;
   }
 
+  // The newest major version of CUDA that the driver runs.
+  int CudaVersion() const {
+    int version = 0;
+    Check("cuDriverGetVersion", &version);
+    return version / 1000;
+  }
+
   int DeviceCount() const {
     int count = 0;
     Check("cuDeviceGetCount", &count);

@@ -10,22 +10,24 @@ namespace {
 ffi::Error Prepare(ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary attributes) {
   return Reporting([&] {
     const Record record(attributes);
-    Prefetch(record.digest, record.source);
+    record.Verify();
+    Prefetch(record);
   });
 }
 
 ffi::Error Initialize(Driver::Stream stream, int32_t device, ffi::RemainingArgs, ffi::RemainingRets,
                       ffi::Dictionary attributes) {
-  return Reporting([&] { Functions(Record(attributes), device, stream, true); });
+  return Reporting([&] { Load(Record(attributes), device, stream); });
 }
 
-// Allocates no device memory and waits for nothing, as a CUDA graph requires.
+// Allocates no device memory and waits for nothing, as a CUDA graph requires. Nor does it load: a
+// load waits for running kernels, one of which may be a collective that waits for this thread.
 ffi::Error Execute(Driver::Stream stream, int32_t device, ffi::RemainingArgs operands,
                    ffi::RemainingRets results, ffi::Dictionary attributes) {
   return Reporting([&] {
     const Record record(attributes);
     std::vector<void*> addresses = record.Addresses(operands, results);
-    const auto& functions = Functions(record, device, stream, Aligned(addresses));
+    const auto& functions = Functions(record, device, Aligned(addresses));
     void* arguments[] = {addresses.data(), const_cast<int64_t*>(record.geometry.begin())};
     for (size_t i = 0; i < record.stage_count(); ++i) {
       const auto [blocks, threads] = record.stage(i);

@@ -1,62 +1,68 @@
 #include "runtime/kernel_cache.h"
 
-#include <algorithm>
+#include <array>
 #include <future>
 #include <map>
 #include <mutex>
-#include <optional>
-#include <semaphore>
 #include <set>
-#include <thread>
+#include <shared_mutex>
 #include <tuple>
 
 #include "runtime/nvrtc.h"
+#include "runtime/pool.h"
 
 namespace jaxops {
 namespace {
 
-// A source's digest, a compute capability or a device, and whether the buffers are aligned.
-using Key = std::tuple<std::string, int, bool>;
+// A source's digest, the assertions that follow it, and a compute capability or a device.
+using Key = std::tuple<std::string, std::string, int>;
+
+// Indexed by whether the buffers are aligned.
+template <class T>
+using Forms = std::array<T, 2>;
+
+// Compiled by the first thread that waits for it: the pool's, or one that needs it sooner.
 using Cubin = std::shared_future<std::string>;
+using EntryPoints = std::vector<Driver::Function>;
 
 struct Cache {
   std::mutex mutex;
-  std::map<Key, Cubin, std::less<>> compiled;
-  std::map<Key, std::vector<Driver::Function>, std::less<>> loaded;
+  std::map<Key, Forms<Cubin>, std::less<>> compiled;
+  std::map<Key, Forms<EntryPoints>, std::less<>> loaded;
   std::mutex loading;  // Held across a load, which leaves `mutex` free for launches meanwhile.
-  std::counting_semaphore<> compilers{std::max(1u, std::thread::hardware_concurrency())};
+  std::shared_mutex compiling;  // Shared by the threads that are in NVRTC.
+  Pool pool;
 };
 
 // Never destroyed: XLA's threads may outlive static destructors.
 Cache& cache = *new Cache;
 
-std::string CompileInTurn(const std::string& source, int capability, bool aligned) {
-  struct Turn {
-    Turn() { cache.compilers.acquire(); }
-    ~Turn() { cache.compilers.release(); }
-  } turn;
-  return nvrtc::Compile(source, capability, aligned);
-}
-
-Cubin Compiled(std::string_view digest, std::string_view source, int capability, bool aligned) {
-  const std::scoped_lock lock(cache.mutex);
-  const auto found = cache.compiled.find(std::tuple(digest, capability, aligned));
-  if (found != cache.compiled.end()) return found->second;
-  const Cubin cubin =
-      std::async(std::launch::async, CompileInTurn, std::string(source), capability, aligned);
-  cache.compiled.emplace(Key(digest, capability, aligned), cubin);
+Cubin Enqueue(std::string source, int capability, bool aligned) {
+  const Cubin cubin = std::async(std::launch::deferred, [=, source = std::move(source)] {
+    const std::shared_lock lock(cache.compiling);
+    return nvrtc::Compile(source, capability, aligned);
+  });
+  cache.pool.Submit([cubin] { cubin.wait(); });
   return cubin;
 }
 
-const std::vector<Driver::Function>* Loaded(const Record& record, int device, bool aligned) {
+Forms<Cubin> Compiled(std::string_view digest, std::string_view source,
+                      const std::string& assertions, int capability) {
   const std::scoped_lock lock(cache.mutex);
-  const auto found = cache.loaded.find(std::tuple(record.digest, device, aligned));
+  const auto found = cache.compiled.find(std::tie(digest, assertions, capability));
+  if (found != cache.compiled.end()) return found->second;
+  const std::string text = std::string(source) + assertions;
+  return cache.compiled[Key(digest, assertions, capability)] = {Enqueue(text, capability, false),
+                                                                Enqueue(text, capability, true)};
+}
+
+const Forms<EntryPoints>* Loaded(const Record& record, int device) {
+  const std::scoped_lock lock(cache.mutex);
+  const auto found = cache.loaded.find(std::tie(record.digest, record.assertions, device));
   return found == cache.loaded.end() ? nullptr : &found->second;
 }
 
-}  // namespace
-
-void Prefetch(std::string_view digest, std::string_view source) {
+void Prefetch(std::string_view digest, std::string_view source, const std::string& assertions) {
   // XLA does not say yet which device will run the call. Nearly always there is one kind.
   static const std::set<int> capabilities = [] {
     std::set<int> kinds;
@@ -64,37 +70,48 @@ void Prefetch(std::string_view digest, std::string_view source) {
     for (int i = 0; i < driver.DeviceCount(); ++i) kinds.insert(driver.Capability(i));
     return kinds;
   }();
-  if (capabilities.size() == 1) Compiled(digest, source, *capabilities.begin(), true);
+  if (capabilities.size() == 1) Compiled(digest, source, assertions, *capabilities.begin());
 }
+
+}  // namespace
+
+void Prefetch(std::string_view digest, std::string_view source) { Prefetch(digest, source, ""); }
+void Prefetch(const Record& record) { Prefetch(record.digest, record.source, record.assertions); }
 
 void Settle() {
-  const std::scoped_lock lock(cache.mutex);
-  for (const auto& [key, cubin] : cache.compiled) cubin.wait();
+  cache.pool.Cancel();
+  const std::scoped_lock lock(cache.compiling);
 }
 
-const std::vector<Driver::Function>& Functions(const Record& record, int device,
-                                               Driver::Stream stream, bool aligned) {
-  if (const auto* functions = Loaded(record, device, aligned)) return *functions;
+void Load(const Record& record, int device, Driver::Stream stream) {
+  if (Loaded(record, device)) return;
 
   const Driver& driver = Driver::Get();
   const int capability = driver.Capability(device);
-  const Cubin cubin = Compiled(record.digest, record.source, capability, aligned);
+  const Forms<Cubin> cubins = Compiled(record.digest, record.source, record.assertions, capability);
   try {
-    cubin.get();
-  } catch (...) {
+    for (const Cubin& cubin : cubins) cubin.get();
+  } catch (const std::exception& failure) {
     // Forget a failure, so that the next call can succeed once its cause is mended.
     const std::scoped_lock lock(cache.mutex);
-    cache.compiled.erase(Key(record.digest, capability, aligned));
+    cache.compiled.erase(Key(record.digest, record.assertions, capability));
+    Record::RefuseIfAnAssertionFailed(failure.what());
     throw;
   }
 
   const std::scoped_lock loading(cache.loading);
-  if (const auto* functions = Loaded(record, device, aligned)) return *functions;
+  if (Loaded(record, device)) return;
   std::vector<std::string> names;
   for (size_t i = 0; i < record.stage_count(); ++i) names.push_back(record.entry_point(i));
-  auto functions = driver.Load(stream, cubin.get(), names);
+  const Forms<EntryPoints> forms = {driver.Load(stream, cubins[0].get(), names),
+                                    driver.Load(stream, cubins[1].get(), names)};
   const std::scoped_lock lock(cache.mutex);
-  return cache.loaded.emplace(Key(record.digest, device, aligned), functions).first->second;
+  cache.loaded.emplace(Key(record.digest, record.assertions, device), forms);
+}
+
+const EntryPoints& Functions(const Record& record, int device, bool aligned) {
+  if (const auto* forms = Loaded(record, device)) return (*forms)[aligned];
+  throw Fault("XLA ran a call that it had not initialized. Report this, with JAX's version.");
 }
 
 }  // namespace jaxops

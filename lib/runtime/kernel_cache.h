@@ -1,5 +1,9 @@
 // Compiles each kernel once for each kind of GPU, and loads it once on each device.
 // Every function is safe to call from any thread.
+//
+// A kernel has two forms, one for aligned buffers and one for any. Both are always made: a slice
+// that moves with a loop's counter may be aligned in the first turn, which is all that XLA shows
+// before it runs the program.
 #pragma once
 
 #include <string_view>
@@ -12,12 +16,16 @@ namespace jaxops {
 
 // Starts compiling in the background, so that a program's kernels compile side by side.
 void Prefetch(std::string_view digest, std::string_view source);
+void Prefetch(const Record& record);
 
-// Waits for what is compiling, since NVRTC must not be at work while the process exits.
+// Leaves what has not started to whoever needs it, and waits for the rest, since NVRTC must not be
+// at work while the process exits.
 void Settle();
 
-// The kernel's entry points, one for each stage, on the device that `stream` belongs to.
-const std::vector<Driver::Function>& Functions(const Record& record, int device,
-                                               Driver::Stream stream, bool aligned);
+// Makes the kernel ready on the device that `stream` belongs to. It may wait for running kernels.
+void Load(const Record& record, int device, Driver::Stream stream);
+
+// A loaded kernel's entry points, one for each stage. It never waits for NVRTC or the device.
+const std::vector<Driver::Function>& Functions(const Record& record, int device, bool aligned);
 
 }  // namespace jaxops

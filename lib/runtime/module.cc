@@ -20,10 +20,10 @@ NB_MODULE(_native, module) {
     return stages;
   });
 
-  module.def("prefetch", jaxops::Prefetch);
+  module.def("prefetch", nb::overload_cast<std::string_view, std::string_view>(jaxops::Prefetch));
   module.def("settle", jaxops::Settle, nb::call_guard<nb::gil_scoped_release>());
 
-  module.def("use_nvrtc", jaxops::nvrtc::Use);
+  module.def("use_nvrtc", jaxops::nvrtc::Use, nb::arg(), nb::arg() = "");
   module.def("nvrtc_version", jaxops::nvrtc::Version);
   module.def("compile", [](const std::string& source, int capability, bool aligned) {
     std::string cubin;

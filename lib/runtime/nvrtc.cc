@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <vector>
 
+#include "runtime/driver.h"
 #include "runtime/shared_library.h"
 
 namespace jaxops::nvrtc {
@@ -14,14 +15,15 @@ namespace {
 constexpr int kOldestCapability = 75;
 constexpr char kInstall[] =
     "jaxops compiles its kernels with NVRTC: install jaxops with the extra that matches your "
-    "driver, [cuda13] or [cuda12], or set JAXOPS_NVRTC to the path of libnvrtc.so.";
+    "driver, [cuda13] or [cuda12], which bring nvidia-cuda-nvrtc and nvidia-cuda-nvrtc-cu12, or "
+    "set JAXOPS_NVRTC to the path of libnvrtc.so.";
 
 using Program = struct OpaqueProgram*;
 
 // The few functions of nvrtc.h that we call. Each returns 0 on success.
 struct Api : SharedLibrary {
   explicit Api(const std::string& path) : SharedLibrary(path, kInstall) {
-    int major = 0, minor = 0;
+    int minor = 0;
     Check("nvrtcVersion", &major, &minor);
     version = std::to_string(major) + "." + std::to_string(minor);
 
@@ -60,22 +62,33 @@ struct Api : SharedLibrary {
     return std::ranges::count(capabilities, capability);
   }
 
+  int major = 0;
   std::string version;
 };
 
 std::mutex path_mutex;
-std::string library_path = "libnvrtc.so";
+std::string library_path = "libnvrtc.so", older_path;
+
+bool DriverRuns(int major) {
+  try {
+    return major <= Driver::Get().CudaVersion();
+  } catch (const std::runtime_error&) {
+    return true;  // Without a driver, nothing will be loaded.
+  }
+}
 
 Api Open() {
   const std::scoped_lock lock(path_mutex);
-  return Api(library_path);
+  const Api api(library_path);
+  return older_path.empty() || DriverRuns(api.major) ? api : Api(older_path);
 }
 
 }  // namespace
 
-void Use(std::string path) {
+void Use(std::string path, std::string older) {
   const std::scoped_lock lock(path_mutex);
   library_path = std::move(path);
+  older_path = std::move(older);
 }
 
 std::string Version() { return Open().version; }
@@ -89,8 +102,9 @@ std::string Compile(const std::string& source, int capability, bool aligned) {
   }
   const Api api = Open();
   if (!api.Supports(capability)) {
+    const std::string package = api.major == 12 ? "nvidia-cuda-nvrtc-cu12" : "nvidia-cuda-nvrtc";
     throw std::runtime_error("NVRTC " + api.version + " cannot compile for this GPU, " + target +
-                             ". Upgrade nvidia-cuda-nvrtc, or pass implementation=\"xla\".");
+                             ". Upgrade " + package + ", or pass implementation=\"xla\".");
   }
 
   Program program = nullptr;

@@ -6,7 +6,8 @@
 namespace jaxops::nvrtc {
 
 // Names the library that later calls use. Python finds it, since it usually lies in a wheel.
-void Use(std::string path);
+// Unless `older` is empty, it serves in place of a library that is too new for the driver.
+void Use(std::string path, std::string older);
 
 // NVRTC's version, such as "13.0".
 std::string Version();

@@ -2,12 +2,17 @@
 // Exported modules store them, so every version that was ever released must stay readable.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <map>
+#include <mutex>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "runtime/sha256.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxops {
@@ -39,6 +44,8 @@ struct Record {
 
   std::string_view name, source, digest;
   Words stages, geometry, buffers;
+  std::optional<uint64_t> checksum;
+  std::string assertions;  // To be compiled after the source, if there is no checksum.
 
   explicit Record(const ffi::Dictionary& attributes) {
     const auto version = Read<int64_t>(attributes, "version");
@@ -54,11 +61,41 @@ struct Record {
     geometry = Read<Words>(attributes, "geometry");
     buffers = Read<Words>(attributes, "buffers");
     if (stages.size() != 2 && stages.size() != 4) Refuse("it has neither one stage nor two");
+    if (attributes.contains("checksum")) {
+      checksum = Read<int64_t>(attributes, "checksum");
+    } else {
+      assertions = Assertions();
+    }
   }
 
   size_t stage_count() const { return stages.size() / 2; }
   Stage stage(size_t i) const { return {stages[2 * i], stages[2 * i + 1]}; }
   std::string entry_point(size_t i) const { return std::string(name) + (i ? "_finish" : ""); }
+
+  // Refuses attributes that disagree with each other. It hashes each source only once.
+  void Verify() const {
+    for (size_t i = 0; i < stage_count(); ++i) {
+      const auto [blocks, threads] = stage(i);
+      if (blocks < (i ? 0 : 1) || blocks > INT32_MAX || threads < 1 || threads > 1024) {
+        Refuse("a stage has " + std::to_string(blocks) + " blocks of " + std::to_string(threads) +
+               " threads");
+      }
+    }
+    if (checksum && *checksum != Checksum()) Refuse("they do not add up to their `checksum`");
+
+    static std::mutex mutex;
+    static auto& sources = *new std::map<std::string, std::string, std::less<>>;  // By digest.
+    const std::scoped_lock lock(mutex);
+    const auto known = sources.find(digest);
+    if (known != sources.end() && known->second == source) return;
+    if (Sha256(std::string(source)) != digest) Refuse("`digest` is not that of `source`");
+    sources.emplace(digest, source);
+  }
+
+  // `log` is what the compiler said of the source and the assertions.
+  static void RefuseIfAnAssertionFailed(std::string_view log) {
+    if (log.find(kMismatch) != log.npos) Refuse(kMismatch);
+  }
 
   // The addresses of the operands and then the results, each checked against what the kernel was
   // planned for, since the kernel itself would read or write past the end of a shorter one.
@@ -80,10 +117,76 @@ struct Record {
       }
       addresses[i] = buffer.untyped_data();
     }
+    RefuseOverlap(addresses, operands.size());
     return addresses;
   }
 
  private:
+  static constexpr char kMismatch[] =
+      "`stages`, `geometry` or `buffers` is not what its kernel takes";
+
+  // FNV-1a over each attribute's length and elements, as jaxops/cuda/runtime.py computes it.
+  uint64_t Checksum() const {
+    uint64_t sum = 0xcbf29ce484222325;
+    const auto add = [&](uint64_t word) { sum = (sum ^ word) * 0x100000001b3; };
+    const auto add_each = [&](const auto&... parts) {
+      ((add(parts.size()), std::ranges::for_each(parts, add)), ...);
+    };
+    add_each(name, digest, stages, geometry, buffers);
+    return sum;
+  }
+
+  // Every source that was stored without a checksum ends with `using Buffers = ` and then its
+  // stages, each as `__launch_bounds__(threads[, blocks])\nname(`. The compiler knows what those
+  // take.
+  std::string Assertions() const {
+    std::string claims = "Takes<decltype(" + std::string(name) + "), " +
+                         std::to_string(buffers.size() / 2) + ", " +
+                         std::to_string(geometry.size()) + ">";
+    const std::string_view ending =
+        source.substr(std::min(source.rfind("\nusing Buffers = "), source.size()));
+    for (size_t i = 0; i < 2; ++i) {
+      const size_t entry = ending.find(")\n" + entry_point(i) + "(");
+      if ((entry != ending.npos) != (i < stage_count())) {
+        Refuse("`name` and `stages` do not list the entry points of `source`");
+      }
+      if (entry == ending.npos) break;
+      const size_t bounds = ending.rfind('(', entry) + 1;
+      const auto threads = ending.substr(bounds, ending.find_first_of(",)", bounds) - bounds);
+      claims += " && " + std::string(threads) + " == " + std::to_string(stage(i).threads);
+    }
+    return "template <class, int, int> constexpr bool Takes = false;\n"
+           "template <class B, class G>\n"
+           "constexpr bool Takes<void(B, G), int(sizeof(B) / 8), int(sizeof(G) / 8)> = true;\n"
+           "static_assert(" +
+           claims + ", \"" + kMismatch + "\");\n";
+  }
+
+  // A kernel may write a result over the very elements that it reads, but over no others. XLA's
+  // dynamic-slice fusion asks for that in `x.at[1:].set(f(x[:-1]))` unless a barrier follows the
+  // call.
+  void RefuseOverlap(const std::vector<void*>& addresses, size_t first_result) const {
+    const auto bytes = [&](size_t i) {
+      using enum ffi::DataType;
+      const auto type = ffi::DataType(buffers[2 * i]);
+      const bool packed = type == U1 || type == U2 || type == U4;
+      const auto start = reinterpret_cast<uintptr_t>(addresses[i]);
+      return std::pair(start, start + (packed ? 0 : buffers[2 * i + 1] * ffi::ByteWidth(type)));
+    };
+    for (size_t result = first_result; result < addresses.size(); ++result) {
+      const auto written = bytes(result);
+      for (size_t operand = 0; operand < first_result; ++operand) {
+        const auto read = bytes(operand);
+        if (read != written &&
+            std::max(read.first, written.first) < std::min(read.second, written.second)) {
+          throw Fault(
+              "XLA placed a kernel's result over part of its operand. Pass the result through "
+              "jax.lax.optimization_barrier before storing it into the array that was sliced.");
+        }
+      }
+    }
+  }
+
   static std::string Describe(int64_t type, int64_t size) {
     return std::to_string(size) + " elements of XLA type " + std::to_string(type);
   }
@@ -101,8 +204,8 @@ struct Record {
   }
 };
 
-// Kernels move 16-byte vectors. XLA aligns its own buffers for that, but a buffer borrowed from
-// another library may not be: then the same source is compiled with JAXOPS_UNALIGNED.
+// Kernels move 16-byte vectors. XLA aligns whole buffers for that, but hands over a slice where it
+// lies, at any byte. Then the kernel's other form runs, which is compiled with JAXOPS_UNALIGNED.
 inline bool Aligned(const std::vector<void*>& addresses) {
   uintptr_t bits = 0;
   for (void* address : addresses) bits |= reinterpret_cast<uintptr_t>(address);

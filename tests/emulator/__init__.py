@@ -44,7 +44,7 @@ def _lower(*args, **params):
 def _install():
     # Naming another jaxlib's headers shows that a handler built against them loads on this one.
     headers = Path(os.environ.get("JAXOPS_TEST_FFI_HEADERS", jax.ffi.include_dir()))
-    sources = [HERE / "handler.cc", HERE / "cuda.h", ROOT / "lib/runtime/record.h"]
+    sources = [HERE / "handler.cc", HERE / "cuda.h", *sorted(ROOT.glob("lib/runtime/*.h"))]
     sources.append(headers / "xla/ffi/api/c_api.h")
     handler_digest, shim_digest = (
         hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:16]

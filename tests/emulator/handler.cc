@@ -24,17 +24,26 @@ const SharedLibrary& Compiled(const Record& record, bool aligned) {
   static std::mutex mutex;
   static std::map<std::string, SharedLibrary> libraries;
   const std::scoped_lock lock(mutex);
-  const std::string path = folder + "/" + std::string(record.digest) + (aligned ? ".so" : "u.so");
+  const std::string digest = record.assertions.empty()
+                                 ? std::string(record.digest)
+                                 : Sha256(std::string(record.digest) + record.assertions);
+  const std::string path = folder + "/" + digest + (aligned ? ".so" : "u.so");
   if (!std::filesystem::exists(path)) {
     const std::string draft = path + std::to_string(getpid());  // Other processes share the folder.
     std::ofstream source(draft + ".cc");
-    source << (aligned ? "" : "#define JAXOPS_UNALIGNED\n") << record.source;
+    source << (aligned ? "" : "#define JAXOPS_UNALIGNED\n") << record.source << record.assertions;
     for (size_t i = 0; i < record.stage_count(); ++i) {
       source << "EMULATE(stage" << i << ", " << record.entry_point(i) << ")\n";
     }
     source.close();
-    if (std::system((compiler + Quoted(draft + ".cc") + " -o" + Quoted(draft)).c_str())) {
-      throw Fault("the emulator could not compile " + draft + ".cc");
+    const std::string command = compiler + Quoted(draft + ".cc") + " -o" + Quoted(draft);
+    const bool failed = std::system((command + " 2>" + Quoted(draft + ".log")).c_str());
+    std::string log;
+    std::getline(std::ifstream(draft + ".log"), log, '\0');
+    std::filesystem::remove(draft + ".log");
+    if (failed) {
+      Record::RefuseIfAnAssertionFailed(log);
+      throw Fault("the emulator could not compile " + draft + ".cc:\n" + log);
     }
     std::filesystem::remove(draft + ".cc");
     std::filesystem::rename(draft, path);
@@ -46,6 +55,7 @@ ffi::Error Execute(ffi::RemainingArgs operands, ffi::RemainingRets results,
                    ffi::Dictionary attributes) {
   return Reporting([&] {
     const Record record(attributes);
+    record.Verify();
     std::vector<void*> addresses = record.Addresses(operands, results);
     const SharedLibrary& library = Compiled(record, Aligned(addresses));
     void* arguments[] = {addresses.data(), const_cast<int64_t*>(record.geometry.begin())};

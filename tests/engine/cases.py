@@ -137,9 +137,10 @@ class Case:
 
 
 def edited(launch, **attributes):
-    """The launch with other attributes. The handlers know a kernel by its digest."""
+    """The launch with other attributes. It has the digest and the checksum that go with them."""
     attributes = {**launch.attributes, **attributes}
     attributes["digest"] = hashlib.sha256(attributes["source"].encode()).hexdigest()
+    attributes["checksum"] = np.int64(runtime.checksum(attributes))
     return launch._replace(attributes=attributes)
 
 

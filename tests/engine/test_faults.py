@@ -70,6 +70,13 @@ def test_an_unsupported_gpu(nvrtc, capability, message):
     assert_still_compiles(nvrtc)
 
 
+@pytest.mark.skipif(not runtime.nvrtc_from_wheel(12), reason="needs nvidia-cuda-nvrtc-cu12")
+def test_the_remedy_under_cuda_12_names_its_package(nvrtc):
+    nvrtc.use_nvrtc(str(runtime.nvrtc_from_wheel(12)))
+    with pytest.raises(RuntimeError, match="Upgrade nvidia-cuda-nvrtc-cu12,"):
+        nvrtc.compile("", 990, True)
+
+
 FAILED_COMPILATION = r'(?s)could not compile.*implementation="xla".*"nonsense" is undefined'
 
 

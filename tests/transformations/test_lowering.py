@@ -47,7 +47,8 @@ def test_nothing_large_is_broadcast_converted_or_summed_beside_the_kernels(case,
         if any(each.size >= X.size for each in op.operands + op.results)
     }
     name = CASES[case].kernel
-    assert large - {"stablehlo.reshape", "func.return"} == {name, f"{name}_backward"}
+    free = {"stablehlo.reshape", "stablehlo.optimization_barrier", "func.return"}
+    assert large - free == {name, f"{name}_backward"}
 
 
 def test_a_gradient_that_is_the_cotangent_needs_no_kernel():

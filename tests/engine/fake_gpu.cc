@@ -1,0 +1,105 @@
+// A GPU that only prints what it is asked to do, so that the real handlers run without one. This
+// library is the driver, NVRTC, and a CPU handler that takes the real ones through XLA's stages.
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <string_view>
+
+#include "xla/ffi/api/c_api.h"
+
+namespace {
+
+XLA_FFI_Handler* handlers[3];
+thread_local const char* stage = "background";
+
+int Setting(const char* name) { return std::atoi(std::getenv(name)); }
+
+int Say(const char* action, const char* what) {
+  std::printf("%s: %s %s\n", stage, action, what);
+  return std::fflush(stdout);
+}
+
+XLA_FFI_Error* Call(int index, XLA_FFI_CallFrame frame) {
+  constexpr const char* kNames[] = {"prepare", "initialize", "execute"};
+  XLA_FFI_Api api = {};
+  std::memcpy(&api, frame.api,
+              frame.api->struct_size < sizeof api ? frame.api->struct_size : sizeof api);
+  api.XLA_FFI_Stream_Get = [](XLA_FFI_Stream_Get_Args* args) -> XLA_FFI_Error* {
+    args->stream = nullptr;
+    return nullptr;
+  };
+  api.XLA_FFI_DeviceOrdinal_Get = [](XLA_FFI_DeviceOrdinal_Get_Args* args) -> XLA_FFI_Error* {
+    args->device_ordinal = 0;
+    return nullptr;
+  };
+  frame.api = &api;
+  frame.stage = XLA_FFI_ExecutionStage(XLA_FFI_ExecutionStage_PREPARE + index);
+  stage = kNames[index];
+  return handlers[index](&frame);
+}
+
+// A program, its cubin, its module and its functions are all one of these texts.
+constexpr char kAligned[] = "aligned", kUnaligned[] = "unaligned";
+const char* Form(bool aligned) { return aligned ? kAligned : kUnaligned; }
+
+}  // namespace
+
+extern "C" {
+
+void Wrap(int index, XLA_FFI_Handler* handler) { handlers[index] = handler; }
+
+// Two turns of a loop. In the second, the first operand lies SLIDE bytes into its array, which is
+// the first result if IN_PLACE is 1.
+XLA_FFI_Error* Run(XLA_FFI_CallFrame* frame) {
+  if (frame->extension_start) return handlers[2](frame);  // XLA asks for the version.
+  for (int index = 0; index < 3; ++index) {
+    if (XLA_FFI_Error* error = Call(index, *frame)) return error;
+  }
+  void*& operand = static_cast<XLA_FFI_Buffer*>(frame->args.args[0])->data;
+  void* const result = static_cast<XLA_FFI_Buffer*>(frame->rets.rets[0])->data;
+  operand = static_cast<char*>(Setting("IN_PLACE") ? result : operand) + Setting("SLIDE");
+  return Call(2, *frame);
+}
+
+// A handler from before any version that XLA supports.
+XLA_FFI_Error* Ancient(XLA_FFI_CallFrame* frame) {
+  XLA_FFI_Error* const error = handlers[2](frame);
+  auto* const question = reinterpret_cast<XLA_FFI_Metadata_Extension*>(frame->extension_start);
+  question->metadata->api_version.minor_version = 0;
+  return error;
+}
+
+int cuDriverGetVersion(int* version) { return *version = Setting("DRIVER"), 0; }
+int cuDeviceGetCount(int* count) { return *count = 1, 0; }
+int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }
+int cuDeviceGetAttribute(int* value, int which, int) { return *value = which == 75 ? 9 : 0, 0; }
+int cuStreamGetCtx() { return 0; }
+int cuCtxPushCurrent_v2() { return 0; }
+int cuCtxPopCurrent_v2() { return 0; }
+
+int cuModuleLoadData(const char** module, const char* cubin) {
+  *module = Form(cubin != std::string_view(kUnaligned));
+  return Say("load", *module);
+}
+
+int cuModuleGetFunction(const char** function, const char* module) { return *function = module, 0; }
+int cuLaunchKernel(const char* function) { return Say("launch", function); }
+
+int nvrtcVersion(int* major, int* minor) { return *major = 13, *minor = 99, 0; }
+int nvrtcGetNumSupportedArchs(int* count) { return *count = 1, 0; }
+int nvrtcGetSupportedArchs(int* capabilities) { return *capabilities = 90, 0; }
+int nvrtcCreateProgram(bool** aligned) { return *aligned = new bool(true), 0; }
+int nvrtcDestroyProgram(bool** aligned) { return delete *aligned, 0; }
+
+int nvrtcCompileProgram(bool* aligned, int count, const char** options) {
+  while (count--) *aligned &= options[count] != std::string_view("-DJAXOPS_UNALIGNED");
+  Say("start", Form(*aligned));
+  usleep(1000 * Setting("COMPILE_MILLISECONDS"));
+  return Say("finish", Form(*aligned));
+}
+
+int nvrtcGetCUBINSize(bool*, size_t* size) { return *size = sizeof kUnaligned, 0; }
+int nvrtcGetCUBIN(bool* aligned, char* cubin) { return std::strcpy(cubin, Form(*aligned)), 0; }
+}
