@@ -53,7 +53,13 @@ OF_INTEGERS = {
     "to float32": lambda x, y: x.astype("float32"),
     "to bfloat16": lambda x, y: x.astype("bfloat16"),
 }
-PLUMBING = {"func.return", "stablehlo.constant", "stablehlo.broadcast_in_dim", "stablehlo.reshape"}
+PLUMBING = {
+    "func.return",
+    "stablehlo.optimization_barrier",
+    "stablehlo.constant",
+    "stablehlo.broadcast_in_dim",
+    "stablehlo.reshape",
+}
 SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 0.5, -0.5, 2, 2.5, -1.5, 3, 0.01, -7.3, 200]
 
 
