@@ -15,6 +15,9 @@ GPU = jax.default_backend() == "gpu"
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail if there is no GPU")
+    parser.addoption(
+        "--require-gpu-compiler", action="store_true", help="fail without JAX's CUDA plugin"
+    )
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
     parser.addoption("--proofs", action="store_true", help="also run the long checks on the GPU")
 
