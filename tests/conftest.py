@@ -8,6 +8,7 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 
 import jax
 
+from jaxops.fusion import regions
 from tests import emulator
 
 GPU = jax.default_backend() == "gpu"
@@ -52,6 +53,12 @@ def emulated_cpu():
     """The eight virtual CPU devices, running kernels, even on a machine with a GPU."""
     with jax.default_device(jax.devices("cpu")[0]):
         yield jax.devices("cpu")
+
+
+@pytest.fixture
+def every_region(monkeypatch):
+    """Makes a kernel of every region, whether or not it is worth one."""
+    monkeypatch.setattr(regions, "refusal", lambda region: None)
 
 
 @pytest.fixture(params=["xla", "cuda"])

@@ -74,9 +74,10 @@ def compiled_calls(compiled):
     return found
 
 
-def collectives(compiled):
-    """How many of each kind the compiled program holds."""
-    return Counter(re.findall(rf" ({'|'.join(COLLECTIVES)})(?:-start)?\(", compiled.as_text()))
+def collectives(compiled, but=None):
+    """How many of each kind the compiled program holds, but for those of one type alone."""
+    found = re.findall(rf" = (.*) ({'|'.join(COLLECTIVES)})(?:-start)?\(", compiled.as_text())
+    return Counter(kind for types, kind in found if {x.dtype for x in _parsed(types)} != {but})
 
 
 def _bodies(module):

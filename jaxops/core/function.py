@@ -1,14 +1,15 @@
-"""A differentiable elementwise function, as two scalar programs that know nothing of shapes."""
+"""An operator's scalar formulas, which know nothing of shapes."""
 
+import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 
 from jaxops.core import scalar
 from jaxops.cuda.dtypes import FLOATS, DType
-from jaxops.cuda.program import Builder, Program, Value
+from jaxops.cuda.graph import Builder, Value
 
 
 class Type(NamedTuple):
@@ -21,77 +22,60 @@ class Type(NamedTuple):
         return cls(aval.dtype, aval.weak_type)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Function:
     """
     Attributes:
-        results: The types of the results.
-        forward: From the inputs to the results, and then the mask if there is one.
-        backward: From the residuals, and then a cotangent for each result, to a gradient for each
-            input.
-        saved: The residuals are the mask if there is one, and otherwise these inputs.
-        notes: What `explain` says of where it came from.
-    """
-
-    results: tuple[Type, ...]
-    forward: Program
-    backward: Program
-    saved: tuple[int, ...]
-    notes: tuple[str, ...] = field(default=(), compare=False)
-
-    @property
-    def mask(self) -> DType | None:
-        masks = self.forward.outputs[len(self.results) :]
-        return self.forward.dtypes[masks[0]] if masks and masks[0] is not None else None
-
-    @classmethod
-    def saving_what_is_used(
-        cls, results: Sequence[Type], forward: Program, backward: Program
-    ) -> "Function":
-        """`backward` takes all of the inputs. Those that it does not read are not saved."""
-        count = len(forward.inputs)
-        saved = tuple(i for i in backward.used_inputs if i < count)
-        kept = [*saved, *range(count, len(backward.inputs))]
-        return cls(tuple(results), forward, backward.keeping_inputs(kept), saved)
-
-
-def define(
-    inputs: Sequence[Type],
-    result: Type,
-    *,
-    value: Callable[..., Value],
-    gradients: Callable[..., Sequence[Value | None]],
-    mask: Callable[..., Value] | None = None,
-    prepare: Callable[..., Sequence[Value]] | None = None,
-) -> Function:
-    """The function of an operator with one result.
-
-    Args:
         value: From the operands to the result.
         gradients: From the cotangent, and then the mask or else the operands, to each input's
-            gradient.
+            gradient. None is zero.
         mask: From the operands to a few bits that are saved in their place.
         prepare: From the inputs to the operands. By default each is converted to `result`.
+        position: If this is a type, `prepare` also takes the point's coordinate along one axis.
     """
 
-    def operands(values: Sequence[Value]) -> Sequence[Value]:
-        return prepare(*values) if prepare else [scalar.convert(x, result.dtype) for x in values]
+    inputs: Sequence[Type]
+    result: Type
+    value: Callable[..., Value]
+    gradients: Callable[..., Sequence[Value | None]]
+    mask: Callable[..., Value] | None = None
+    prepare: Callable[..., Sequence[Value]] | None = None
+    position: DType | None = None
 
-    dtypes = [each.dtype for each in inputs]
-    builder = Builder(dtypes)
-    xs = operands(builder.inputs)
-    differentiable = result.dtype in FLOATS
-    masks = [mask(*xs)] if mask and differentiable else []
-    forward = builder.finish([value(*xs), *masks])
+    def operands(self, inputs: Sequence[Value], position: Sequence[Value]) -> Sequence[Value]:
+        if self.prepare:
+            return self.prepare(*inputs, *position)
+        return [scalar.convert(x, self.result.dtype) for x in inputs]
 
-    builder = Builder([*([masks[0].dtype] if masks else dtypes), result.dtype])
-    *residuals, g = builder.inputs
-    formulas: Sequence[Value | None] = [None] * len(dtypes)
-    if differentiable:
-        formulas = gradients(g, *(residuals if masks else operands(residuals)))
-    backward = builder.finish(
-        [each if dtype in FLOATS else None for each, dtype in zip(formulas, dtypes, strict=True)]
-    )
-    if masks:
-        return Function((result,), forward, backward, ())
-    return Function.saving_what_is_used([result], forward, backward)
+    def backward(
+        self, g: Value, residuals: Sequence[Value], position: Sequence[Value]
+    ) -> Sequence[Value | None]:
+        """The residuals are the mask if there is one, and otherwise the inputs that are saved."""
+        if self.mask:
+            return self.gradients(g, *residuals)
+        saved = dict(zip(self.saved, residuals, strict=True))
+        inputs = [saved.get(i) or g.constant(0, each.dtype) for i, each in enumerate(self.inputs)]
+        return self.gradients(g, *self.operands(inputs, position))
+
+    @functools.cached_property
+    def saved(self) -> tuple[int, ...]:
+        return self.read_by(range(len(self.inputs)))
+
+    def read_by(self, gradients: Sequence[int]) -> tuple[int, ...]:
+        """The inputs that the gradients of these inputs depend on."""
+        if self.mask:
+            return ()
+        *inputs, g = self._symbols(self.result.dtype)
+        position = [] if self.position is None else [g.builder.iota(1, self.position)]
+        formulas = self.gradients(g, *self.operands(inputs, position))
+        values = [formulas[i] for i in gradients if self.inputs[i].dtype in FLOATS]
+        graph = g.builder.finish([(value, value.dtype, 1) for value in values if value])
+        return tuple(i for i in graph.loads if i < len(inputs))
+
+    @functools.cached_property
+    def mask_type(self) -> DType | None:
+        return self.mask(*self.operands(self._symbols(), [])).dtype if self.mask else None
+
+    def _symbols(self, *more: DType) -> list[Value]:
+        builder, dtypes = Builder((2,)), [*(each.dtype for each in self.inputs), *more]
+        return [builder.load(i, dtype, 1) for i, dtype in enumerate(dtypes)]

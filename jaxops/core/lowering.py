@@ -1,5 +1,6 @@
-"""Lowers a pass to its kernel, partitioned as the program is, or to its XLA definition."""
+"""Lowers a pass to kernels, partitioned as the program is, or to its XLA definition."""
 
+import functools
 from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
@@ -8,62 +9,90 @@ import jax
 from jax import Array
 from jax.interpreters import mlir
 
-from jaxops.core import sharding, xla
-from jaxops.core.passes import Pass
+from jaxops.core import masks, sharding
+from jaxops.core.kernels import Launcher
+from jaxops.core.passes import Pass, UnsupportedError
 from jaxops.core.space import mesh_of
-from jaxops.cuda import call
+
+Runner = Callable[[Pass, Sequence[Array]], Sequence[Array]]
 
 
-def _lower(ctx: Any, values: Sequence[Any], run: Callable[[Sequence[Array]], Any]) -> Any:
-    def traced(*operands: Array) -> Any:
-        with jax.enable_x64(True):  # Scratch space and positions may need it.
-            return run(operands)
+def _lower(ctx: Any, values: Sequence[Any], call: Pass, run: Runner, packs: bool = False) -> Any:
+    """Unless `run` packs masks itself, it sees a byte for each element, and XLA packs them."""
+
+    def traced(*operands: Array) -> Sequence[Array]:
+        with jax.enable_x64(True):  # Scratch space and coordinates may need it.
+            if packs:
+                return run(call, operands)
+            unpacked = list(operands)
+            for i, dtype in call.masks_read:
+                unpacked[i] = masks.unpack(operands[i], dtype, call.space)
+            outputs = list(run(call.with_byte_masks(), unpacked))
+            for i, dtype in call.masks_written:
+                outputs[i] = masks.pack(outputs[i], dtype, call.space)
+            return outputs
 
     return mlir.lower_fun(traced, multiple_results=True)(ctx, *values)
 
 
-def _to_xla(ctx: Any, values: Sequence[Any], step: Pass, obstacle: str | None = None) -> Any:
-    if obstacle and step.implementation == "cuda":
+def _to_xla(ctx: Any, values: Sequence[Any], call: Pass, obstacle: str | None = None) -> Any:
+    if obstacle and call.implementation == "cuda":
         raise ValueError(
-            f'{step.public_name}: implementation="cuda" cannot serve {obstacle}. '
+            f'{call.public_name}: implementation="cuda" cannot serve {obstacle}. '
             'Pass implementation=None or "xla", which give the same result.'
         )
-    kernel = step.kernel(ctx.avals_in)
-    return _lower(ctx, values, lambda operands: xla.evaluate(kernel, step.space, operands))
+    return _lower(ctx, values, call, lambda call, operands: call.by_xla(operands))
 
 
-def without_kernels(ctx: Any, *values: Any, step: Pass) -> Any:
+def without_kernels(ctx: Any, *values: Any, call: Pass) -> Any:
     platforms = ", ".join(ctx.platforms or ctx.module_context.platforms)
-    return _to_xla(ctx, values, step, f"the platform {platforms}: it needs an NVIDIA GPU")
+    return _to_xla(ctx, values, call, f"the platform {platforms}: it needs an NVIDIA GPU")
 
 
-def with_kernels(ctx: Any, *values: Any, step: Pass) -> Any:
-    kernel, space = step.kernel(ctx.avals_in), step.space
-    if step.implementation == "xla":
-        return _to_xla(ctx, values, step)
-    if any(map(jax.export.is_symbolic_dim, space.shape)):
-        return _to_xla(ctx, values, step, "symbolic shapes")
-    if 0 in space.shape:
-        return _to_xla(ctx, values, step)
+def is_xlas(call: Pass, operands: Sequence[Any]) -> bool:
+    """Whether the pass launches no kernel on any GPU.
+
+    A pass over scalars may be a reducer or a comparator, which XLA compiles into a kernel of its
+    own, and where a custom call aborts it.
+    """
+    if call.implementation == "xla" or not call.space.shape or 0 in call.space.shape:
+        return True
+    try:
+        call.graph(operands)
+    except UnsupportedError:
+        return True
+    return False
+
+
+def with_kernels(ctx: Any, *values: Any, call: Pass) -> Any:
+    space = call.space
+    if call.implementation != "xla" and any(map(jax.export.is_symbolic_dim, space.shape)):
+        return _to_xla(ctx, values, call, "symbolic shapes")
+    if is_xlas(call, ctx.avals_in):
+        return _to_xla(ctx, values, call)
 
     context = ctx.module_context.axis_context
     in_shard_map = isinstance(context, mlir.SPMDAxisContext)
     for_export = ctx.module_context.lowering_parameters.for_export
-    mesh = mesh_of(ctx.avals_in)
+    mesh = space.mesh or mesh_of(ctx.avals_in)
     devices = context.mesh.size if in_shard_map else context.num_devices
     if in_shard_map:
         devices //= prod(context.mesh.shape[name] for name in context.manual_axes)
+    soon = devices == 1 and "cuda" in ctx.module_context.platforms and not for_export
+    launch = Launcher(call.primitive.name, prefetch=soon)
 
-    if devices == 1:
-        soon = "cuda" in ctx.module_context.platforms and not for_export
-        return _lower(ctx, values, lambda xs: call.launch(kernel, space.shape, xs, prefetch=soon))
-    if devices == prod(mesh.shape[name] for name in mesh.explicit_axes):
-        return _lower(ctx, values, lambda xs: sharding.explicit(kernel, space, mesh, xs))
+    if devices in (1, prod(mesh.shape[name] for name in mesh.explicit_axes)):
+        packed = [ctx.avals_in[i] for i, _ in call.masks_read]
+        packed += [ctx.avals_out[i] for i, _ in call.masks_written]
+        packs = all(space.has_no_gaps(mask.shape, mesh) for mask in packed)
+        if devices == 1:
+            return _lower(ctx, values, call, functools.partial(sharding.whole, launch), packs)
+        return _lower(ctx, values, call, functools.partial(sharding.explicit, launch, mesh), packs)
     if in_shard_map:
-        return _to_xla(ctx, values, step, "a shard_map that leaves some mesh axes automatic")
+        return _to_xla(ctx, values, call, "a shard_map that leaves some mesh axes automatic")
     if for_export:
-        return _to_xla(ctx, values, step, "the export of a program with automatic mesh axes")
+        return _to_xla(ctx, values, call, "the export of a program with automatic mesh axes")
     if not getattr(jax.config, "jax_use_shardy_partitioner", True):
-        return _to_xla(ctx, values, step, "automatic mesh axes under the GSPMD partitioner")
-    ctx = sharding.listing_devices(ctx)
-    return _lower(ctx, values, lambda xs: sharding.automatic(kernel, space, devices, xs))
+        return _to_xla(ctx, values, call, "automatic mesh axes under the GSPMD partitioner")
+    run = functools.partial(sharding.automatic, launch, devices)
+    return _lower(sharding.listing_devices(ctx), values, call, run)

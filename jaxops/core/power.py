@@ -5,29 +5,32 @@ from collections.abc import Callable
 
 from jax import Array
 
-from jaxops.cuda.dtypes import F32, F64, DType, spell
-from jaxops.cuda.program import Op, Value
+from jaxops.cuda.dtypes import F32, F64, RECORD, DType, spell
+from jaxops.cuda.graph import Op, Value
 
 HEADER = "ops/pow.cuh"
 
+Definition = Callable[[DType, tuple[Array, Array]], Array]
 
-def analyse(dtype: DType) -> Op:
+
+def analyse(dtype: DType, x: Value, y: Value) -> Value:
     """The work that a power and its derivatives share. To XLA it is just the pair of operands."""
+    return _analysis(dtype)(x, y, dtype=RECORD)
+
+
+@functools.cache
+def _analysis(dtype: DType) -> Op:
     hints = "{exact[0]}, {constant[1]}, {positive[0]}"
     cuda = f"pow::analyse<{spell(dtype)}, {hints}, Hasty>({{args}})"
-    return Op(
-        "",
-        cuda,
-        lambda x, y: (x, y),
-        HEADER,
-        cost={F32: 36, F64: 100}.get(dtype, 8),
-        hasty=dtype != F64,
-    )
+    cost = {F32: 36, F64: 100}.get(dtype, 8)
+    return Op("", cuda, lambda x, y: (x, y), HEADER, cost, hasty=dtype != F64)
 
 
-def value(
-    dtype: DType, xla: Callable[[DType, tuple[Array, Array]], Array]
-) -> Callable[[Value, Value], Value]:
+def value(dtype: DType, xla: Definition, x: Value, y: Value) -> Value:
     """`x ** y` to the accuracy of `dtype`."""
-    op = Op("pow", "{0}.value(haste)", functools.partial(xla, dtype), HEADER, 8, key=(dtype, xla))
-    return lambda x, y: op(analyse(dtype)(x, y))
+    return _value(dtype, xla)(analyse(dtype, x, y), dtype=dtype)
+
+
+@functools.cache
+def _value(dtype: DType, xla: Definition) -> Op:
+    return Op("pow", "{0}.value(haste)", functools.partial(xla, dtype), HEADER, 8)

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxops.core.function import Type
 from jaxops.cuda.dtypes import BOOL, FLOATS, INTEGERS, DType
-from jaxops.cuda.kernel import Shape
+from jaxops.cuda.graph import Shape
 
 
 def check_type(name: str, role: str, dtype: DType, also: tuple[DType, ...] = ()) -> None:

@@ -8,19 +8,51 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops.cuda.dtypes import BF16, F32, HALVES, DType, register, spell
-from jaxops.cuda.program import Op, Value
+from jaxops.cuda.dtypes import BF16, F32, FLOATS, HALVES, DType, register, spell
+from jaxops.cuda.graph import Constant, Load, Op, Reducer, Value
 
-ADD = Op("add", "plus({args})", jnp.add)
-EQUAL = Op("eq", "{0} == {1}", jnp.equal)
+
+def _keeping_axes(reduce: Any) -> Any:
+    return lambda x, axes: lax.expand_dims(reduce(x, axes), axes)
+
+
+def _extreme_across(extreme: Any, x: Array, names: Any) -> Array:
+    """Collectives may drop a NaN."""
+    if x.dtype not in FLOATS:
+        return extreme(x, names)
+    largest, has_nan = extreme(x, names), lax.pmax(jnp.isnan(x).astype(x.dtype), names)
+    return jnp.where(has_nan > 0, jnp.nan, largest)
+
+
+SUM = Reducer("sum", "Plus", _keeping_axes(lax.reduce_sum), lax.psum)
+MAX, MIN = (
+    Reducer(name, cuda, _keeping_axes(xla), functools.partial(_extreme_across, across), True)
+    for name, cuda, xla, across in [
+        ("max", "Extreme<true>", lax.reduce_max, lax.pmax),
+        ("min", "Extreme<false>", lax.reduce_min, lax.pmin),
+    ]
+)
+
+# An added epsilon is how a program keeps a power's base above 0.
+ADD = Op("add", "plus({args})", jnp.add, positive=(0, 1))
+EQUAL = Op("eq", "{0} == {1}", jnp.equal, decides=True)
 AND_NOT = Op("", "{0} && !{1}", lambda a, b: a & ~b)
 OR = Op("or", "decltype({0})({0} | {1})", jnp.bitwise_or)
-WHERE = Op("where", "{0} ? {1} : {2}", jnp.where)
+WHERE = Op("where", "{0} ? {1} : {2}", jnp.where, rounds=False)
 
 
+@functools.cache
 def divide(dtype: DType) -> Op:
     cuda = f"divide<{spell(dtype)}, Hasty>({{args}}, haste)"
-    return Op("div", cuda, jnp.divide, cost=8, hasty=dtype == F32)
+    rough = divide(BF16) if dtype == F32 else None
+    return Op("div", cuda, jnp.divide, cost=8, hasty=dtype == F32, rough=rough)
+
+
+@functools.cache
+def conversion(dtype: DType, name: str = "convert") -> Op:
+    xla = functools.partial(_round if dtype in HALVES else _cast, dtype=dtype)
+    cuda, decides = f"convert<{spell(dtype)}>({{0}})", dtype not in FLOATS
+    return Op(name, cuda, xla, cost=2, positive=(0,), decides=decides, rounds=False)
 
 
 def convert(value: Value, dtype: DType) -> Value:
@@ -29,10 +61,19 @@ def convert(value: Value, dtype: DType) -> Value:
         return value
     if dtype not in HALVES and register(value.dtype) == register(dtype):
         return value._replace(dtype=dtype)
-    xla = functools.partial(_round if dtype in HALVES else _cast, dtype=dtype)
-    return Op("convert", f"convert<{spell(dtype)}>({{0}})", xla, cost=2, positive=(0,))(
-        value, dtype=dtype
-    )
+    return conversion(dtype)(value, dtype=dtype)
+
+
+def rounded(value: Value) -> Value:
+    """A 16-bit value as an array would hold it. Its register has more bits."""
+    op, dtype = value.node.op, value.dtype
+    if dtype not in HALVES or isinstance(op, Load | Constant) or is_rounding(op, dtype):
+        return value
+    return conversion(dtype, "")(value)
+
+
+def is_rounding(op: object, dtype: DType) -> bool:
+    return dtype in HALVES and op in (conversion(dtype), conversion(dtype, ""))
 
 
 def widen(value: Value, dtype: DType) -> Value:
@@ -44,10 +85,14 @@ def saturate(value: Value, dtype: DType) -> Value:
     """Converts to an integer type by clamping. Floats truncate, and NaN gives 0."""
     if value.dtype.kind not in "iu" or value.dtype == dtype:
         return convert(value, dtype)
-    source, target = np.iinfo(value.dtype), np.iinfo(dtype)
-    bounds = np.array([max(source.min, target.min), min(source.max, target.max)], value.dtype)
-    op = Op("", f"saturate<{spell(dtype)}>({{0}})", lambda x: jnp.clip(x, *bounds).astype(dtype))
-    return op(value, dtype=dtype)
+    return _saturation(value.dtype, dtype)(value, dtype=dtype)
+
+
+@functools.cache
+def _saturation(before: DType, after: DType) -> Op:
+    source, target = np.iinfo(before), np.iinfo(after)
+    bounds = np.array([max(source.min, target.min), min(source.max, target.max)], before)
+    return Op("", f"saturate<{spell(after)}>({{0}})", lambda x: jnp.clip(x, *bounds).astype(after))
 
 
 def _cast(x: Array, dtype: DType) -> Array:

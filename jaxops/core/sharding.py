@@ -1,14 +1,12 @@
-"""Runs a kernel across devices: each launches it on its own shard, and sums finish with a psum."""
+"""Runs a pass across devices: each launches its kernels on its own shard."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import product
-from math import prod
 from typing import Any
 
 import jax
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.experimental.custom_partitioning import (
     ArrayMapping,
     SdyShardingRule,
@@ -17,77 +15,41 @@ from jax.experimental.custom_partitioning import (
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding
 
-from jaxops.core import scalar
-from jaxops.core.space import Space
-from jaxops.cuda import call
-from jaxops.cuda.dtypes import U64, register
-from jaxops.cuda.kernel import Kernel, Shape
-from jaxops.cuda.program import Builder, Value
+from jaxops.core.kernels import Launcher
+from jaxops.core.passes import Pass
+from jaxops.core.space import Space, names_of, ways
+from jaxops.cuda.dtypes import MASKS
+from jaxops.cuda.graph import Shape, shape_along
 
 # Under a mesh with explicit axes JAX annotates each value, which is wrong for a single shard.
 _NO_MESH = AbstractMesh((), ())
 
 
-def _names(partition: Any) -> tuple[Any, ...]:
-    return () if partition is None else partition if isinstance(partition, tuple) else (partition,)
+def whole(launch: Launcher, call: Pass, operands: Sequence[Array]) -> list[Array]:
+    """For one device."""
+    space = call.space._replace(partitions=(None,) * len(call.space.shape), mesh=None)
+    return launch(call.graph(operands), space, operands)
 
 
-def _ways(mesh: Any, partition: Any) -> int:
-    return prod(mesh.shape[name] for name in _names(partition))
-
-
-def _on_shard(kernel: Kernel, space: Space, mesh: Any, operands: Sequence[Array]) -> list[Array]:
-    shape = tuple(n // _ways(mesh, p) for n, p in zip(space.shape, space.partitions, strict=True))
-    across = [
-        tuple(name for axis in output.summed for name in _names(space.partitions[axis]))
-        for output in kernel.outputs
-    ]
-    # A sum that goes on across devices is not rounded to 16 bits first.
-    outputs = [
-        output._replace(dtype=register(output.dtype)) if names else output
-        for output, names in zip(kernel.outputs, across, strict=True)
-    ]
-    local = replace(kernel, outputs=tuple(outputs))
-
-    with jax.enable_x64(True):
-        if (axis := kernel.position_axis) is not None and space.partitions[axis]:
-            start = lax.axis_index(space.partitions[axis]).astype(U64) * shape[axis]
-            local, operands = _counting_from(local), [*operands, start.reshape([1] * len(shape))]
-        values = call.launch(local, shape, operands)
-    return [
-        (lax.psum(value, names) if names else value).astype(output.dtype)
-        for value, names, output in zip(values, across, kernel.outputs, strict=True)
-    ]
-
-
-def _counting_from(kernel: Kernel) -> Kernel:
-    """The kernel with one more operand, which is added to its position."""
-    builder = Builder([*kernel.program.inputs, U64])
-    *inputs, start = builder.inputs
-
-    def shifted(position: Value) -> Value:
-        return scalar.ADD(position, scalar.convert(start, position.dtype))
-
-    outputs = builder.inline(kernel.program, inputs, position=shifted)
-    return replace(kernel, program=builder.finish(outputs))
-
-
-def explicit(kernel: Kernel, space: Space, mesh: AbstractMesh, operands: Sequence[Array]) -> Any:
+def explicit(launch: Launcher, mesh: AbstractMesh, call: Pass, operands: Sequence[Array]) -> Any:
     """For a mesh whose types say how everything is sharded."""
-    with jax.sharding.use_abstract_mesh(mesh):
-        return jax.shard_map(
-            lambda *shards: _on_shard(kernel, space, mesh, shards),
-            in_specs=tuple(space.spec(x.shape) for x in operands),
-            out_specs=[space.spec(output.shape(space.shape)) for output in kernel.outputs],
-            axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
-            check_vma=False,
-        )(*operands)
+    graph, space, masks = call.graph(operands), call.space, dict(call.masks_read)
+    before = tuple(
+        (space.mask_spec if i in masks else space.spec)(x.shape) for i, x in enumerate(operands)
+    )
+    after = [
+        (space.mask_spec if dtype in MASKS else space.spec)(shape_along(space.shape, dims))
+        for _, dtype, dims in graph.stores
+    ]
+    run = space.on_shards(lambda *shards: launch(graph, space, shards, mesh), mesh, before, after)
+    return run(*space._replace(mesh=mesh).conform(operands, masks))
 
 
-def automatic(kernel: Kernel, space: Space, devices: int, operands: Sequence[Array]) -> Any:
+def automatic(launch: Launcher, devices: int, call: Pass, operands: Sequence[Array]) -> Any:
     """For a mesh on which the compiler chooses shardings, and then calls `partition` back."""
+    graph, space = call.graph(operands), call.space
     in_shapes = [x.shape for x in operands]
-    out_shapes = [output.shape(space.shape) for output in kernel.outputs]
+    out_shapes = [shape_along(space.shape, store.dims) for store in graph.stores]
 
     def partition(_: Any, inputs: Any, outputs: Any) -> Any:
         mesh, chosen = _common_sharding(space.shape, devices, [*outputs, *inputs])
@@ -97,7 +59,7 @@ def automatic(kernel: Kernel, space: Space, devices: int, operands: Sequence[Arr
 
         def on_shard(*shards: Array) -> tuple[Array, ...]:
             with jax.sharding.use_abstract_mesh(_NO_MESH):
-                return tuple(_on_shard(kernel, chosen, mesh, shards))
+                return tuple(launch(graph, chosen, shards, mesh))
 
         return mesh, on_shard, shardings(out_shapes), shardings(in_shapes)
 
@@ -109,13 +71,13 @@ def automatic(kernel: Kernel, space: Space, devices: int, operands: Sequence[Arr
         )
 
     @custom_partitioning
-    def whole(*arrays: Array) -> tuple[Array, ...]:
-        return tuple(call.launch(kernel, space.shape, arrays))
+    def unpartitioned(*arrays: Array) -> tuple[Array, ...]:
+        return tuple(whole(launch, call, arrays))
 
     rule = SdyShardingRule(factors(in_shapes, "in"), factors(out_shapes, "out"))
-    whole.def_partition(partition, decode_shardings=False, sharding_rule=rule)
+    unpartitioned.def_partition(partition, decode_shardings=False, sharding_rule=rule)
     with jax.sharding.use_abstract_mesh(_NO_MESH):
-        return whole(*operands)
+        return unpartitioned(*operands)
 
 
 def _common_sharding(shape: Shape, devices: int, arrays: Sequence[Any]) -> tuple[Any, Space]:
@@ -124,9 +86,9 @@ def _common_sharding(shape: Shape, devices: int, arrays: Sequence[Any]) -> tuple
     mesh, proposals = _as_mesh_axes(np.concatenate([_tiles(x, devices) for x in arrays]))
     partitions: list[Any] = [None] * len(shape)
     for (array, d), names in zip(product(arrays, range(len(shape))), proposals, strict=True):
-        taken = {name for each in partitions for name in _names(each)}
+        taken = {name for each in partitions for name in names_of(each)}
         # An uneven shard is padded, and its padding would enter the sums.
-        while array.shape[d] % _ways(mesh, names):
+        while array.shape[d] % ways(mesh, names):
             names = names[:-1]
         if names and partitions[d] is None and taken.isdisjoint(names):
             partitions[d] = names

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import jax
@@ -13,13 +14,17 @@ from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxops.core.function import Type
-from jaxops.cuda.kernel import Axes, Output, Shape
+from jaxops.cuda.dtypes import U8, DType, size_in_bytes
+from jaxops.cuda.graph import Axes, Shape, dims_of, shape_along
+
+_MOST_A_BYTE = 4  # Elements of a mask.
 
 
 class Space(NamedTuple):
     shape: Shape
     partitions: tuple[Any, ...]  # The explicit mesh axes that each dimension is sharded over.
     mesh: AbstractMesh | None = None  # Theirs. The operands of a tangent pass may not name it.
+    mask_axis: int = 0  # The dimensions from this one on share the bytes of a packed mask.
 
     @classmethod
     def spanned_by(cls, operands: Sequence[Array]) -> Space:
@@ -36,6 +41,7 @@ class Space(NamedTuple):
         return self._replace(
             shape=(*self.shape[:axis], extent, *self.shape[axis:]),
             partitions=(*self.partitions[:axis], partition, *self.partitions[axis:]),
+            mask_axis=self.mask_axis + (axis <= self.mask_axis),
         )
 
     def on_mesh_of(self, operands: Sequence[Array]) -> Space:
@@ -56,11 +62,11 @@ class Space(NamedTuple):
     def aval(self, of: Type, summed: Axes, operands: Sequence[ShapedArray]) -> ShapedArray:
         """The type of an output."""
         like = next((x for x in operands if not x.sharding.mesh.empty), operands[0])
-        shape = Output(of.dtype, summed).shape(self.shape)
+        shape = shape_along(self.shape, ~dims_of(summed))
         sharding = like.sharding.update(spec=self.spec(shape))
         return like.update(shape=shape, dtype=of.dtype, weak_type=of.weak, sharding=sharding)
 
-    def conform(self, operands: Sequence[Array]) -> list[Array]:
+    def conform(self, operands: Sequence[Array], masks: Container[int] = ()) -> list[Array]:
         """Shards the operands as the space is, and makes all vary over the same manual axes.
 
         Only an unreduced operand moves, to finish its sum. The transposes of these casts are the
@@ -70,14 +76,77 @@ class Space(NamedTuple):
         manual = [aval.manual_axis_type for aval in avals]
         varying = frozenset().union(*(each.varying | each.reduced for each in manual))
         conformed = []
-        for x, aval in zip(operands, avals, strict=True):
+        for i, (x, aval) in enumerate(zip(operands, avals, strict=True)):
             mesh = aval.sharding.mesh if self.mesh is None else self.mesh
-            if (mesh, spec := self.spec(aval.shape)) != (aval.sharding.mesh, aval.sharding.spec):
+            spec = (self.mask_spec if i in masks else self.spec)(aval.shape)
+            if (mesh, spec) != (aval.sharding.mesh, aval.sharding.spec):
                 x = jax.reshard(x, NamedSharding(mesh, spec))
             if unreduced := aval.manual_axis_type.unreduced:
                 x = lax.psum(x, tuple(sorted(unreduced, key=str)))
             conformed.append(varying_over(x, varying))
         return conformed
+
+    def shard(self, mesh: Any) -> Space:
+        """What one device has of the space."""
+        shape = tuple(n // ways(mesh, p) for n, p in zip(self.shape, self.partitions, strict=True))
+        return Space(shape, (None,) * len(shape), None, self.mask_axis)
+
+    def on_shards(self, function: Callable[..., Any], mesh: Any, before: Any, after: Any) -> Any:
+        def run(*arrays: Array) -> Any:
+            names = set(mesh.axis_names) - set(mesh.manual_axes)
+            with jax.sharding.use_abstract_mesh(mesh):
+                return jax.shard_map(
+                    function, in_specs=before, out_specs=after, axis_names=names, check_vma=False
+                )(*arrays)
+
+        return run
+
+    def for_masks(self, operands: Sequence[ShapedArray]) -> Space | None:
+        """With the fewest last dimensions that fill whole bytes on each device, or else all.
+
+        None if masks cannot be packed, since it is not known how many elements a device has.
+        """
+        mesh = self.mesh or mesh_of(operands)
+        if not (mesh.size <= 1 or mesh.are_all_axes_explicit or mesh.are_all_axes_manual):
+            return None
+        shape = self.shard(mesh).shape
+        for axis in reversed(range(len(shape))):
+            if jax.export.is_symbolic_dim(shape[axis]):
+                return None
+            if prod(shape[axis:]) % _MOST_A_BYTE == 0:
+                return self._replace(mask_axis=axis)
+        return self._replace(mask_axis=0)
+
+    def mask_shape(self, dtype: DType, mesh: Any = None) -> Shape:
+        """Each device packs its own elements of the last dimensions, and pads them to a byte."""
+        size = prod(self.shard(mesh).shape[self.mask_axis :])
+        devices = prod(ways(mesh, each) for each in self.partitions[self.mask_axis :])
+        return *self.shape[: self.mask_axis], devices * size_in_bytes(size, dtype)
+
+    def mask_spec(self, shape: Shape) -> PartitionSpec:
+        names = sum(map(names_of, self.partitions[self.mask_axis :]), ())
+        return PartitionSpec(
+            *self.spec(shape[: self.mask_axis]).partitions[: self.mask_axis], names or None
+        )
+
+    def mask_aval(self, unpacked: ShapedArray, dtype: DType) -> ShapedArray:
+        sharding = unpacked.sharding.update(spec=self.mask_spec(self.shape))
+        shape = self.mask_shape(dtype, sharding.mesh)
+        return unpacked.update(shape=shape, dtype=U8, sharding=sharding)
+
+    def has_no_gaps(self, packed: Shape, mesh: Any) -> bool:
+        """Whether a device's part of a mask is one stream of bits, as a kernel takes it."""
+        shard = self.shard(mesh).shape
+        rows = prod(min(n, m) for n, m in zip(packed[:-1], shard, strict=False))
+        return rows == 1 or prod(shard[self.mask_axis :]) % _MOST_A_BYTE == 0
+
+
+def names_of(partition: Any) -> tuple[Any, ...]:
+    return () if partition is None else partition if isinstance(partition, tuple) else (partition,)
+
+
+def ways(mesh: Any, partition: Any) -> int:
+    return prod(mesh.shape[name] for name in names_of(partition))
 
 
 def varying_over(x: Array, axes: frozenset[Any]) -> Array:

@@ -1,6 +1,6 @@
-"""Runs a kernel as ordinary JAX operations."""
+"""Runs a graph as ordinary JAX operations."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,31 +10,46 @@ from jax.sharding import NamedSharding
 
 from jaxops.core.space import Space, mesh_of
 from jaxops.cuda.dtypes import register
-from jaxops.cuda.kernel import Kernel
-from jaxops.cuda.program import POSITION
+from jaxops.cuda.graph import Dims, Graph, Iota, Load, Op, Reduce, axes_of, shape_along
 
 
-def evaluate(kernel: Kernel, space: Space, operands: Sequence[Array]) -> list[Array]:
-    mesh = mesh_of([jax.typeof(x) for x in operands])
-    sharding = NamedSharding(mesh, space.spec(space.shape)) if any(space.partitions) else None
+def evaluate(
+    graph: Graph,
+    space: Space,
+    operands: Sequence[Array] | dict[int, Array],
+    conclude: Callable[[Reduce, Array], Array] = lambda _, total: total,
+) -> list[Array]:
+    """`space` may be one device's share of the graph's. `conclude` then finishes each reduction."""
+    arrays = operands.values() if isinstance(operands, dict) else operands
+    mesh = space.mesh or mesh_of([jax.typeof(x) for x in arrays])
 
-    # Programs choose their own types, whatever the user's settings.
+    def placed(dims: Dims) -> dict[str, Any]:
+        shape = shape_along(space.shape, dims)
+        sharding = NamedSharding(mesh, space.spec(shape)) if any(space.partitions) else None
+        return {"shape": shape, "out_sharding": sharding}
+
+    # Graphs choose their own types, whatever the user's settings.
     with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"):
-        values: list[Any] = [lax.convert_element_type(x, register(x.dtype)) for x in operands]
-        for op, args, dtype in kernel.program.instructions:
-            if op is POSITION:
-                axis = kernel.position_axis
-                assert axis is not None
-                values.append(lax.broadcasted_iota(dtype, space.shape, axis, out_sharding=sharding))
-            else:
-                values.append(op.xla(*(values[arg] for arg in args)))
+        values: list[Any] = []
+        for node in graph.nodes:
+            args, dtype = [values[arg] for arg in node.args], register(node.dtype)
+            match node.op:
+                case Op():
+                    value = node.op.xla(*args)
+                case Load(operand):
+                    value = lax.convert_element_type(operands[operand], dtype)
+                case Iota():
+                    (axis,) = axes_of(node.dims)
+                    value = lax.broadcasted_iota(dtype, dimension=axis, **placed(node.dims))
+                case Reduce(reducer, over):
+                    terms = [jnp.broadcast_to(arg, **placed(node.domain)) for arg in args]
+                    value = conclude(node.op, reducer.xla(*terms, axes_of(over)))
+                case _:
+                    value = node.constant
+            values.append(value)
 
-        outputs = []
-        for number, (dtype, summed) in zip(kernel.program.outputs, kernel.outputs, strict=True):
-            assert number is not None
-            value = jnp.broadcast_to(values[number], space.shape, out_sharding=sharding)
-            if summed:
-                value = jnp.sum(value, summed, keepdims=True)
-            # By way of the register, so that float64 rounds to 16 bits as it does in a kernel.
-            outputs.append(value.astype(register(dtype)).astype(dtype))
-        return outputs
+        # By way of the register, so that float64 rounds to 16 bits as it does in a kernel.
+        return [
+            jnp.broadcast_to(values[n], **placed(dims)).astype(register(dtype)).astype(dtype)
+            for n, dtype, dims in graph.stores
+        ]

@@ -7,10 +7,12 @@ import numpy as np
 
 DType = np.dtype[Any]
 
-BOOL, U8, U32, U64 = map(np.dtype, ("bool", "uint8", "uint32", "uint64"))
+BOOL, I32, U8, U32, U64 = map(np.dtype, ("bool", "int32", "uint8", "uint32", "uint64"))
 F16, F32, F64 = map(np.dtype, ("float16", "float32", "float64"))
 BF16, U2, U4 = map(np.dtype, (jnp.bfloat16, jnp.uint2, jnp.uint4))
+RECORD = np.dtype(object)  # What several operations share, and no array can hold.
 
+MASKS = (U2, U4)  # JAX sees an array of these as the bytes that they are packed into.
 HALVES = (F16, BF16)
 FLOATS = (*HALVES, F32, F64)
 INTEGERS = tuple(np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64))
@@ -32,8 +34,8 @@ SPELLINGS: dict[DType, Spelling] = {
     F32: Spelling("f32", 11, 32),
     F64: Spelling("f64", 12, 64),
     BF16: Spelling("bf16", 16, 16),
-    U4: Spelling("u4", 22, 4),
-    U2: Spelling("u2", 27, 2),
+    U4: Spelling("u4", 6, 4),
+    U2: Spelling("u2", 6, 2),
 }
 
 
@@ -45,6 +47,10 @@ def bits(dtype: DType) -> int:
     return SPELLINGS[dtype].bits
 
 
+def size_in_bytes(count: int, dtype: DType) -> int:
+    return -(-count * bits(dtype) // 8)
+
+
 def register(dtype: DType) -> DType:
-    """The type in which a program holds, and a sum accumulates, values of `dtype`."""
-    return F32 if dtype in HALVES else U32 if dtype in (U2, U4) else dtype
+    """The type in which a graph holds, and a sum accumulates, values of `dtype`."""
+    return F32 if dtype in HALVES else U32 if dtype in MASKS else dtype

@@ -8,11 +8,12 @@ import functools
 import heapq
 from math import ceil, hypot, log2, prod
 
-from jaxops.cuda.kernel import Shape
-from jaxops.cuda.layout import Layout, long_dims, size_along
+from jaxops.cuda.graph import Shape, long_dims
+from jaxops.cuda.layout import Layout, size_along
+from jaxops.cuda.plan import MULTIPROCESSORS
 from jaxops.cuda.tiling import SECTOR, Tiling, tilings
 
-MULTIPROCESSORS, SHARED_BYTES_EACH = 132, 227 * 1024
+SHARED_BYTES_EACH = 227 * 1024  # Of a multiprocessor.
 RESIDENT_THREADS = 1024  # Of a multiprocessor, which leaves each 64 registers.
 BYTES_A_MICROSECOND = 4.3e6
 

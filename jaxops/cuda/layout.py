@@ -5,27 +5,16 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
 
-from jaxops.cuda.dtypes import F64, DType, bits
-from jaxops.cuda.kernel import Kernel, Shape
-
-# A set of dimensions as bits, the outermost lowest, as in lib/kernels/operand.cuh.
-Dims = int
+from jaxops.cuda.dtypes import DType, bits, register
+from jaxops.cuda.graph import Axes, Dims, Graph, Shape, axes_of, dims_of
 
 LARGE = 2**24  # Elements. Below this, constant extents would save only a few microseconds.
 WARP = 32
 THREADS = 256  # To a block, unless another number fits a large array's tiles better.
-
-
-def dims_of(members: Iterable[int]) -> Dims:
-    return sum(1 << d for d in members)
-
-
-def long_dims(extents: Sequence[int]) -> Dims:
-    return dims_of(d for d, n in enumerate(extents) if n > 1)
 
 
 def size_along(extents: Sequence[int], dims: Dims) -> int:
@@ -36,9 +25,13 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def power_of_two(at_most: float) -> int:
+    return 1 << max(int(at_most).bit_length() - 1, 0)
+
+
 class Array(NamedTuple):
     dtype: DType
-    along: Dims  # Where it varies. It is broadcast, or summed, along the rest.
+    along: Dims  # Where it varies. It is broadcast, or reduced, along the rest.
 
 
 @dataclass(frozen=True)
@@ -46,36 +39,39 @@ class Layout:
     extents: Shape
     inputs: tuple[Array, ...]
     outputs: tuple[Array, ...]
-    position: Dims  # What the program's position varies along.
-    total_bytes: int = 4  # Of the widest type in which a sum adds, which may be no array's.
+    total_bytes: int = 4  # Of the widest type in which a reduction runs, which may be no array's.
+    # For each dimension, the first of the graph's that it was merged from.
+    origins: Axes = field(default=(), compare=False)
 
     @classmethod
-    def of(cls, kernel: Kernel, space: Shape, operands: Sequence[Shape]) -> Layout:
-        position = tuple(n if axis == kernel.position_axis else 1 for axis, n in enumerate(space))
-        shapes = [*operands, *(output.shape(space) for output in kernel.outputs), position]
-
+    def of(cls, graph: Graph) -> Layout:
+        """Two dimensions merge if no node and no store tells them apart."""
+        sets = {dims for node in graph.nodes for dims in (node.dims, node.domain)}
+        sets |= {store.dims for store in graph.stores}
         extents: list[int] = []
-        patterns: list[list[bool]] = []
-        for axis, extent in enumerate(space):
-            if extent == 1:
-                continue
-            pattern = [shape[axis] != 1 for shape in shapes]
-            if patterns and pattern == patterns[-1]:
-                extents[-1] *= extent
+        origins: list[int] = []
+        for d in axes_of(graph.every):
+            if origins and all(dims >> d & 1 == dims >> origins[-1] & 1 for dims in sets):
+                extents[-1] *= graph.space[d]
             else:
-                extents.append(extent)
-                patterns.append(pattern)
-        if not extents:
-            extents, patterns = [1], [[True] * len(shapes)]
+                extents.append(graph.space[d])
+                origins.append(d)
 
-        along = [
-            dims_of(d for d, on in enumerate(row) if on) for row in zip(*patterns, strict=True)
-        ]
-        dtypes = [*kernel.program.inputs, *(output.dtype for output in kernel.outputs)]
-        arrays = tuple(map(Array, dtypes, along))
-        inputs, outputs = arrays[: len(operands)], arrays[len(operands) :]
-        values = [kernel.program.dtypes[n] for n in kernel.program.outputs if n is not None]
-        return cls(tuple(extents), inputs, outputs, along[-1], 8 if F64 in values else 4)
+        merged = cls(tuple(extents or [1]), (), (), origins=tuple(origins)).merged
+        totals = [register(graph.nodes[n].dtype).itemsize for n in graph.reductions]
+        return cls(
+            tuple(extents or [1]),
+            tuple(Array(load.dtype, merged(load.dims)) for load in graph.loads.values()),
+            tuple(Array(store.dtype, merged(store.dims)) for store in graph.stores),
+            max([4, *totals]),
+            tuple(origins),
+        )
+
+    def merged(self, dims: Dims) -> Dims:
+        """A set of the graph's dimensions, as a set of these. A single point has one dimension."""
+        return (
+            dims_of(k for k, d in enumerate(self.origins) if dims >> d & 1) if self.origins else 1
+        )
 
     @property
     def rank(self) -> int:

@@ -1,196 +1,103 @@
-"""Straight-line scalar programs: what a kernel does at each point of its index space."""
+"""A graph as C++: the types of its arrays, and a statement for each of its nodes."""
 
-from __future__ import annotations
-
-import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
-from jaxops.cuda.dtypes import BOOL, FLOATS, DType, register, spell
+from jaxops.cuda.dtypes import BOOL, FLOATS, RECORD, register, spell
+from jaxops.cuda.graph import Constant, Graph, Iota, Load, Op
+from jaxops.cuda.layout import Layout
 
 
-@dataclass(frozen=True)
-class Op:
-    """A scalar function in two spellings, which must agree. Calling it on `Value`s records it.
+class Program:
+    """Node n is the variable `vn`.
 
     Attributes:
-        name: What `explain` calls it; empty for plumbing that it leaves out.
-        cuda: A C++ expression. `{0}` is the first argument, `{args}` all of them.
-            `{constant[0]}` says whether the first is known while compiling, and `{exact[0]}` is a
-            type that holds it exactly.
-        xla: The same function of JAX arrays, which broadcast.
-        header: The file in lib/ that `cuda` needs.
-        cost: Roughly its instructions, by which plans and regions are sized.
-        hasty: Whether `cuda` has a quicker form for ordinary values, which the template argument
-            `Hasty` selects. `Haste` in lib/kernels/math.cuh explains.
-        positive: Whether the result is likely to be above 0: always, or if one of these arguments
-            is. `{positive[0]}` passes the hint on. A wrong one costs time, and changes no result.
-        key: Tells apart operations whose `xla` differs though their `cuda` does not.
+        inputs: The type in lib/kernels/operand.cuh of each load, in order, and then of each iota.
+        outputs: That of each store.
+        sums: The stores whose reduction the template carries out.
     """
 
-    name: str
-    cuda: str
-    xla: Callable[..., Any] = field(compare=False)
-    header: str = "kernels/math.cuh"
-    cost: int = 1
-    hasty: bool = False
-    positive: bool | tuple[int, ...] = ()
-    key: Hashable = None
+    def __init__(self, graph: Graph, layout: Layout) -> None:
+        self.graph, self.layout = graph, layout
+        self.sums = [i for i, store in enumerate(graph.stores) if self.is_sum(store.node)]
+        self.outputs = list(map(self._output, range(len(graph.stores))))
 
-    def __call__(self, *args: Value, dtype: DType | None = None) -> Value:
-        """The result has the first argument's type unless `dtype` says otherwise."""
-        return args[0].builder.emit(self, args, args[0].dtype if dtype is None else dtype)
+        numbers = {node: n for n, node in enumerate(graph.nodes)}
+        self.inputs = {
+            numbers[load]: f"Input<{i}, {spell(load.dtype)}, {layout.merged(load.dims)}>"
+            for i, load in enumerate(graph.loads.values())
+        }
+        self._constant: list[bool] = []
+        self._positive: list[bool] = []
+        for n, node in enumerate(graph.nodes):
+            if isinstance(node.op, Iota):
+                self.inputs[n] = f"Iota<{spell(node.dtype)}, {layout.merged(node.dims)}>"
+            if isinstance(node.op, Op):
+                hint, positive = node.op.positive, [self._positive[arg] for arg in node.args]
+                self._constant.append(all(self._constant[arg] for arg in node.args))
+                self._positive.append(hint is True or any(positive[i] for i in hint or ()))
+            else:
+                self._constant.append(isinstance(node.op, Constant))
+                self._positive.append(isinstance(node.op, Constant) and bool(node.constant > 0))
 
+    def is_sum(self, n: int) -> bool:
+        return n in self.graph.reductions
 
-def _supplied_by_the_engine() -> None:
-    raise AssertionError("whoever runs a program supplies its position")
+    def _output(self, i: int) -> str:
+        n, dtype, dims = self.graph.stores[i]
+        first = len(self.layout.inputs)
+        types = f"{spell(dtype)}, {self.type_of(n)}"
+        if i not in self.sums:
+            return f"Output<{first + i}, {types}>"
+        scratch = first + len(self.graph.stores) + self.sums.index(i)
+        reducer = self.graph.reductions[n].reducer.cuda
+        return f"Sum<{first + i}, {scratch}, {types}, {self.layout.merged(dims)}, {reducer}>"
 
+    def type_of(self, n: int) -> str:
+        return spell(register(self.graph.nodes[n].dtype))
 
-# The point's coordinate along the kernel's `position_axis`.
-POSITION = Op("", "position", _supplied_by_the_engine)
+    def statements(self, nodes: Iterable[int]) -> list[str]:
+        """Of those among the nodes that are scalar operations or constants."""
+        computed = (n for n in sorted(nodes) if isinstance(self.graph.nodes[n].op, Op | Constant))
+        return [f"const auto v{n} = {self._expression(n)};" for n in computed]
 
+    def _expression(self, n: int) -> str:
+        node = self.graph.nodes[n]
+        if not isinstance(node.op, Op):
+            return _literal(node.constant)
+        names = [f"v{arg}" for arg in node.args]
+        hints = {
+            "exact": list(map(self._exact_type, node.args)),
+            "constant": [int(self._constant[arg]) for arg in node.args],
+            "positive": [int(self._positive[arg]) for arg in node.args],
+        }
+        return node.op.cuda.format(*names, args=", ".join(names), **hints)
 
-class Instruction(NamedTuple):
-    op: Op
-    args: tuple[int, ...]  # Values are numbered from the inputs on through the instructions.
-    dtype: DType  # Nominal: the value is held in `register(dtype)`, and not rounded.
+    def _exact_type(self, n: int) -> str:
+        node = self.graph.nodes[n]
+        if node.dtype == RECORD:
+            return "auto"
+        return spell(node.dtype) if isinstance(node.op, Load) else self.type_of(n)
 
-
-@dataclass(frozen=True)
-class Program:
-    inputs: tuple[DType, ...]
-    instructions: tuple[Instruction, ...]
-    outputs: tuple[int | None, ...]  # None is a gradient that is zero everywhere.
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    @functools.cached_property
-    def _hash(self) -> int:
-        return hash((self.inputs, self.instructions, self.outputs))
-
-    @functools.cached_property
-    def dtypes(self) -> tuple[DType, ...]:
-        return (*self.inputs, *(instruction.dtype for instruction in self.instructions))
-
-    @functools.cached_property
-    def cost(self) -> int:
-        return sum(instruction.op.cost for instruction in self.instructions)
-
-    @functools.cached_property
-    def used_inputs(self) -> tuple[int, ...]:
-        used = {*self.outputs, *(arg for each in self.instructions for arg in each.args)}
-        return tuple(i for i in range(len(self.inputs)) if i in used)
-
-    def depending_on(self, inputs: Iterable[int]) -> set[int]:
-        """These inputs, and every value that is computed from one of them."""
-        reached = set(inputs)
-        for number, instruction in enumerate(self.instructions, len(self.inputs)):
-            if not reached.isdisjoint(instruction.args):
-                reached.add(number)
-        return reached
-
-    def zeroing(self, zero: Sequence[bool]) -> Program:
-        outputs = [None if z else output for output, z in zip(self.outputs, zero, strict=True)]
-        return _pruned(self.inputs, self.instructions, outputs, range(len(self.inputs)))
-
-    def select(self, outputs: Sequence[int]) -> Program:
-        """The program that computes only these of the outputs."""
-        kept = [self.outputs[i] for i in outputs]
-        return _pruned(self.inputs, self.instructions, kept, range(len(self.inputs)))
-
-    def keeping_inputs(self, inputs: Sequence[int]) -> Program:
-        """The same program without its other inputs, which it must not use."""
-        return _pruned(self.inputs, self.instructions, self.outputs, inputs)
-
-
-def _pruned(
-    inputs: Sequence[DType],
-    instructions: Sequence[Instruction],
-    outputs: Sequence[int | None],
-    kept_inputs: Sequence[int],
-) -> Program:
-    numbered = list(enumerate(instructions, len(inputs)))
-    live = set(outputs)
-    for number, instruction in reversed(numbered):
-        if number in live:
-            live.update(instruction.args)
-
-    renumbered = {old: new for new, old in enumerate(kept_inputs)}
-    kept = []
-    for number, (op, args, dtype) in numbered:
-        if number in live:
-            kept.append(Instruction(op, tuple(renumbered[arg] for arg in args), dtype))
-            renumbered[number] = len(renumbered)
-    return Program(
-        tuple(inputs[i] for i in kept_inputs),
-        tuple(kept),
-        tuple(None if output is None else renumbered[output] for output in outputs),
-    )
+    def body(self) -> str:
+        """The function of one point: from the inputs, to what each output stores or reduces."""
+        graph = self.graph
+        terms = [graph.nodes[n].args[0] if self.is_sum(n) else n for n, _, _ in graph.stores]
+        parameters = [
+            "Haste& haste",
+            *(f"{self.type_of(n)} v{n}" for n in self.inputs),
+            *(f"{self.type_of(n)}& out{i}" for i, (n, _, _) in enumerate(graph.stores)),
+        ]
+        lines = self.statements(range(len(graph.nodes)))
+        lines += [f"out{i} = v{n};" for i, n in enumerate(terms)]
+        return function("template <bool Hasty>", f"body({', '.join(parameters)})", lines)
 
 
-class Value(NamedTuple):
-    builder: Builder
-    number: int
-    dtype: DType
-
-    def constant(self, value: Any, dtype: DType | None = None) -> Value:
-        return self.builder.constant(value, self.dtype if dtype is None else dtype)
-
-
-class Builder:
-    """Records a program. An instruction that is already there is not recorded twice."""
-
-    def __init__(self, inputs: Sequence[DType]) -> None:
-        self.inputs = [Value(self, i, dtype) for i, dtype in enumerate(inputs)]
-        self._numbers: dict[Instruction, int] = {}
-
-    def emit(self, op: Op, args: Sequence[Value], dtype: DType) -> Value:
-        instruction = Instruction(op, tuple(arg.number for arg in args), dtype)
-        number = self._numbers.setdefault(instruction, len(self.inputs) + len(self._numbers))
-        return Value(self, number, dtype)
-
-    def constant(self, value: Any, dtype: DType) -> Value:
-        scalar = np.asarray(value).astype(register(dtype))[()]
-        return self.emit(
-            Op("", _literal(scalar), lambda: scalar, cost=0, positive=bool(scalar > 0)), (), dtype
-        )
-
-    def inline(
-        self,
-        program: Program,
-        args: Sequence[Value],
-        linear: Sequence[Value | None] = (),
-        position: Callable[[Value], Value] = lambda position: position,
-    ) -> list[Any]:
-        """Records `program` on `args` and then `linear`, the inputs that it is linear in.
-
-        None there is a symbolic zero. What depends on such zeros and on no other linear input is
-        None too, so it costs nothing, and never meets an infinite derivative.
-        """
-        values: list[Any] = [*args, *linear]
-        active = {i for i, value in enumerate(linear, len(args)) if value is not None}
-        for op, numbers, dtype in program.instructions:
-            if not active.isdisjoint(numbers):
-                active.add(len(values))
-            elif any(values[n] is None for n in numbers):
-                values.append(None)
-                continue
-            operands = [values[n] or self.constant(0, program.dtypes[n]) for n in numbers]
-            value = self.emit(op, operands, dtype)
-            values.append(position(value) if op is POSITION else value)
-        return [None if output is None else values[output] for output in program.outputs]
-
-    def finish(self, outputs: Sequence[Value | None]) -> Program:
-        return _pruned(
-            [value.dtype for value in self.inputs],
-            list(self._numbers),
-            [None if value is None else value.number for value in outputs],
-            range(len(self.inputs)),
-        )
+def function(template: str, signature: str, lines: Iterable[str]) -> str:
+    statements = "".join(f"    {line}\n" for line in lines)
+    return f"  {template}\n  static JAXOPS_FN void {signature} {{\n{statements}  }}"
 
 
 def _literal(scalar: Any) -> str:

@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Iterator
 from math import gcd, prod
 
-from jaxops.cuda.kernel import Shape
-from jaxops.cuda.layout import THREADS, WARP, Dims, Layout, ceil_div, dims_of, long_dims, size_along
+from jaxops.cuda.graph import Dims, Shape, dims_of, long_dims
+from jaxops.cuda.layout import THREADS, WARP, Layout, ceil_div, size_along
 
 SHARED_BYTES = 48 * 1024  # The most that a kernel may declare.
 NARROW_STAGED_BYTES = 64  # Of one thread's part of a tile.

@@ -1,20 +1,20 @@
 """explain."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
 
 import jax
-import numpy as np
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 from jax.interpreters import partial_eval
 
-from jaxops.core.operator import PRIMITIVES
-from jaxops.core.passes import Direction
-from jaxops.cuda.dtypes import FLOATS, SPELLINGS
-from jaxops.cuda.program import Program
-from jaxops.fusion import graph
+from jaxops.core import lowering, rounds, scalar
+from jaxops.core.passes import Direction, UnsupportedError
+from jaxops.core.primitives import PRIMITIVES
+from jaxops.cuda.dtypes import FLOATS, SPELLINGS, size_in_bytes
+from jaxops.cuda.graph import Graph, Iota, Load, Op, Reduce, axes_of, shape_along
+from jaxops.fusion import flat, notes
 from jaxops.fusion.call import Call
 
 _DERIVATIVES = {Direction.BACKWARD: "gradient", Direction.TANGENT: "tangent"}
@@ -48,6 +48,19 @@ class Launch:
         return "  " + "\n    ".join(lines)
 
 
+@dataclass(frozen=True)
+class LeftToXla:
+    """A large computation under `fuse` that is no kernel."""
+
+    operations: tuple[str, ...]
+    array: str  # Its largest.
+    source: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"  {', '.join(self.operations)} on {self.array}, from {self.source}: {self.reason}"
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """The jaxops kernels that a function and its gradient launch on a GPU."""
@@ -56,6 +69,7 @@ class Report:
     backward: tuple[Launch, ...]
     residual_bytes: int  # All that is kept between the passes, XLA's arrays and arguments included.
     no_gradient: str | None = None  # JAX's reason, if it cannot differentiate the function.
+    left_to_xla: tuple[LeftToXla, ...] = ()
 
     def __repr__(self) -> str:
         lines = []
@@ -64,8 +78,12 @@ class Report:
             count = f"{len(launches)} jaxops kernel{'s' * (len(launches) != 1)}"
             lines += [f"{title}: {count}, {_size(moved)} moved", *map(str, launches)]
         if self.no_gradient:
-            return "\n".join([*lines[:-1], f"no gradient: {self.no_gradient}"])
-        return "\n".join([*lines, f"residuals: {_size(self.residual_bytes)}"])
+            lines[-1] = f"no gradient: {self.no_gradient}"
+        else:
+            lines.append(f"residuals: {_size(self.residual_bytes)}")
+        if self.left_to_xla:
+            lines += ["left to XLA:", *dict.fromkeys(map(str, self.left_to_xla))]
+        return "\n".join(lines)
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -86,14 +104,17 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
             of_floats, {i: x for i, x in enumerate(arrays) if _is_float(x)}, has_aux=True
         )
 
+    alone = jax.make_jaxpr(call.rehearse)(arrays)
     try:
         first, (results, pullback, _) = jax.make_jaxpr(forward, return_shape=True)(arrays)
         second = jax.make_jaxpr(lambda pullback, g: pullback(g))(pullback, results)
-    except Exception as error:  # A `while_loop`, say. If `fn` itself is at fault, it raises again.
-        alone = jax.make_jaxpr(call.rehearse)(arrays)
-        return Report(_launches(alone), (), 0, str(error).partition("\n")[0] or repr(error))
+    except Exception as error:  # A `while_loop`, say.
+        reason = str(error).partition("\n")[0] or repr(error)
+        return Report(_launches(alone), (), 0, reason, _left_to_xla(alone))
     residual_bytes = sum(map(_bytes, jax.tree.leaves(pullback)))
-    return Report(_launches(first), _launches(second), residual_bytes)
+    return Report(
+        _launches(first), _launches(second), residual_bytes, None, _left_to_xla(alone, second)
+    )
 
 
 def _is_float(x: Any) -> bool:
@@ -102,56 +123,85 @@ def _is_float(x: Any) -> bool:
 
 def _launches(closed: Any) -> tuple[Launch, ...]:
     live, _ = partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars))
-    return tuple(_walk(live, None, 1))
+    ours = (each for each in _walk(live, None, 1) if each[0].primitive in PRIMITIVES)
+    return tuple(launch for each in ours for launch in _launches_of(*each))
 
 
-def _walk(jaxpr: Any, caller: JaxprEqn | None, repeats: int) -> Iterator[Launch]:
-    for eqn in graph.with_callers_source(jaxpr, caller):
-        if eqn.primitive in PRIMITIVES:
-            yield from _launch(eqn, repeats)
-            continue
+def _walk(jaxpr: Any, caller: JaxprEqn | None, repeats: int) -> Iterator[tuple[JaxprEqn, int]]:
+    """Every equation, with how many times it runs."""
+    for eqn in flat.with_callers_source(jaxpr, caller):
+        yield eqn, repeats
         length = eqn.params["length"] if eqn.primitive.name == "scan" else 1
-        for body in jaxprs_in_params(eqn.params):
+        holder = eqn.params.get("_prim")  # Under jax_remat3.
+        for body in jaxprs_in_params(holder.params if holder else eqn.params):
             yield from _walk(body, eqn, repeats * length)
 
 
-def _launch(eqn: Any, repeats: int) -> Iterator[Launch]:
-    step, operands = eqn.params["step"], [atom.aval for atom in eqn.invars]
-    kernel = step.kernel(operands)
-    forwarded = kernel.forwarded(step.space.shape, tuple(x.shape for x in operands))
-    computed = [i for i in range(len(kernel.outputs)) if i not in forwarded]
-    if step.implementation == "xla" or 0 in step.space.shape or not computed:
+def _launches_of(eqn: JaxprEqn, repeats: int) -> Iterator[Launch]:
+    call, operands = eqn.params["call"], [atom.aval for atom in eqn.invars]
+    if lowering.is_xlas(call, operands):
         return
-    reads = [operands[i] for i in kernel.only(computed)[1]]
-    writes = [eqn.outvars[i].aval for i in computed]
-    yield Launch(
-        kernel.name,
-        _DERIVATIVES.get(step.direction, ""),
-        _operations(step.function.forward),
-        tuple(dict.fromkeys(output.summed for output in kernel.outputs if output.summed)),
-        tuple(map(_array, reads)),
-        tuple(map(_array, writes)),
-        sum(map(_bytes, [*reads, *writes])),
-        repeats,
-        graph.source_line(eqn),
-        () if step.direction in _DERIVATIVES else step.function.notes,
+    for graph in (part.graph for part in rounds.split(call.graph(operands)) if part.is_kernel):
+        reads, writes = (
+            [(each.dtype, shape_along(graph.space, each.dims)) for each in arrays]
+            for arrays in (graph.loads.values(), graph.stores)
+        )
+        sums = (graph.reductions[n] for n in _final_sums(graph))
+        yield Launch(
+            eqn.primitive.name,
+            _DERIVATIVES.get(call.direction, ""),
+            _operations(call.value_graph()),
+            tuple(dict.fromkeys(axes_of(each.over) for each in sums)),
+            tuple(_array(*each) for each in reads),
+            tuple(_array(*each) for each in writes),
+            sum(size_in_bytes(prod(shape), dtype) for dtype, shape in [*reads, *writes]),
+            repeats,
+            flat.source_line(eqn),
+            () if call.direction in _DERIVATIVES else getattr(call, "notes", ()),
+        )
+
+
+def _final_sums(graph: Graph) -> list[int]:
+    used = {arg for node in graph.nodes for arg in node.args}
+    return [n for n, op in graph.reductions.items() if op.reducer is scalar.SUM and n not in used]
+
+
+def _operations(graph: Graph) -> tuple[str, ...]:
+    """Without those on constants, which the compiler folds, and the sums that end the graph."""
+    leaves = (n for n, node in enumerate(graph.nodes) if isinstance(node.op, Load | Iota))
+    ops = (graph.nodes[n].op for n in sorted(graph.descendants(leaves) - {*_final_sums(graph)}))
+    named = (
+        op.reducer if isinstance(op, Reduce) else op for op in ops if isinstance(op, Op | Reduce)
     )
+    return tuple(op.name for op in named if op.name)
 
 
-def _operations(program: Program) -> tuple[str, ...]:
-    """Without those on constants, which the compiler folds."""
-    varying = program.depending_on(range(len(program.inputs)))
-    numbered = enumerate(program.instructions, len(program.inputs))
-    return tuple(op.name for number, (op, _, _) in numbered if op.name and number in varying)
+def _left_to_xla(*traces: Any) -> tuple[LeftToXla, ...]:
+    found = []
+    aval: Any
+    for eqn, _ in (each for closed in traces for each in _walk(closed.jaxpr, None, 1)):
+        if eqn.primitive is notes.LEFT_TO_XLA:
+            operations, dtype, shape, reason = (eqn.params[key] for key in notes.FIELDS)
+        elif eqn.primitive in PRIMITIVES:
+            try:
+                eqn.params["call"].graph([atom.aval for atom in eqn.invars])
+                continue
+            except UnsupportedError as error:
+                aval, reason = max((v.aval for v in eqn.outvars), key=_bytes), str(error)
+                operations, dtype, shape = (eqn.primitive.name,), aval.dtype, aval.shape
+        else:
+            continue
+        found.append(LeftToXla(operations, _array(dtype, shape), flat.source_line(eqn), reason))
+    return tuple(found)
 
 
-def _array(aval: Any) -> str:
-    return f"{SPELLINGS[aval.dtype].cuda}[{','.join(map(str, aval.shape))}]"
+def _array(dtype: Any, shape: Sequence[int]) -> str:
+    name = SPELLINGS[dtype].cuda if dtype in SPELLINGS else dtype
+    return f"{name}[{','.join(map(str, shape))}]"
 
 
 def _bytes(x: Any) -> int:
-    packed = isinstance(x.dtype, np.dtype) and x.dtype in SPELLINGS
-    return -(-prod(x.shape) * (SPELLINGS[x.dtype].bits if packed else 8 * x.dtype.itemsize) // 8)
+    return prod(x.shape) * x.dtype.itemsize
 
 
 def _size(count: int) -> str:

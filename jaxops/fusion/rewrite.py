@@ -2,100 +2,186 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 import jax
-from jax import lax
+import jax.numpy as jnp
+from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
-from jaxops.core.passes import Implementation
+from jaxops.core.operator_pass import OperatorPass
+from jaxops.core.passes import Direction
 from jaxops.core.space import Space, partitions_of, varying_over
-from jaxops.fusion import graph, regions
-from jaxops.fusion.compose import compose
-from jaxops.fusion.graph import Node, Var
-from jaxops.fusion.regions import Members, Region
-from jaxops.fusion.translate import FUSED
+from jaxops.cuda.dtypes import F32, HALVES
+from jaxops.cuda.graph import dims_of, shape_along
+from jaxops.fusion import flat, notes, picking, regions
+from jaxops.fusion.derivatives import FUSED
+from jaxops.fusion.flat import Equation, Var
+from jaxops.fusion.members import Member, Members
+from jaxops.fusion.region_pass import RegionPass, bind_for_xla
+from jaxops.fusion.regions import Region
 
 # Primitives whose bodies are rewritten too.
 _CONTROL_FLOW = {"jit", "closed_call", "scan", "while", "cond", "checkpoint", "remat2"}
+# Their derivatives hold constants that JAX would round to 16 bits.
+_IRRATIONAL = {"erf", "erfc", "exp2"}
+
+Readers = dict[Var, Equation | None]  # The first to read each value. None is the caller.
 
 
 def run(closed: Any, *args: Any) -> list[Any]:
-    nodes, results = graph.flatten(closed, args)
-    members = regions.classify(nodes)
+    inputs, results, every = flat.flatten(closed, _inlined)
+    equations = [each for each in every if not each.is_view]
+    members = Members(equations)
 
     # Backwards, to learn what each unit must produce, and which are needed at all.
-    readers: dict[Var, Node | None] = {var.origin: None for var in results}  # None: the caller.
-    needed: list[tuple[Region | Node, dict[Var, Node | None]]] = []
-    for unit in reversed(regions.schedule(nodes, members)):
-        if isinstance(unit, Region):
-            made = (var for member in unit.members[unit.repeated :] for var in member.node.outputs)
-            if wanted := {var: readers[var] for var in made if var in readers}:
-                needed.append((unit, wanted))
-                inputs = {view.source.origin for view in unit.inputs}
-                for node in (member.node for member in reversed(unit.members)):
-                    readers.update(
-                        (var.origin, node) for var in node.inputs if var.origin in inputs
-                    )
-        elif unit.is_ordered or any(var in readers for var in unit.outputs):
-            needed.append((unit, {}))
-            readers.update((var.origin, unit) for var in unit.inputs)
-
-    for unit, wanted in reversed(needed):
-        if isinstance(unit, Region):
-            with graph.in_place_of(unit.members[unit.repeated].node.eqn):
-                outputs, values = list(wanted), _call(unit, wanted, members)
+    readers: Readers = {var.origin: None for var in results}
+    units: list[tuple[Region | Equation, Readers]] = []
+    for unit in reversed(list(regions.schedule(equations, members))):
+        if isinstance(unit, Equation):
+            _note_refusal(unit, members)
+            singles = [unit]
+        elif (reason := unit[1]) is not None:
+            _note(unit[0].members, reason)
+            singles = [member.equation for member in reversed(unit[0].members)]
         else:
-            eqn = _rewritten(unit.eqn, unit in members)
-            outputs, values = unit.outputs, graph.bind(eqn, [var.read() for var in unit.inputs])
-        for var, value in zip(outputs, values, strict=True):
-            var.value = value
-    return [var.read() for var in results]
+            region, singles = unit[0], []
+            made = (v for each in region.members[region.repeated :] for v in each.equation.outputs)
+            units.append((region, {var: readers[var] for var in made if var in readers}))
+            for (member, _), (source, _) in reversed(region.operands.items()):
+                readers[source.origin] = member.equation
+        for equation in singles:
+            if equation.is_ordered or any(var in readers for var in equation.outputs):
+                units.append((equation, {}))
+                readers.update((var.origin, equation) for var in equation.inputs)
+
+    # Views are made only when something reads them, since a region looks through them.
+    values = dict(zip(inputs, args, strict=True))
+    for each, wanted in reversed(units):
+        if isinstance(each, Equation):
+            bind = flat.bind if each in members.refusals else bind_for_xla
+            outputs = bind(_with_fused_bodies(each.eqn), flat.compute(each.inputs, values))
+            values.update(zip(each.outputs, outputs, strict=True))
+        elif wanted:
+            with flat.in_place_of(each.members[each.repeated].equation.eqn):
+                values.update(zip(wanted, _call(each, wanted, values, members), strict=True))
+    return flat.compute(results, values)
 
 
-def _call(region: Region, results: dict[Var, Node | None], members: Members) -> list[Any]:
-    like = region.members[0].space
-    operands = [lax.reshape(view.source.read(), view.shape) for view in region.inputs]
-    sums = [_summed_axes(var, members) for var in results]
-    notes = [_ending(var, reader, members) for var, reader in results.items()]
-    notes += ["the rest would not fit in one kernel"] * region.is_full
-    function = replace(compose(region, list(results), members), notes=tuple(dict.fromkeys(notes)))
+def _inlined(eqn: JaxprEqn) -> Any:
+    """An inner `fuse` is undone, so that its regions can grow."""
+    call = eqn.params.get("call")
+    if isinstance(call, RegionPass) and call.direction is Direction.FORWARD and not call.primal:
+        return call.jaxpr if len(call.kept) == len(call.jaxpr.out_avals) else None
+    return flat.jit_body(eqn)
 
-    demands = {member.step.implementation for member in region.members if member.step}
-    implementation: Implementation = "cuda" if "cuda" in demands else None
+
+def _call(region: Region, results: Readers, values: dict[Var, Any], members: Members) -> list[Any]:
+    like, inputs = region.like.aval, region.inputs
     partitions = partitions_of(like)
     space = Space(like.shape, partitions, like.sharding.mesh if any(partitions) else None)
-    outputs = FUSED(function, operands, implementation, space=space, summed=sums)
 
-    return [
-        varying_over(lax.squeeze(value, axes), var.aval.manual_axis_type.varying)
-        for var, value, axes in zip(results, outputs, sums, strict=True)
+    def spread(x: Array, dimensions: Sequence[int]) -> Array:
+        return lax.reshape(x, shape_along(like.shape, dims_of(dimensions)))
+
+    def body(*operands: Array) -> list[Array]:
+        given, inside = dict(zip(inputs, operands, strict=True)), dict[Var, Any]()
+        for member in region.members:
+            args = []
+            for var in member.equation.inputs:
+                if (operand := region.operands.get((member, var))) is not None:
+                    args.append(_as(var, lax.reshape(given[operand], member.views[var].shape)))
+                else:  # Each use has its own copy of an iota, which may lie along any dimension.
+                    args += flat.compute([var], inside if var in member.views else {})
+            inside.update(zip(member.equation.outputs, _bind(member, args), strict=True))
+        return [spread(inside[var], region.dimensions[var]) for var in results]
+
+    sources = flat.compute([source for source, _ in inputs], values)
+    operands = [
+        varying_over(spread(x, dimensions), like.manual_axis_type.varying)
+        for x, (_, dimensions) in zip(sources, inputs, strict=True)
     ]
+    operands = space.conform(operands)
+    endings = [_ending(var, reader, members) for var, reader in results.items()]
+    endings += ["the rest would not fit in one kernel"] * region.is_full
+    demands = any("cuda" in member.implementations for member in region.members)
+    call = RegionPass(
+        primitives=FUSED,
+        implementation="cuda" if demands else None,
+        space=space,
+        has_statistics=region.has_statistics,
+        notes=tuple(dict.fromkeys(endings)),
+    ).tracing(body, [jax.typeof(x) for x in operands])
+    call.show_to_checkify(*operands)
+    return [lax.reshape(y, var.aval.shape) for y, var in zip(call(*operands), results, strict=True)]
 
 
-def _summed_axes(var: Var, members: Members) -> tuple[int, ...]:
-    assert var.producer is not None
-    return () if members[var.producer].step else tuple(sorted(var.producer.eqn.params["axes"]))
+def _as(var: Var, x: Array) -> Array:
+    """Broadcasts and shards `x` as `var` is."""
+    sharding = var.aval.sharding if any(partitions_of(var.aval)) else None
+    if x.shape != var.aval.shape:
+        return jnp.broadcast_to(x, var.aval.shape, out_sharding=sharding)
+    return x if partitions_of(x) == partitions_of(var.aval) else jax.reshard(x, var.aval.sharding)
 
 
-def _ending(var: Var, reader: Node | None, members: Members) -> str:
+def _bind(member: Member, args: Sequence[Array]) -> Sequence[Array]:
+    equation, eqn = member.equation, member.equation.eqn
+    with flat.in_place_of(eqn):
+        if equation.name == "gather":
+            return [picking.pick(eqn, *args)]
+        if equation.name in _IRRATIONAL and (dtype := equation.outputs[0].aval.dtype) in HALVES:
+            return [eqn.primitive.bind(args[0].astype(F32), **eqn.params).astype(dtype)]
+    if isinstance(call := eqn.params.get("call"), OperatorPass):
+        eqn = eqn.replace(params={"call": replace(call, packs=False)})
+    return flat.bind(eqn, args)
+
+
+def _ending(var: Var, reader: Equation | None, members: Members) -> str:
     """Why the region does not go on past this result."""
-    last = var.producer if _summed_axes(var, members) else reader
+    assert var.producer is not None
+    last = var.producer if members[var.producer].reduced else reader
     if last is None:
         return "ends at a result of the function"
     if last in members and last is reader:  # It could have joined, but for any view on the way.
-        views = next(each for each in last.inputs if each.origin is var).views()
-        last = (views and views[0].producer) or last
-    return f"ends at {last.eqn.primitive.name}, {graph.source_line(last.eqn)}"
+        view = next(each for each in last.inputs if each.origin is var)
+        last = next(iter(flat.needed([view], {var})), last)
+    return f"ends at {last.name}, {flat.source_line(last.eqn)}"
 
 
-def _rewritten(eqn: JaxprEqn, is_elementwise: bool) -> JaxprEqn:
-    if is_elementwise and "step" in eqn.params:
-        # An operator outside any region: as its XLA definition, XLA can fuse it.
-        step = replace(eqn.params["step"], implementation="xla")
-        return eqn.replace(params={**eqn.params, "step": step})
+def _note(members: Sequence[Member], reason: str) -> None:
+    largest = max((member.space.aval for member in members), key=_elements)
+    if _elements(largest) >= regions.SMALL:
+        names = tuple(member.equation.name for member in members)
+        notes.left_to_xla(members[0].equation.eqn, names, largest, reason)
+
+
+def _note_refusal(equation: Equation, members: Members) -> None:
+    arrays = [v.aval for v in (*equation.inputs, *equation.outputs) if hasattr(v.aval, "shape")]
+    largest = max(arrays, key=_elements, default=None)
+    is_body = (
+        equation.name in _CONTROL_FLOW or equation.name == "iota" or "call" in equation.eqn.params
+    )
+    if (
+        largest
+        and _elements(largest) >= regions.SMALL
+        and equation in members.refusals
+        and not is_body
+    ):
+        notes.left_to_xla(equation.eqn, (equation.name,), largest, members.refusals[equation])
+
+
+def _elements(aval: Any) -> int:
+    return 0 if any(map(jax.export.is_symbolic_dim, aval.shape)) else prod(aval.shape)
+
+
+def _with_fused_bodies(eqn: JaxprEqn) -> JaxprEqn:
     if eqn.primitive.name in _CONTROL_FLOW:
         return eqn.replace(params={key: _body(value) for key, value in eqn.params.items()})
+    remat: Any = eqn.params.get("_prim")
+    if type(remat).__name__ == "RematTraced":  # Under jax_remat3.
+        params = {key: _body(value) for key, value in remat.params.items()}
+        return eqn.replace(params={**eqn.params, "_prim": type(remat)(**params)})
     return eqn
 
 

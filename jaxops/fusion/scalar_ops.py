@@ -7,77 +7,129 @@ from typing import Any
 from jax import Array, lax
 
 from jaxops.core import power, scalar
-from jaxops.cuda.dtypes import BOOL, F32, FLOATS, DType, spell
-from jaxops.cuda.program import Op, Value
+from jaxops.core.passes import UnsupportedError
+from jaxops.cuda.dtypes import BF16, BOOL, F16, F32, F64, FLOATS, DType, spell
+from jaxops.cuda.graph import Op, Value
 
 
-class NotElementwiseError(Exception):
-    """The operation has no scalar form, and stays with XLA."""
+def _op(name: str, cuda: str, cost: int = 1, **traits: Any) -> Op:
+    return Op(name, cuda, getattr(lax, name), cost=cost, **traits)
 
 
-_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+SUB, MUL = _op("sub", "minus({args})"), _op("mul", "times({args})")
+NEG = _op("neg", "negate({0})", rounds=False)
+_STEPS: dict[str, Any] = {"decides": True, "rounds": False}
 
-# By the name of the primitive: a C++ expression, in which T is the type whose accuracy is asked
-# for, and its cost.
 _OF_NUMBERS = {
-    "add": ("plus({args})", 1),
-    "sub": ("minus({args})", 1),
-    "mul": ("times({args})", 1),
-    "neg": ("negate({0})", 1),
-    "abs": ("magnitude({0})", 1),
-    "sign": ("sign({0})", 3),
-    "max": ("maximum({args})", 1),
-    "min": ("minimum({args})", 1),
-    "square": ("times({0}, {0})", 1),
-    "stop_gradient": ("{0}", 0),
+    op.name: op
+    for op in [
+        scalar.ADD,
+        SUB,
+        MUL,
+        NEG,
+        _op("square", "times({0}, {0})"),
+        _op("abs", "magnitude({0})", **_STEPS),
+        _op("sign", "sign({0})", 3, **_STEPS),
+        _op("max", "maximum({args})", positive=(0, 1), **_STEPS),  # As a floor, for a power's base.
+        _op("min", "minimum({args})", **_STEPS),
+    ]
 }
-_OF_FLOATS = {
-    **_OF_NUMBERS,
-    "div": ("divide<T, Hasty>({args}, haste)", 8),
-    "log": ("logarithm<T, Hasty>({0}, haste)", 16),
-    "exp": ("exponential<T>({0})", 9),
-    "sqrt": ("square_root<T>({0})", 10),
-    "logistic": ("logistic<T>({0})", 17),
-    "is_finite": ("is_finite({0})", 1),
-    **{name: (name + "({0})", 1) for name in ("floor", "ceil")},
-    **{name: (name + "({0})", 10) for name in ("rsqrt", "exp2")},
-    **{name: (name + "({0})", 25) for name in ("expm1", "log1p", "tanh", "erf")},
-    **{name: (name + "({0})", 60) for name in ("erfc", "sin", "cos")},
+_OF_FLOATS = _OF_NUMBERS | {
+    op.name: op
+    for op in [
+        *(_op(name, name + "({0})", **_STEPS) for name in ("floor", "ceil")),
+        *(_op(name, name + "({0})", 10) for name in ("rsqrt", "exp2")),
+        *(_op(name, name + "({0})", 25) for name in ("expm1", "log1p", "tanh", "erf")),
+        *(_op(name, name + "({0})", 60) for name in ("erfc", "sin", "cos")),
+    ]
 }
-# As in `Op`: a floor or an added epsilon is how a program keeps a power's base above 0.
-_POSITIVE: dict[str, Any] = {"add": (0, 1), "max": (0, 1), "exp": True, "logistic": True}
-_BITWISE = {"and": "{0} & {1}", "or": "{0} | {1}", "xor": "{0} ^ {1}", "not": "~{0}"}
+_TESTS = {
+    name: _op(name, f"{{0}} {sign} {{1}}", **_STEPS)
+    for name, sign in {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}.items()
+} | {"is_finite": _op("is_finite", "is_finite({0})", **_STEPS)}
+_BITWISE = {
+    name: Op(name, cuda, getattr(lax, f"bitwise_{name}"))
+    for name, cuda in {
+        "and": "decltype({0})({0} & {1})",
+        "or": "decltype({0})({0} | {1})",
+        "xor": "decltype({0})({0} ^ {1})",
+        "not": "invert({0})",
+    }.items()
+}
+_ROUNDINGS = {
+    method: Op(
+        "round", cuda, functools.partial(lax.round, rounding_method=method), cost=2, **_STEPS
+    )
+    for method, cuda in {
+        lax.RoundingMethod.TO_NEAREST_EVEN: "rint({0})",
+        lax.RoundingMethod.AWAY_FROM_ZERO: "round({0})",
+    }.items()
+}
 
 
-def apply(name: str, params: Mapping[str, Any], args: Sequence[Value], accuracy: DType) -> Value:
-    """Records the primitive. A float operation is as accurate as the type `accuracy` needs."""
+@functools.cache
+def exponential(dtype: DType) -> Op:
+    rough = exponential(BF16) if dtype == F32 else None
+    return _op("exp", f"exponential<{spell(dtype)}>({{0}})", 9, positive=True, rough=rough)
+
+
+@functools.cache
+def _logistic(dtype: DType) -> Op:
+    rough = _logistic(BF16) if dtype == F32 else None
+    return _op("logistic", f"logistic<{spell(dtype)}>({{0}})", 17, positive=True, rough=rough)
+
+
+@functools.cache
+def _logarithm(dtype: DType) -> Op:
+    return _op("log", f"logarithm<{spell(dtype)}, Hasty>({{0}}, haste)", 16, hasty=dtype == F32)
+
+
+@functools.cache
+def _square_root(dtype: DType) -> Op:
+    return _op("sqrt", f"square_root<{spell(dtype)}>({{0}})", 10)
+
+
+@functools.cache
+def _bit_cast(dtype: DType) -> Op:
+    xla = functools.partial(lax.bitcast_convert_type, new_dtype=dtype)
+    return Op("bitcast", f"bit_cast<{spell(dtype)}>({{0}})", xla, cost=0, **_STEPS)
+
+
+# These are only as accurate as their type needs.
+_BY_TYPE = {
+    "div": scalar.divide,
+    "exp": exponential,
+    "log": _logarithm,
+    "logistic": _logistic,
+    "sqrt": _square_root,
+}
+
+
+def apply(name: str, params: Mapping[str, Any], args: Sequence[Value]) -> Value:
+    """Records the primitive."""
     if params.get("out_dtype") is not None or not args:
-        raise NotElementwiseError
+        raise UnsupportedError(f"no kernel has {name}")
     x, is_float = args[0], args[0].dtype in FLOATS
 
     def call(name: str, *args: Value) -> Value:
-        return apply(name, {}, args, accuracy)
+        return apply(name, {}, args)
 
-    if name in _COMPARISONS:
-        return Op(name, f"{{0}} {_COMPARISONS[name]} {{1}}", getattr(lax, name))(*args, dtype=BOOL)
+    if name in _TESTS:
+        return _TESTS[name](*args, dtype=BOOL)
     if name in _BITWISE:
-        cuda = "!{0}" if name == "not" and x.dtype == BOOL else _BITWISE[name]
-        return Op(name, f"{spell(x.dtype)}({cuda})", getattr(lax, f"bitwise_{name}"))(*args)
-    if name in (_OF_FLOATS if is_float else _OF_NUMBERS) and x.dtype != BOOL:
-        cuda, cost = _OF_FLOATS[name]
-        cuda, hasty = cuda.replace("<T", f"<{spell(accuracy)}"), "haste" in cuda and accuracy == F32
-        op = Op(
-            name, cuda, getattr(lax, name), cost=cost, hasty=hasty, positive=_POSITIVE.get(name, ())
-        )
-        return op(*args, dtype=BOOL if name == "is_finite" else x.dtype)
+        return _BITWISE[name](*args)
+    if name in (table := _OF_FLOATS if is_float else _OF_NUMBERS) and x.dtype != BOOL:
+        return table[name](*args)
+    if name in _BY_TYPE and is_float:
+        return _BY_TYPE[name](x.dtype)(*args)
 
     match name:
         case "add_any":
             return call("add", *args)
-        case "copy" | "copy_p":
+        case "copy" | "copy_p" | "stop_gradient":
             return x
         case "convert_element_type":
-            return scalar.convert(x, params["new_dtype"])
+            return _convert(x, params["new_dtype"])
         case "select_n" if x.dtype == BOOL and len(args) == 3:
             return scalar.WHERE(x, args[2], args[1], dtype=args[1].dtype)
         case "one_minus_square" if is_float:
@@ -85,23 +137,26 @@ def apply(name: str, params: Mapping[str, Any], args: Sequence[Value], accuracy:
         case "polynomial":  # From JAX 0.12 on, this and the next are in the derivative of `erf`.
             return functools.reduce(lambda y, c: call("add", call("mul", y, x), c), args[:0:-1])
         case "bitcast_convert_type" if x.dtype.itemsize == params["new_dtype"].itemsize >= 4:
-            dtype = params["new_dtype"]
-            xla = functools.partial(lax.bitcast_convert_type, new_dtype=dtype)
-            return Op("bitcast", f"bit_cast<{spell(dtype)}>({{0}})", xla, cost=0)(x, dtype=dtype)
+            return _bit_cast(params["new_dtype"])(x, dtype=params["new_dtype"])
         case "round":
-            method = params["rounding_method"]
-            cuda = "rint({0})" if method == lax.RoundingMethod.TO_NEAREST_EVEN else "round({0})"
-            return Op(name, cuda, functools.partial(lax.round, rounding_method=method), cost=2)(x)
+            return _ROUNDINGS[params["rounding_method"]](x)
         case "pow" if is_float:
-            return power.value(accuracy, _lax_pow)(x, scalar.widen(args[1], x.dtype))
+            return power.value(x.dtype, _lax_pow, x, scalar.widen(args[1], x.dtype))
         case "integer_pow" if params["y"] < 0:
-            return call("div", x.constant(1), apply(name, {"y": -params["y"]}, args, accuracy))
+            return call("div", x.constant(1), apply(name, {"y": -params["y"]}, args))
         case "integer_pow" if params["y"] < 2:
             return x if params["y"] else x.constant(1)
         case "integer_pow":
-            square = call("square", apply(name, {"y": params["y"] // 2}, args, accuracy))
+            square = call("square", apply(name, {"y": params["y"] // 2}, args))
             return call("mul", square, x) if params["y"] % 2 else square
-    raise NotElementwiseError
+    raise UnsupportedError(f"no kernel has {name} of {x.dtype}")
+
+
+def _convert(x: Value, dtype: DType) -> Value:
+    """A float16 that has overflowed stays infinite in a wider type."""
+    if x.dtype == F16 and dtype in (BF16, F32, F64):
+        x = scalar.rounded(x)
+    return scalar.convert(x, dtype)
 
 
 def _lax_pow(accuracy: DType, operands: tuple[Array, Array]) -> Array:

@@ -1,259 +1,192 @@
-"""Turns one equation into a `Function`, whose backward program JAX's own differentiation gives."""
+"""From equations to a graph."""
 
-import functools
-import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Sequence
+from math import prod
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.core import ShapedArray
-from jax.extend.core import JaxprEqn, Literal, Primitive, jaxprs_in_params, primitives
+from jax.extend.core import JaxprEqn, Primitive, primitives
 
-from jaxops.core.function import Function, Type
-from jaxops.core.operator import PRIMITIVES, Operator
-from jaxops.core.passes import Direction, Implementation
-from jaxops.cuda.dtypes import BOOL, F32, FLOATS, INTEGERS, DType, register
-from jaxops.cuda.program import Builder, Op, Program, Value
+from jaxops.core import scalar
+from jaxops.core.operator_pass import OperatorPass
+from jaxops.core.passes import Masks, UnsupportedError
+from jaxops.cuda.dtypes import BOOL, FLOATS, I32, INTEGERS
+from jaxops.cuda.graph import Axes, Builder, Graph, Reducer, Shape, Value, dims_of, long_dims
 from jaxops.fusion import scalar_ops
-from jaxops.fusion.graph import Node, bind, is_view, transposes
-from jaxops.fusion.scalar_ops import NotElementwiseError
+from jaxops.fusion.flat import Equation, Flat, Var
 
-FUSED = Operator("fused")
-
-_CUSTOM_RULES = {"custom_jvp_call", "custom_vjp_call"}
-_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
+REDUCERS = {
+    "reduce_sum": scalar.SUM,
+    "reduce_max": scalar.MAX,
+    "reduce_min": scalar.MIN,
+    "reduce_or": scalar.MAX,
+    "reduce_and": scalar.MIN,
+}
+_RESHAPES = {"reshape", "squeeze"}
+_MOVEMENTS = {*_RESHAPES, "broadcast_in_dim", "transpose", "reshard", "pvary"}
 _JAXS_OWN = {p.name: p for p in vars(primitives).values() if isinstance(p, Primitive)}
 
-# The arguments that keep an operation linear: x is linear, 0 is zero and c is anything else.
-_LINEAR = {
-    "add": "[x0]{2}",
-    "sub": "[x0]{2}",
-    "neg": "x",
-    "convert": "x",
-    "mul": "x[c0]|[c0]x",
-    "div": "x[c0]",
-    "where": "[c0][x0]{2}",
-}
+
+class Placement:
+    """Which dimension of the space each axis of each value lies along.
+
+    It is inferred from the anchors, whose axes are the space's. So reductions may drop axes, and
+    broadcasts and transposes may move them, as JAX's transformations please.
+    """
+
+    def __init__(self, equations: Iterable[Equation], anchors: Iterable[Var]) -> None:
+        self._leaders: dict[Hashable, Hashable] = {}
+        for var in anchors:
+            for axis in var.long_axes:
+                self._unify((var, axis), axis)
+        for equation in equations:
+            for var in (*equation.inputs, *equation.outputs):
+                for axis, own in _axes_in(equation, var).items():
+                    self._unify((var, axis), (equation, own))
+
+    def _leader(self, key: Hashable) -> Hashable:
+        while (leader := self._leaders.get(key, key)) != key:
+            self._leaders[key] = key = self._leaders.get(leader, leader)
+        return key
+
+    def _unify(self, *keys: Hashable) -> None:
+        first, second = sorted(map(self._leader, keys), key=lambda key: isinstance(key, int))
+        if isinstance(first, int) and first != second:
+            raise UnsupportedError("it uses one array along two different axes")
+        self._leaders[first] = second
+
+    def dimension(self, owner: Var | Equation, axis: int) -> int | None:
+        """None for an axis that nothing but an iota can vary along."""
+        leader = self._leader((owner, axis))
+        return leader if isinstance(leader, int) else None
 
 
-class Step(NamedTuple):
-    """An elementwise equation."""
+def _axes_in(equation: Equation, var: Var) -> dict[int, int]:
+    """For each long axis of an operand or a result, the axis of the equation's own that it is.
 
-    function: Function
-    results: tuple[int, ...] = (0,)  # Which of the function's results the equation has.
-    own_rule: bool = False  # Whether differentiating the forward program would give another.
-    is_operator: bool = False
-    implementation: Implementation = None
-
-
-def translate(node: Node) -> Step | None:
-    eqn = node.eqn
-    avals = [var.aval for var in (*node.inputs, *node.outputs)]
-    if eqn.effects or not node.outputs or not all(map(_is_plain, avals)):
-        return None
-    if eqn.primitive in PRIMITIVES:
-        return _operator(eqn.params["step"])
-    if eqn.primitive.name in _CUSTOM_RULES:
-        return _with_custom_rule(eqn, [bool(var.origin.known) for var in node.inputs])
-    if eqn.primitive.multiple_results or _is_namesake(eqn.primitive):
-        return None
-    # What a conversion's sharding says, its result's type says too.
-    params = tuple((key, None if key == "sharding" else value) for key, value in eqn.params.items())
-    inputs, result = tuple(var.aval.dtype for var in node.inputs), Type.of(node.outputs[0].aval)
-    try:
-        return _primitive(eqn.primitive, params, inputs, result)
-    except TypeError:  # A parameter cannot be hashed, as none of an elementwise primitive's is.
-        return None
+    An equation's axes are its result's, or a reduction's operand's.
+    """
+    params, axes, is_result = equation.eqn.params, var.long_axes, var.producer is equation
+    own: Sequence[int] = range(var.aval.ndim)
+    if equation.name in REDUCERS and is_result:
+        own = [axis for axis in range(equation.inputs[0].aval.ndim) if axis not in params["axes"]]
+    elif equation.name == "broadcast_in_dim" and not is_result:
+        own = params["broadcast_dimensions"]
+    elif equation.name == "transpose" and not is_result:
+        own = np.argsort(params["permutation"]).tolist()
+    elif equation.name in _RESHAPES and not is_result:
+        kept = keeps_elements_in_place(equation)
+        return dict(zip(axes, equation.outputs[0].long_axes, strict=True)) if kept else {}
+    return {axis: own[axis] for axis in axes}
 
 
-def _is_plain(aval: Any) -> bool:
+def keeps_elements_in_place(view: Equation) -> bool:
+    """Whether it only adds or drops axes, of extent 1 or as a broadcast."""
+    params = view.eqn.params
+    order = params.get("broadcast_dimensions") or params.get("dimensions") or ()
+    if view.name != "squeeze" and list(order) != sorted(order):
+        return False
     return (
-        isinstance(aval, ShapedArray)
-        and isinstance(aval.dtype, np.dtype)
-        and aval.dtype in (BOOL, *INTEGERS, *FLOATS)
-        and not (aval.sharding.spec.unreduced or aval.sharding.spec.reduced)
+        view.name == "broadcast_in_dim"
+        or view.inputs[0].long_extents == view.outputs[0].long_extents
     )
 
 
-def _is_namesake(primitive: Primitive) -> bool:
-    return _JAXS_OWN.get(primitive.name, primitive) is not primitive
+def check_type(aval: Any) -> None:
+    if not isinstance(aval, ShapedArray) or not isinstance(aval.dtype, np.dtype):
+        raise UnsupportedError(f"no kernel has the type {aval.str_short()}")
+    if aval.dtype not in (BOOL, *INTEGERS, *FLOATS):
+        raise UnsupportedError(f"no kernel has the type {aval.dtype}")
+    if aval.sharding.spec.unreduced or aval.sharding.spec.reduced:
+        raise UnsupportedError("no kernel has unreduced values")
 
 
-def _operator(step: Any) -> Step | None:
-    if step.direction is not Direction.FORWARD or step.position_axis is not None:
-        return None
-    results = tuple(wanted.number for wanted in step.wanted)
-    if any(wanted.summed for wanted in step.wanted) or max(results) >= len(step.function.results):
-        return None
-    return Step(step.function, results, True, step.implementation != "xla", step.implementation)
+def check_primitive(eqn: JaxprEqn) -> None:
+    """Another library's may have the name of one of JAX's."""
+    if eqn.effects or _JAXS_OWN.get(eqn.primitive.name, eqn.primitive) is not eqn.primitive:
+        raise UnsupportedError(f"no kernel has {eqn.primitive.name}")
 
 
-@functools.lru_cache(maxsize=4096)
-def _primitive(
-    primitive: Primitive, params: tuple[Any, ...], inputs: tuple[DType, ...], result: Type
-) -> Step | None:
-    accuracy = result.dtype if result.dtype in FLOATS or not inputs else inputs[0]
-    moving = [i for i, dtype in enumerate(inputs) if dtype in FLOATS and result.dtype in FLOATS]
-    try:
-        builder = Builder(inputs)
-        value = scalar_ops.apply(primitive.name, dict(params), builder.inputs, accuracy)
-        forward = builder.finish([value])
-        # The rule is traced in float32 for a 16-bit type, which would round its constants.
-        wide = dict(params)
-        if "new_dtype" in wide:
-            wide["new_dtype"] = register(wide["new_dtype"])
-        scalars = [ShapedArray((), register(dtype)) for dtype in (*inputs, result.dtype)]
-        with jax.enable_x64(True):  # The function may have enabled it for these operations alone.
-            backward = _backward(
-                lambda *xs: [primitive.bind(*xs, **wide)], scalars, 1, moving, accuracy
-            )
-    except NotElementwiseError:
-        return None
-    return Step(Function.saving_what_is_used([result], forward, backward))
+def translate(body: Flat, space: Shape, read: Masks = (), written: Masks = ()) -> Graph:
+    """The inputs and the outputs have the rank of the space."""
+    if 0 in space:
+        raise UnsupportedError("it has no elements")
+    builder = Builder(space)
+    placement = Placement(body.equations, [*body.inputs, *body.outputs])
+    values = {
+        var: builder.load(i, dict(read).get(i, var.aval.dtype), long_dims(var.aval.shape))
+        for i, var in enumerate(body.inputs)
+    }
+
+    def value_of(var: Var) -> Value:
+        check_type(var.aval)
+        if var in values:
+            return values[var]
+        if isinstance(var.value, jax.core.Tracer) or np.size(var.value) != 1:
+            raise UnsupportedError("a custom rule in it closes over an array")
+        return builder.constant(np.reshape(var.value, ()), var.aval.dtype)
+
+    for equation in body.equations:
+        check_primitive(equation.eqn)
+        for var in equation.outputs:
+            check_type(var.aval)
+        outputs = _record(builder, equation, list(map(value_of, equation.inputs)), placement)
+        values.update(zip(equation.outputs, outputs, strict=True))
+    return builder.finish(
+        [
+            (value_of(var), dict(written).get(j, var.aval.dtype), long_dims(var.aval.shape))
+            for j, var in enumerate(body.outputs)
+        ]
+    )
 
 
-def _with_custom_rule(eqn: Any, constant: Sequence[bool]) -> Step | None:
-    inputs, outputs = [atom.aval for atom in eqn.invars], [var.aval for var in eqn.outvars]
-    moving = [i for i, aval in enumerate(inputs) if aval.dtype in FLOATS and not constant[i]]
-    # A broadcast operand's rule would sum, and might go on to do something that is not linear.
-    whole = [*outputs, *(x for i, x in enumerate(inputs) if i in moving or x.shape)]
-    if any(aval.shape != outputs[0].shape for aval in whole):
-        return None
-    try:
-        builder = Builder([aval.dtype for aval in inputs])
-        forward = builder.finish(_jaxpr(builder, eqn.params["call_jaxpr"], builder.inputs, F32))
-        backward = _backward(lambda *xs: bind(eqn, xs), inputs + outputs, len(outputs), moving, F32)
-    except Exception:  # The user's rule may also raise, which matters only if it is ever needed.
-        return None
-    function = Function.saving_what_is_used(list(map(Type.of, outputs)), forward, backward)
-    inside = set(_implementations(eqn))
-    demand: Implementation = "cuda" if "cuda" in inside else None
-    return Step(function, tuple(range(len(outputs))), True, bool(inside - {"xla"}), demand)
+def _record(
+    builder: Builder, equation: Equation, args: list[Value], placement: Placement
+) -> list[Value]:
+    name, params = equation.name, equation.eqn.params
+    call = params.get("call")
+    shape = (equation.inputs if name in REDUCERS else equation.outputs)[0].aval.shape
+    shape = call.space.shape if isinstance(call, OperatorPass) else shape
+    dimensions = [placement.dimension(equation, axis) for axis in range(len(shape))]
+    placed = [d for d in dimensions if d is not None]
+    if len(set(placed)) < len(placed):
+        raise UnsupportedError("it uses one array along two different axes")
 
+    def reduce(reducer: Reducer, x: Value, axes: Axes) -> Value:
+        varying = [a for a in axes if (d := dimensions[a]) is not None and x.dims >> d & 1]
+        total = builder.reduce(reducer, dims_of(dimensions[a] or 0 for a in varying), x)
+        repeats = prod(shape[axis] for axis in axes if axis not in varying)
+        if reducer is not scalar.SUM or repeats == 1:
+            return total
+        if jax.export.is_symbolic_dim(repeats):
+            raise UnsupportedError("it sums a broadcast of symbolic length")
+        return scalar_ops.MUL(total, total.constant(repeats))
 
-def _implementations(eqn: JaxprEqn) -> Iterator[Implementation]:
-    """Those of the operators that the equation calls."""
-    if eqn.primitive in PRIMITIVES:
-        yield eqn.params["step"].implementation
-    for body in jaxprs_in_params(eqn.params):
-        for inner in body.eqns:
-            yield from _implementations(inner)
-
-
-def with_rule(rule: Function | Callable[[], Step | None], j: int) -> Op:
-    """Marks a value, which its arguments follow, as result `j` of a function with its own rule.
-
-    A second derivative differentiates the backward program's XLA form, and must meet that rule
-    there. To a kernel the mark is nothing. A rule that calls its own function has no end, so it
-    can be given lazily.
-    """
-
-    def xla(value: Array, *args: Array) -> Array:
-        function = rule if isinstance(rule, Function) else getattr(rule(), "function", None)
-        if function is None:
-            return value
-        results = tuple(Type(register(each.dtype)) for each in function.results)
-        rank = max(map(jnp.ndim, args))
-        operands = [jnp.array(x, copy=False, ndmin=rank) for x in args]
-        return FUSED(replace(function, results=results), operands, "xla")[j]
-
-    return Op("", "{0}", xla, cost=0, positive=(0,), key=(rule, j))
-
-
-def _backward(
-    call: Callable[..., Sequence[Any]],
-    avals: Sequence[ShapedArray],
-    results: int,
-    moving: Sequence[int],
-    accuracy: DType,
-) -> Program:
-    """`avals` are of the inputs and then the results. Gradients are for the inputs `moving`."""
-    count = len(avals) - results
-    floats = [j for j in range(results) if avals[count + j].dtype in FLOATS]
-
-    def pullback(*args: Any) -> Any:
-        def of_moving(changed: dict[int, Any]) -> list[Any]:
-            outputs = call(*(changed.get(i, x) for i, x in enumerate(args[:count])))
-            return [outputs[j] for j in floats]
-
-        _, pull = jax.vjp(of_moving, {i: args[i] for i in moving})
-        return pull([args[count + j] for j in floats])
-
-    builder, gradients = Builder([aval.dtype for aval in avals]), {}
-    if moving and floats:
-        values = _jaxpr(builder, jax.make_jaxpr(pullback)(*avals), builder.inputs, accuracy)
-        gradients = dict(zip(moving, values, strict=True))
-    return _linear(builder.finish([gradients.get(i) for i in range(count)]), count)
-
-
-def _linear(program: Program, residuals: int) -> Program:
-    """Drops the zero gradients that JAX filled in, and refuses a rule such as gradient clipping.
-
-    Forward mode and higher derivatives rely on a backward program being linear in its cotangents.
-    """
-    kinds = ["c" if i < residuals else "x" for i in range(len(program.inputs))]
-    for op, args, dtype in program.instructions:
-        pattern = "".join(kinds[arg] for arg in args)
-        if "x" not in pattern:
-            is_zero = (op.name, pattern) == ("convert", "0") if args else op.xla() == 0
-            kinds.append("0" if is_zero else "c")
-        elif dtype in FLOATS and re.fullmatch(_LINEAR.get(op.name, ""), pattern):
-            kinds.append("x")
-        else:
-            raise NotElementwiseError
-    outputs = ["0" if output is None else kinds[output] for output in program.outputs]
-    if "c" in outputs:
-        raise NotElementwiseError
-    return program.zeroing([kind == "0" for kind in outputs])
-
-
-def _jaxpr(builder: Builder, closed: Any, args: Sequence[Value], accuracy: DType) -> list[Value]:
-    """Records a jaxpr in which every array is a scalar, a broadcast of one, or of one shape."""
-    jaxpr = closed.jaxpr
-    if jaxpr.effects or any(
-        isinstance(c, jax.core.Tracer) or np.size(c) != 1 for c in closed.consts
-    ):
-        raise NotElementwiseError
-    values = dict(zip(jaxpr.invars, args, strict=True))
-    for var, const in zip(jaxpr.constvars, closed.consts, strict=True):
-        values[var] = builder.constant(np.reshape(const, ()), var.aval.dtype)
-
-    def read(atom: Any) -> Value:
-        aval = atom.aval
-        if not _is_plain(aval) or (isinstance(atom, Literal) and aval.shape):
-            raise NotElementwiseError
-        if isinstance(atom, Literal):
-            return builder.constant(atom.val, aval.dtype)
-        return values[atom]._replace(dtype=aval.dtype)
-
-    for eqn in jaxpr.eqns:
-        outputs = _equation(builder, eqn, list(map(read, eqn.invars)), accuracy)
-        values.update(zip(eqn.outvars, outputs, strict=True))
-    return list(map(read, jaxpr.outvars))
-
-
-def _equation(builder: Builder, eqn: Any, args: list[Value], accuracy: DType) -> list[Value]:
-    name = eqn.primitive.name
-    if name in _CALLS:
-        return _jaxpr(builder, eqn.params[_CALLS[name]], args, accuracy)
-    before, after = (atoms[0].aval if atoms else None for atoms in (eqn.invars, eqn.outvars))
-    if not isinstance(before, ShapedArray) or not isinstance(after, ShapedArray):
-        raise NotElementwiseError
-    if name in _CUSTOM_RULES:
-        scalars = [atom.aval.shape != after.shape for atom in eqn.invars]
-        rule = functools.cache(lambda: _with_custom_rule(eqn, scalars))
-        values = _jaxpr(builder, eqn.params["call_jaxpr"], args, accuracy)
-        return [with_rule(rule, j)(value, *args) for j, value in enumerate(values)]
-    if eqn.primitive in PRIMITIVES and (step := _operator(eqn.params["step"])):
-        values = builder.inline(step.function.forward, args)
-        return [with_rule(step.function, j)(values[j], *args) for j in step.results]
-    if is_view(eqn) and (before.size == 1 or before.shape == after.shape) and not transposes(eqn):
+    if isinstance(call, OperatorPass) and call.function.position is None:
+        outputs = call.record(args, lambda x, axes: reduce(scalar.SUM, x, axes))
+        dtypes = (var.aval.dtype for var in equation.outputs)
+        return [
+            scalar.convert(x, t) if t in FLOATS else x for x, t in zip(outputs, dtypes, strict=True)
+        ]
+    if name in _RESHAPES and args[0].dims and not keeps_elements_in_place(equation):
+        raise UnsupportedError("no kernel has a reshape that moves elements")
+    if name in _MOVEMENTS:
         return args
-    if _is_namesake(eqn.primitive):
-        raise NotElementwiseError
-    dtype = after.dtype if after.dtype in FLOATS else args[0].dtype
-    return [scalar_ops.apply(name, eqn.params, args, accuracy if dtype == F32 else dtype)]
+    if name == "iota":
+        axis, dtype = params["dimension"], params["dtype"]
+        if dimensions[axis] is None and shape[axis] != 1:
+            raise UnsupportedError("it has an iota along an axis that no array has")
+        counter = np.dtype("int64") if dtype.itemsize == 8 else I32
+        along = 0 if (d := dimensions[axis]) is None else 1 << d
+        return [scalar.convert(builder.iota(along, counter), dtype)]
+    if name in REDUCERS:
+        (x,) = args
+        if name in ("reduce_or", "reduce_and") and x.dtype != BOOL:
+            raise UnsupportedError(f"no kernel has {name} of {x.dtype}")
+        wide = x if x.dtype in FLOATS or x.dtype.itemsize >= 4 else scalar.convert(x, I32)
+        return [scalar.convert(reduce(REDUCERS[name], wide, params["axes"]), x.dtype)]
+    if len(equation.outputs) != 1:
+        raise UnsupportedError(f"no kernel has {name}")
+    return [scalar_ops.apply(name, params, args)]

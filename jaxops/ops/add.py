@@ -8,10 +8,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops.core import arguments, promotion
-from jaxops.core.function import Function, Type, define
+from jaxops.core.function import Function, Type
 from jaxops.core.operator import Operator
 from jaxops.core.passes import Implementation
-from jaxops.cuda.program import Op
+from jaxops.cuda.graph import Op
 
 ADD = Operator("add")
 
@@ -36,9 +36,9 @@ def add(
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _add(x: Array, y: Array, axis: int | None, implementation: Implementation) -> Array:
     function = _function(Type.of(x), Type.of(y), promotion.result_type("add", [x, y]))
-    return ADD(function, promotion.align_at("add", x, y, axis), implementation)[0]
+    return ADD(function, promotion.align_at("add", x, y, axis), implementation)
 
 
 @functools.cache
 def _function(x: Type, y: Type, result: Type) -> Function:
-    return define([x, y], result, value=_VALUE, gradients=lambda g, x, y: (g, g))
+    return Function([x, y], result, value=_VALUE, gradients=lambda g, x, y: (g, g))

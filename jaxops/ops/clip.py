@@ -9,11 +9,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops.core import arguments, promotion, scalar
-from jaxops.core.function import Function, Type, define
+from jaxops.core.function import Function, Type
 from jaxops.core.operator import Operator
 from jaxops.core.passes import Implementation
 from jaxops.cuda.dtypes import INTEGERS, U2, U4, U32
-from jaxops.cuda.program import Op, Value
+from jaxops.cuda.graph import Op, Value
 from jaxops.ops import minmax
 
 AtBounds = Literal["zero", "pass", "split"]
@@ -61,7 +61,7 @@ def _clip(
     operands = [each for each in (x, low, high) if each is not None]
     result = promotion.result_type("clip", operands)
     function = _function(tuple(map(Type.of, operands)), result, high is None, at_bounds)
-    return CLIP(function, promotion.align("clip", operands), implementation)[0]
+    return CLIP(function, promotion.align("clip", operands), implementation)
 
 
 @functools.cache
@@ -70,7 +70,7 @@ def _function(inputs: tuple[Type, ...], result: Type, from_below: bool, rule: At
         fit = scalar.saturate if result.dtype in INTEGERS else scalar.convert
         return [scalar.convert(x, result.dtype), *(fit(bound, result.dtype) for bound in bounds)]
 
-    clipping = functools.partial(define, inputs, result, prepare=prepare)
+    clipping = functools.partial(Function, inputs, result, prepare=prepare)
     if len(inputs) == 3 and rule == "split":
         return clipping(value=_VALUE, mask=_split_mask, gradients=_split_gradients)
     if len(inputs) == 3:
@@ -90,9 +90,19 @@ def _xla_value(x: Array, low: Array, high: Array) -> Array:
     return minmax.extreme_of_two(False, minmax.extreme_of_two(True, x, low), high)
 
 
-_VALUE = Op("clip", "clip::value({args})", _xla_value, _HEADER, cost=2, positive=(1,))
+_VALUE = Op(
+    "clip",
+    "clip::value({args})",
+    _xla_value,
+    _HEADER,
+    cost=2,
+    positive=(1,),
+    decides=True,
+    rounds=False,
+)
 
 
+@functools.cache
 def _mask(passes: bool) -> functools.partial[Value]:
     def xla(x: Array, low: Array, high: Array) -> Array:
         raised = jnp.maximum(x, low)
@@ -100,18 +110,20 @@ def _mask(passes: bool) -> functools.partial[Value]:
         outside = jnp.where(raised >= high, _MAX, jnp.where(raised < high, _MIN, _NOBODY))
         return jnp.where(inside, _X, outside).astype(U32)
 
-    op = Op("", f"clip::mask<{passes:d}>({{args}})", xla, _HEADER, cost=7)
+    op = Op("", f"clip::mask<{passes:d}>({{args}})", xla, _HEADER, cost=7, decides=True)
     return functools.partial(op, dtype=U2)
 
 
+@functools.cache
+def _gradient(receiver: int) -> Op:
+    def xla(g: Array, mask: Array) -> Array:
+        return jnp.where(mask == receiver, g, 0)
+
+    return Op("", f"clip::gradient<{receiver}>({{args}})", xla, _HEADER, cost=2, rounds=False)
+
+
 def _gradients(g: Value, mask: Value) -> list[Value]:
-    def gradient(receiver: int) -> Op:
-        def xla(g: Array, mask: Array) -> Array:
-            return jnp.where(mask == receiver, g, 0)
-
-        return Op("", f"clip::gradient<{receiver}>({{args}})", xla, _HEADER, cost=2)
-
-    return [gradient(receiver)(g, mask) for receiver in (_X, _MIN, _MAX)]
+    return [_gradient(receiver)(g, mask) for receiver in (_X, _MIN, _MAX)]
 
 
 # "split" is a maximum and then a minimum that each split ties, with their masks side by side.

@@ -11,12 +11,12 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops.core import arguments, promotion, scalar
-from jaxops.core.function import Function, Type, define
+from jaxops.core.function import Function, Type
 from jaxops.core.operator import Operator
 from jaxops.core.passes import Implementation
 from jaxops.core.space import Space
 from jaxops.cuda.dtypes import BOOL, F32, F64, FLOATS, INTEGERS, U32, U64, DType, register
-from jaxops.cuda.program import POSITION, Op, Value
+from jaxops.cuda.graph import Op, Value
 
 LINSPACE = Operator("linspace")
 
@@ -116,20 +116,21 @@ def _linspace(
     if not huge:
         operands.append(jnp.full((1,) * len(space.shape), intervals, U32))
     function = _function(tuple(map(Type.of, operands)), dtype, intervals if huge else None)
-    return LINSPACE(function, operands, implementation, space=space, position_axis=0)[0]
+    return LINSPACE(function, operands, implementation, space)
 
 
 @functools.cache
 def _function(inputs: tuple[Type, ...], dtype: DType, intervals: int | None) -> Function:
-    def prepare(start: Value, stop: Value, n: Value | None = None) -> list[Value]:
-        n = n or start.constant(intervals, U64)
+    def prepare(start: Value, stop: Value, *counts: Value) -> list[Value]:
+        n, i = counts if intervals is None else (start.constant(intervals, U64), *counts)
         fit = scalar.saturate if dtype in INTEGERS else scalar.convert
-        return [fit(start, dtype), fit(stop, dtype), n.builder.emit(POSITION, (), n.dtype), n]
+        return [fit(start, dtype), fit(stop, dtype), i, n]
 
     def gradients(g: Value, start: Value, stop: Value, i: Value, n: Value) -> list[Value | None]:
         return [_gradient(False)(g, i, n), _gradient(True)(g, i, n), None][: len(inputs)]
 
-    return define(inputs, Type(dtype), value=_value(dtype), gradients=gradients, prepare=prepare)
+    count = U32 if intervals is None else U64
+    return Function(inputs, Type(dtype), _value(dtype), gradients, prepare=prepare, position=count)
 
 
 # These take the same steps as the header, which gives the reasons.
@@ -170,6 +171,7 @@ def _value(dtype: DType) -> Op:
     return Op("linspace", cuda, _point, _HEADER, cost=8 if hasty else 25, hasty=hasty)
 
 
+@functools.cache
 def _gradient(of_stop: bool) -> Op:
     def xla(g: Array, i: Array, n: Array) -> Array:
         return g * ((i if of_stop else n - i).astype(F64) / n.astype(F64)).astype(g.dtype)

@@ -10,11 +10,11 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops.core import arguments, promotion, scalar
-from jaxops.core.function import Function, Type, define
+from jaxops.core.function import Function, Type
 from jaxops.core.operator import Operator
 from jaxops.core.passes import Implementation
 from jaxops.cuda.dtypes import BOOL, FLOATS, U2, U4, U8, U32, register
-from jaxops.cuda.program import Op, Value
+from jaxops.cuda.graph import Op, Value
 
 Ties = Literal["all", "split", "first"]
 
@@ -73,7 +73,7 @@ def _minimum(ties: Ties, implementation: Implementation, *xs: Array) -> Array:
 def _apply(op: Operator, xs: Sequence[Array], ties: Ties, implementation: Implementation) -> Array:
     result = promotion.result_type(op.name, xs)
     function = _function(op is MAXIMUM, tuple(map(Type.of, xs)), result, ties)
-    return op(function, promotion.align(op.name, xs), implementation)[0]
+    return op(function, promotion.align(op.name, xs), implementation)
 
 
 @functools.cache
@@ -81,8 +81,8 @@ def _function(largest: bool, inputs: tuple[Type, ...], result: Type, ties: Ties)
     extreme = functools.partial(value, largest)
     if len(inputs) > MOST_MASKED:
         unmasked = functools.partial(_gradients_from_inputs, largest, ties)
-        return define(inputs, result, value=extreme, gradients=unmasked)
-    return define(
+        return Function(inputs, result, value=extreme, gradients=unmasked)
+    return Function(
         inputs,
         result,
         value=extreme,
@@ -92,12 +92,17 @@ def _function(largest: bool, inputs: tuple[Type, ...], result: Type, ties: Ties)
 
 
 def value(largest: bool, *xs: Value) -> Value:
+    return _value(largest, len(xs))(*xs)
+
+
+@functools.cache
+def _value(largest: bool, count: int) -> Op:
     def xla(*xs: Array) -> Array:
         return functools.reduce(functools.partial(extreme_of_two, largest), xs)
 
     cuda = f"minmax::value<{largest:d}>({{args}})"
-    name, positive = ("maximum", tuple(range(len(xs)))) if largest else ("minimum", ())
-    return Op(name, cuda, xla, _HEADER, cost=len(xs), positive=positive)(*xs)
+    name, positive = ("maximum", tuple(range(count))) if largest else ("minimum", ())
+    return Op(name, cuda, xla, _HEADER, count, positive=positive, decides=True, rounds=False)
 
 
 def extreme_of_two(largest: bool, a: Array, b: Array) -> Array:
@@ -109,27 +114,33 @@ def extreme_of_two(largest: bool, a: Array, b: Array) -> Array:
 
 
 def mask(largest: bool, ties: Ties, *xs: Value) -> Value:
+    return _mask(largest, ties, len(xs))(
+        *xs, dtype=U2 if len(xs) <= 2 else U4 if len(xs) <= 4 else U8
+    )
+
+
+@functools.cache
+def _mask(largest: bool, ties: Ties, count: int) -> Op:
     def xla(*xs: Array) -> Array:
         result = functools.reduce(jnp.maximum if largest else jnp.minimum, xs)
         bits = sum((x == result).astype(U32) << i for i, x in enumerate(xs))
         return jnp.asarray(bits & -bits if ties == "first" else bits)
 
     cuda = f"minmax::mask<{largest:d}, {ties == 'first':d}>({{args}})"
-    op = Op("", cuda, xla, _HEADER, cost=2 * len(xs))
-    return op(*xs, dtype=U2 if len(xs) <= 2 else U4 if len(xs) <= 4 else U8)
+    return Op("", cuda, xla, _HEADER, cost=2 * count, decides=True)
 
 
 def gradients(count: int, ties: Ties, g: Value, bits: Value) -> list[Value]:
-    sharers = count if ties == "split" else 1
+    return [_gradient(i, count if ties == "split" else 1)(g, bits) for i in range(count)]
 
-    def gradient(i: int) -> Value:
-        def xla(g: Array, bits: Array) -> Array:
-            share = g / lax.population_count(bits).clip(1).astype(g.dtype) if sharers > 1 else g
-            return jnp.where(bits >> i & 1, share, 0)
 
-        return Op("", f"minmax::gradient<{i}, {sharers}>({{args}})", xla, _HEADER, cost=2)(g, bits)
+@functools.cache
+def _gradient(i: int, sharers: int) -> Op:
+    def xla(g: Array, bits: Array) -> Array:
+        share = g / lax.population_count(bits).clip(1).astype(g.dtype) if sharers > 1 else g
+        return jnp.where(bits >> i & 1, share, 0)
 
-    return [gradient(i) for i in range(count)]
+    return Op("", f"minmax::gradient<{i}, {sharers}>({{args}})", xla, _HEADER, cost=2)
 
 
 def _gradients_from_inputs(largest: bool, ties: Ties, g: Value, *xs: Value) -> list[Value]:

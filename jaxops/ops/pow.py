@@ -9,11 +9,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops.core import arguments, power, promotion, scalar
-from jaxops.core.function import Function, Type, define
+from jaxops.core.function import Function, Type
 from jaxops.core.operator import Operator
 from jaxops.core.passes import Implementation
 from jaxops.cuda.dtypes import BOOL, FLOATS, INTEGERS, U8, DType
-from jaxops.cuda.program import Op, Value
+from jaxops.cuda.graph import Op, Value
 from jaxops.ops import pow_xla
 
 POW = Operator("pow")
@@ -54,8 +54,8 @@ def _pow(
         result = promotion.result_type("pow", [x, y])
     operands = promotion.align_at("pow", x, y, axis)
     if constant is not None:
-        return POW(_function((base,), result, constant), operands[:1], implementation)[0]
-    return POW(_function((base, exponent), result, None), operands, implementation)[0]
+        return POW(_function((base,), result, constant), operands[:1], implementation)
+    return POW(_function((base, exponent), result, None), operands, implementation)
 
 
 @functools.cache
@@ -74,15 +74,15 @@ def _function(inputs: tuple[Type, ...], result: Type, constant: int | None) -> F
     def value(x: Value, y: Value) -> Value:
         if dtype in INTEGERS:
             return _INTEGER_VALUE(x, y)
-        return power.value(dtype, pow_xla.value)(x, y)
+        return power.value(dtype, pow_xla.value, x, y)
 
     def gradients(g: Value, x: Value, y: Value) -> list[Value]:
-        shared = power.analyse(dtype)(x, y)
+        shared = power.analyse(dtype, x, y)
         of_x = _gradient("base", dtype, pow_xla.base_gradient)
         of_y = _gradient("exponent", dtype, pow_xla.exponent_gradient)
         return [of_x(g, shared), of_y(g, shared)][: len(inputs)]
 
-    return define(inputs, result, value=value, gradients=gradients, prepare=prepare)
+    return Function(inputs, result, value=value, gradients=gradients, prepare=prepare)
 
 
 def _constant(y: Any, result: DType) -> tuple[int, DType]:
@@ -93,9 +93,10 @@ def _constant(y: Any, result: DType) -> tuple[int, DType]:
     return y if abs(y) <= limit else (limit + y % 2) * (1 if y > 0 else -1), np.dtype("int64")
 
 
+@functools.cache
 def _gradient(operand: str, dtype: DType, xla: Any) -> Op:
     cuda = f"pow::{operand}_gradient({{args}}, haste)"
-    return Op("", cuda, functools.partial(xla, dtype), power.HEADER, cost=12, key=dtype)
+    return Op("", cuda, functools.partial(xla, dtype), power.HEADER, cost=12)
 
 
 _INTEGER_VALUE = Op("pow", "pow::integer_value({args})", pow_xla.integer_value, power.HEADER, 30)

@@ -56,6 +56,11 @@ JAXOPS_FN f32 once(f32 x) {
   return x;
 }
 
+JAXOPS_FN u32 once(u32 x) {
+  asm("" : "+r"(x));
+  return x;
+}
+
 JAXOPS_FN f64 once(f64 x) {
   asm("" : "+d"(x));
   return x;

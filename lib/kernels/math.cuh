@@ -7,6 +7,8 @@ namespace jaxops {
 
 // A program runs first in haste, where a function may leave out what only rare values need, and
 // says what it relies on. If that fails for any lane of a pack, the pack runs again with care.
+// Where haste would have been enough the two forms agree to the bit, so a result does not depend on
+// its neighbours, and comes out the same in every pass.
 struct Haste {
   bool sure = true;
 
@@ -19,24 +21,37 @@ constexpr f32 kRound = 0x1.8p23f;  // Adding it leaves the nearest whole number 
 template <class T>
 using Arithmetic = If<kFloat<T>, T, Wrapping<T>>;
 
+// Left to see the narrow type, NVIDIA's assembler widens the negation of a 16-bit integer without
+// wrapping it first.
+template <class T>
+JAXOPS_FN T wrapped(Arithmetic<T> x) {
+  if constexpr (sizeof(T) < 4) x = hardware::once(x);
+  return T(x);
+}
+
 template <class T>
 JAXOPS_FN T plus(T a, T b) {
-  return T(Arithmetic<T>(a) + Arithmetic<T>(b));
+  return wrapped<T>(Arithmetic<T>(a) + Arithmetic<T>(b));
 }
 
 template <class T>
 JAXOPS_FN T minus(T a, T b) {
-  return T(Arithmetic<T>(a) - Arithmetic<T>(b));
+  return wrapped<T>(Arithmetic<T>(a) - Arithmetic<T>(b));
 }
 
 template <class T>
 JAXOPS_FN T times(T a, T b) {
-  return T(Arithmetic<T>(a) * Arithmetic<T>(b));
+  return wrapped<T>(Arithmetic<T>(a) * Arithmetic<T>(b));
 }
 
 template <class T>
 JAXOPS_FN T negate(T a) {
-  return T(-Arithmetic<T>(a));
+  return wrapped<T>(-Arithmetic<T>(a));
+}
+
+template <class T>
+JAXOPS_FN T invert(T a) {
+  return kSame<T, bool> ? T(!a) : T(~Wrapping<T>(a));
 }
 
 template <class T>
@@ -105,10 +120,11 @@ template <class T, bool Hasty, class F>
 JAXOPS_FN F divide(F a, F b, Haste& haste) {
   if constexpr (kHalf<T>) {
     return hardware::divide(a, b);
-  } else if constexpr (Hasty && kSame<T, f32>) {
+  } else if constexpr (kSame<T, f32>) {
     const f32 result = copysignf(quotient(a, b), a * b);
-    haste.require((fabsf(result) >= 0x1p-126f) | (result == a));  // Normal, or 0 of 0.
-    return result;
+    const bool ordinary = (fabsf(result) >= 0x1p-126f) | (result == a);  // Normal, or 0 of 0.
+    haste.require(ordinary);
+    return Hasty || ordinary ? result : a / b;
   } else {
     return a / b;
   }
@@ -146,14 +162,14 @@ struct Split {
 
 template <class T, bool Hasty, class F>
 JAXOPS_FN F logarithm(F x, Haste& haste) {
-  if constexpr (Hasty && kSame<T, f32>) {
+  if constexpr (kSame<T, f32>) {
     // log(1 + f) = 2 atanh(q) = f - q (f - s P(s)), where q = f / (2 + f) and s = q * q. P is the
     // minimax fit, good to 2**-30 of the logarithm; the whole is within 1.5 ulp.
     const auto [m, e] = Split(x);
     const f32 f = m - 1, q = f * hardware::reciprocal_ftz(m + 1), s = q * q;
     const f32 fit = fmaf(s, fmaf(s, 0x1.31e0dap-2f, 0x1.995ed4p-2f), 0x1.55557ap-1f);
     haste.require(is_finite(e));
-    return fmaf(e, kLn2, fmaf(q, fmaf(s, fit, -f), f));
+    return Hasty || is_finite(e) ? fmaf(e, kLn2, fmaf(q, fmaf(s, fit, -f), f)) : log(x);
   } else if constexpr (kHalf<T>) {
     return near_one_log2(x, hardware::log2(x)) * kLn2;
   } else {

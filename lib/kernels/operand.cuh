@@ -129,9 +129,9 @@ struct Input {
   }
 };
 
-// The coordinate along one dimension: an iota that takes no memory.
+// The coordinate along one dimension, which takes no memory.
 template <class T, Dims Along>
-struct Position {
+struct Iota {
   using Value = T;
   static constexpr bool kInMemory = false;
   static constexpr Dims kAlong = Along;

@@ -6,47 +6,6 @@
 
 namespace jaxops {
 
-// An array of T that sums the program's values of type V over the dimensions outside `Along`.
-template <class T, class V, Dims Along>
-struct SumArray {
-  using Value = V;
-  static constexpr Dims kAlong = Along;
-
-  void* array;
-  V* parts;  // One after another, each laid out as the array is.
-
-  template <class Index>
-  JAXOPS_FN void store(Index offset, V total) const {
-    Pack<T, 1>::store(array, offset, Lanes<V, 1>{total});
-  }
-};
-
-template <int Buffer, int Scratch, class T, class V, Dims Along>
-struct Sum {
-  using Value = V;
-  static constexpr bool kSummed = true;
-  static constexpr Dims kAlong = Along;
-
-  static JAXOPS_FN SumArray<T, V, Along> in(void* const* buffers) {
-    return {buffers[Buffer], static_cast<V*>(buffers[Scratch])};
-  }
-};
-
-// Calls `work`. With many sums, a copy of it for each would take minutes to compile.
-template <class Work>
-__device__ __attribute__((noinline)) void out_of_line(Work work) {
-  work();
-}
-
-template <int Sums, class Work>
-JAXOPS_FN void for_one_of(Work work) {
-  if constexpr (Sums > 8) {
-    out_of_line(work);
-  } else {
-    work();
-  }
-}
-
 template <class... Numbers>
 JAXOPS_FN constexpr int largest(Numbers... numbers) {
   int most = 0;
@@ -76,11 +35,12 @@ struct Totals<Spec, List<Sums...>> {
 
   Results<Spec::kPacks, kLanes, Sums...> registers;
 
-  // Adding to -0 changes nothing, so the compiler can leave that addition out.
   JAXOPS_FN Totals() {
 #pragma unroll
     for (int k = 0; k < Spec::kPacks * kLanes; ++k) {
-      ((registers.template of<Sums>()[k / kLanes][k % kLanes] = -0.0), ...);
+      ((registers.template of<Sums>()[k / kLanes][k % kLanes] =
+            Sums::Reducer::template none<typename Sums::Value>()),
+       ...);
     }
   }
 
@@ -89,7 +49,7 @@ struct Totals<Spec, List<Sums...>> {
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) {
       auto& total = registers.template of<S>()[p % kPacks<S>][i / kFold<S>];
-      total = select(inside, total + lanes[i], total);
+      total = select(inside, S::Reducer::of(total, lanes[i]), total);
     }
   }
 
@@ -99,13 +59,14 @@ struct Totals<Spec, List<Sums...>> {
 #pragma unroll
     for (int k = 0; k < kPacks<S> * kLanes; ++k) {
       auto& total = registers.template of<S>()[k / kLanes][k % kLanes];
-      total = select(k == p % kPacks<S> * kLanes + lane / kFold<S>, total + value, total);
+      const bool fed = k == p % kPacks<S> * kLanes + lane / kFold<S>;
+      total = select(fed, S::Reducer::of(total, value), total);
     }
   }
 
   // The sums take turns in it.
   static JAXOPS_FN void* shared() {
-    using Widest = If<(kSame<typename Sums::Value, f64> || ...), f64, f32>;
+    using Widest = If<((sizeof(typename Sums::Value) == 8) || ...), f64, f32>;
     constexpr int kMost = largest(kThreads * kPacks<Sums> * kLanes / kFold<Sums>...);
     __shared__ Widest memory[kMost + kMost / 32];
     return memory;
@@ -129,12 +90,13 @@ struct Totals<Spec, List<Sums...>> {
   // Adds up the totals in shared memory, and writes the job's part of the sum.
   template <class S>
   static JAXOPS_FN void add_totals(const Geometry& geometry, S sum, Point cell, Index share) {
+    using R = typename S::Reducer;
     constexpr Dims kBox = Spec::kLayerDims | (Spec::kStackDims & S::kAlong);
     constexpr Dims kKept = S::kAlong, kDropped = kBox & ~kKept;
     constexpr Dims kApart = Spec::kGridDims & ~kKept & ~Spec::kRunDims;
     // With a run this is done seldom, and unrolling it all is not worth the time to compile.
     constexpr int kUnrolled = !Spec::kFixed ? 1 : Spec::kRunDims ? 4 : 64;
-    const auto& [space, layer, tile, grid, runs, shares] = geometry;
+    const auto& [space, layer, tile, grid, runs, shares, columns] = geometry;
     const Box<Spec>& box = box_of<S>(geometry);
     const Point corner = geometry.corner_of(cell);
     const Index part = share * grid.template size<kApart>() + grid.template offset<kApart>(cell);
@@ -154,16 +116,19 @@ struct Totals<Spec, List<Sums...>> {
       const u32 element = round + (threadIdx.x >> team_bits);
       Point point = box.template point<kKept & kBox>(element);
       const u32 first = box.template offset<kBox>(point);
-      typename S::Value total = 0;
+      auto total = R::template start<typename S::Value>();
       if (element < elements) {
 #pragma unroll kUnrolled
         for (u32 turn = 0; turn < terms; turn += team) {
           const Point term = box.template point<kDropped>((turn + member) * kFold<S>);
-          if (turn + member < terms) total += slot<S>(box, first + box.template offset<kBox>(term));
+          const u32 n = first + box.template offset<kBox>(term);
+          if (turn + member < terms) total = R::of(total, slot<S>(box, n));
         }
       }
 #pragma unroll kUnrolled
-      for (u32 apart = team / 2; apart; apart /= 2) total += __shfl_xor_sync(~0u, total, apart);
+      for (u32 apart = team / 2; apart; apart /= 2) {
+        total = R::of(total, __shfl_xor_sync(~0u, total, apart));
+      }
 
       bool writes = member == 0 && element < elements;
 #pragma unroll

@@ -13,7 +13,7 @@
 // and kRagged: whether the space ends with less than a pack. Only dimension 0 is then cut up.
 #pragma once
 
-#include "kernels/operand.cuh"
+#include "kernels/reducer.cuh"
 
 namespace jaxops {
 
@@ -40,6 +40,7 @@ struct Tiling {
   Box<Spec> space, layer, tile, grid;  // `grid` counts the tiles along each dimension.
   Divisor<Index> runs;                 // The grid's size without the run dimensions.
   u64 shares;                          // The jobs that take turns along one run.
+  Columns<typename Spec::Sums> columns;
 
   // How many jobs feed each element of a sum.
   template <class S>

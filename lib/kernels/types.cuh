@@ -115,7 +115,9 @@ JAXOPS_FN To saturate(From x) {
 // XLA's conversion: floats round, integers wrap, and a float saturates to an integer.
 template <class To, class From>
 JAXOPS_FN Register<To> convert(From x) {
-  if constexpr (kHalf<To>) {
+  if constexpr (kSame<To, bf16>) {
+    return bit_cast<f32>(encode_pair<To>(0, f32(x)));
+  } else if constexpr (kHalf<To>) {
     return decode<To>(encode<To>(f32(x)));
   } else if constexpr (kFloat<From> && !kFloat<To> && !kSame<To, bool>) {
     return saturate<To>(x);

@@ -10,9 +10,6 @@
 
 namespace jaxops::pow {
 
-// Within 2**-100 to 2**100, what rounding a power leaves out is normal too.
-constexpr f32 kModerate = 100;
-
 // It stands for log2(0) in 0**(y - 1). Unlike -inf it gives 1 for y = 1, and 0 or inf for the rest.
 constexpr f32 kLogOfZero = -0x1p100f;
 

@@ -11,6 +11,9 @@
 
 namespace jaxops::pow {
 
+// Within 2**-100 to 2**100, what rounding a power leaves out is normal too.
+constexpr f32 kModerate = 100;
+
 // No bfloat16 is so near 1 that the hardware's error shows.
 template <class T>
 JAXOPS_FN f32 half_log2(f32 base, f32 by_hardware) {
@@ -35,7 +38,9 @@ struct HalfMagnitude {
   }
 
   JAXOPS_FN f32 log() const { return log2 * kLn2; }
-  JAXOPS_FN f32 value() const { return times(1); }
+  JAXOPS_FN f32 value() const {
+    return fabsf(y * log2) < kModerate ? hardware::exp2_ftz(y * log2) : times(1);  // As in haste.
+  }
   JAXOPS_FN f32 times(f32 factor) const { return scaled(factor, y); }
   JAXOPS_FN f32 lowered(f32 factor) const { return scaled(factor, y - 1); }
 };

@@ -16,7 +16,7 @@ import jax
 from jax.interpreters import mlir
 
 from jaxops.core import lowering
-from jaxops.core.operator import PRIMITIVES
+from jaxops.core.primitives import PRIMITIVES
 from jaxops.cuda import runtime
 
 HERE = Path(__file__).parent

@@ -33,7 +33,7 @@ struct Block {
   void** arguments;
   ucontext_t scheduler, fiber[kMostThreads];
   unsigned barriers, finished;
-  double exchange[2][kMostThreads];
+  unsigned long long exchange[2][kMostThreads];
   char stack[kMostThreads][kStackBytes];
 };
 __shared__ Block* block;
@@ -103,10 +103,11 @@ inline void __syncthreads() {
 // The kernels shuffle only where the whole block does.
 template <class T>
 T __shfl_xor_sync(unsigned, T value, unsigned apart) {
-  double* exchange = emulator::block->exchange[emulator::block->barriers % 2];
-  exchange[threadIdx.x] = value;
+  auto* exchange = emulator::block->exchange[emulator::block->barriers % 2];
+  memcpy(&exchange[threadIdx.x], &value, sizeof value);
   __syncthreads();
-  return T(exchange[threadIdx.x ^ apart]);
+  memcpy(&value, &exchange[threadIdx.x ^ apart], sizeof value);
+  return value;
 }
 
 // Stored exports call it.

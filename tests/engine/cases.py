@@ -13,11 +13,13 @@ from unittest import mock
 import jax
 import numpy as np
 
-from jaxops.cuda import call, estimate, layout, plan, runtime
+from jaxops.core import scalar
+from jaxops.cuda import call, estimate, layout, plan, plan_reduce, runtime
 from jaxops.cuda.dtypes import F32, F64, FLOATS, U32, U64, DType, bits, spell
-from jaxops.cuda.kernel import Axes, Kernel, Output, Shape
+from jaxops.cuda.graph import Axes, Builder, Op, Shape, dims_of, long_dims, shape_along
 from jaxops.cuda.layout import Layout
-from jaxops.cuda.program import POSITION, Builder, Op
+
+REDUCERS = {"sum": scalar.SUM, "max": scalar.MAX, "min": scalar.MIN}
 
 # A GPU so small that a few thousand elements get the plans of a large array.
 TINY_GPU = {
@@ -40,6 +42,7 @@ class Case:
     reads_mask: DType | None = None
     writes_mask: DType | None = None
     position_axis: int | None = None
+    reducer: str = "sum"
     cost: int = 1
     hasty: bool = False
     tiny_gpu: bool = False
@@ -49,12 +52,8 @@ class Case:
     @property
     def operands(self):
         """The shape and type of each."""
-        arrays = [(Output(self.dtype, axes).shape(self.space), self.dtype) for axes in self.inputs]
+        arrays = [(shape_along(self.space, ~dims_of(axes)), self.dtype) for axes in self.inputs]
         return arrays + ([(self.space, self.reads_mask)] if self.reads_mask is not None else [])
-
-    @property
-    def shapes(self):
-        return tuple(shape for shape, _ in self.operands)
 
     @property
     def is_exact(self):
@@ -62,17 +61,17 @@ class Case:
         return all(prod(self.space[axis] for axis in axes) <= 2**17 for axes in self.outputs)
 
     @functools.cached_property
-    def kernel(self):
-        builder = Builder([dtype for _, dtype in self.operands])
+    def graph(self):
+        builder = Builder(self.space)
         wide = F64 if bits(self.dtype) == 64 else F32
 
         def apply(cuda, *args, dtype=wide, cost=0, **traits):
             op = Op("", cuda.replace("T", spell(dtype)), None, cost=cost, **traits)
             return op(*args, dtype=dtype)
 
-        terms = list(builder.inputs)
+        terms = [builder.load(i, t, long_dims(shape)) for i, (shape, t) in enumerate(self.operands)]
         if self.position_axis is not None:
-            position = builder.emit(POSITION, (), U64)
+            position = builder.iota(1 << self.position_axis, U64)
             terms.append(apply("T({0} % 7)", position))
         total = apply(" + ".join(f"T({{{i}}})" for i in range(len(terms))), *terms, cost=self.cost)
         if self.hasty:  # Wrong for one value, so its pack must run again.
@@ -82,12 +81,20 @@ class Case:
         values = [apply(f"{{0}} + {i}", total) for i in range(len(self.outputs))]
         # The first sum is never rounded to 16 bits, which could hide a missing term.
         sum_types = iter([wide, *[self.dtype if self.dtype in FLOATS else wide] * len(values)])
-        outputs = [Output(next(sum_types) if axes else self.dtype, axes) for axes in self.outputs]
+        stores = [
+            (
+                builder.reduce(REDUCERS[self.reducer], dims_of(axes), value),
+                next(sum_types) if axes else self.dtype,
+                ~dims_of(axes),
+            )
+            for value, axes in zip(values, self.outputs, strict=True)
+        ]
         if self.writes_mask is not None:
             ones = 2 ** bits(self.writes_mask) - 1
-            values.append(apply(f"u32(i32({{0}}) & {ones})", total, dtype=U32))
-            outputs.append(Output(self.writes_mask))
-        return Kernel("jaxops_probe", builder.finish(values), tuple(outputs), self.position_axis)
+            stores.append(
+                (apply(f"u32(i32({{0}}) & {ones})", total, dtype=U32), self.writes_mask, -1)
+            )
+        return builder.finish(stores)
 
     @contextlib.contextmanager
     def planning(self):
@@ -98,7 +105,7 @@ class Case:
                 stack.enter_context(mock.patch.object(layout, "LARGE", 0))
             if self.wide_index:
                 stack.enter_context(mock.patch.object(Layout, "index_bits", 64))
-            for cached in plan.plan, call.describe:
+            for cached in plan_reduce.plan_reduce, call.describe:
                 cached.cache_clear()
                 stack.callback(cached.cache_clear)
             yield
@@ -106,9 +113,24 @@ class Case:
     @functools.cached_property
     def launch(self):
         with self.planning():
-            return call.describe(self.kernel, self.space, self.shapes)
+            return call.describe("jaxops_probe", self.graph)
+
+    @functools.cached_property
+    def planned(self):
+        """The layout, the plan and the width of the index."""
+        with self.planning():
+            layout = Layout.of(self.graph)
+            return layout, call.plan(self.graph, layout), layout.index_bits
 
     def data(self):
+        """The operands. A mask fills each byte from its low bits up."""
+        *arrays, last = self._values()
+        if (width := bits(last.dtype)) < 8:
+            each = np.unpackbits(last.astype(np.uint8).reshape(-1, 1), 1, width, "little")
+            last = np.packbits(each, bitorder="little")
+        return [*arrays, last]
+
+    def _values(self):
         """The inputs' sum and a byte of mask are small enough that every result fits an int8."""
         rng = np.random.default_rng(0)
         largest = 32 // max(len(self.inputs), 4)
@@ -122,16 +144,23 @@ class Case:
 
     def check(self, outputs):
         """Compares what a launch on `data()` wrote with NumPy's results."""
-        total = sum((x.astype(np.int64) for x in self.data()), np.zeros(self.space, np.int64))
+        total = sum((x.astype(np.int64) for x in self._values()), np.zeros(self.space, np.int64))
         if self.position_axis is not None:
             total += np.indices(self.space, sparse=True)[self.position_axis] % 7
-        expected = [(total + i).sum(axes, keepdims=True) for i, axes in enumerate(self.outputs)]
+        expected = [
+            getattr(total + i, self.reducer)(axes, keepdims=True)
+            for i, axes in enumerate(self.outputs)
+        ]
         if self.writes_mask is not None:
             expected.append(total % 2 ** bits(self.writes_mask))
+            width, packed = bits(self.writes_mask), np.asarray(outputs[-1])
+            each = np.unpackbits(packed, count=total.size * width, bitorder="little")
+            mask = np.packbits(each.reshape(-1, width), 1, "little").reshape(self.space)
+            outputs = [*outputs[:-1], mask]
 
         for i, (got, exact) in enumerate(zip(outputs, expected, strict=True)):
             with np.errstate(over="ignore"):  # A float16 sum may be infinite.
-                rounded = exact.astype(self.kernel.outputs[i].dtype)
+                rounded = exact.astype(self.graph.stores[i].dtype)
             got, rounded = (np.asarray(x).astype(np.float64) for x in (got, rounded))
             np.testing.assert_array_equal(got, rounded, f"output {i} of {self}", strict=True)
 
@@ -164,4 +193,4 @@ def execute(launches, operands):
 def check_through_the_handler(cases):
     results = execute([case.launch for case in cases], [case.data() for case in cases])
     for case, buffers in zip(cases, results, strict=True):
-        case.check(buffers[: len(case.kernel.outputs)])
+        case.check(buffers[: len(case.graph.stores)])

@@ -9,13 +9,15 @@ import dataclasses
 import functools
 import itertools
 import random
+import types
 from math import log2, prod
 
 import numpy as np
 
 from jaxops.cuda import plan
 from jaxops.cuda.dtypes import BF16, F16, F32, F64, U2, U4, U8, bits
-from jaxops.cuda.layout import THREADS, Layout, dims_of, size_along
+from jaxops.cuda.graph import dims_of
+from jaxops.cuda.layout import THREADS, size_along
 from tests.engine.cases import Case
 
 DTYPES = F32, F32, BF16, F16, F64, np.dtype("int8")
@@ -64,16 +66,21 @@ def draw(rng, most):
         reads_mask=rng.choice([None, *MASKS]),
         writes_mask=None if sums else rng.choice([None, *MASKS]),
         position_axis=rng.choice([None, rng.randrange(rank)]),
+        reducer=rng.choice(["sum", "sum", "max", "min"]),
         cost=rng.choice(COSTS),
         hasty=rng.random() < 0.25,
     )
 
 
-def variant_features(variant, layout):
-    """Each field, with its value reduced to what the templates can tell apart."""
-    for name, value in dataclasses.asdict(variant).items():
-        if name == "occupancy":  # A bound for the compiler, which no template reads.
-            continue
+def spec_of(chosen):
+    """What a template does not have is 0."""
+    missing = dict.fromkeys(["near_dims", "shared_dims", "stack_dims", "run_dims"], 0)
+    return types.SimpleNamespace(**missing | chosen.spec)
+
+
+def spec_features(chosen, layout):
+    """Each member, with its value reduced to what the templates can tell apart."""
+    for name, value in chosen.spec.items():
         if name.endswith("_dims"):
             last = layout.inner(layout.rank - 1)
             value = {layout.every: "all", last: "last", 0: "none"}.get(value, "some")
@@ -87,60 +94,61 @@ def variant_features(variant, layout):
 @functools.cache
 def features(case):
     """The paths through lib/kernels that a case takes."""
-    layout = Layout.of(case.kernel, case.space, case.shapes)
-    with case.planning():
-        chosen, index_bits = plan.plan(layout, case.kernel.program.cost), layout.index_bits
-    variant = chosen.variant
-    ending = "cut short" if layout.size % variant.lanes else "whole"
+    layout, chosen, index_bits = case.planned
+    spec = spec_of(chosen)
+    ending = "cut short" if layout.size % spec.lanes else "whole"
 
     def access(along):
-        within = along & variant.pack_dims
-        kind = "contiguous" if within == variant.pack_dims else "gathered" if within else "uniform"
+        within = along & spec.pack_dims
+        kind = "contiguous" if within == spec.pack_dims else "gathered" if within else "uniform"
         return kind, "full" if along == layout.every else "broadcast" if along else "scalar"
 
-    found = {*itertools.combinations(variant_features(variant, layout), 2)}
-    found.add(("index", index_bits, ending, "fixed", variant.fixed))
-    found.add(("hasty", case.hasty, "in several packs", variant.packs > 1, variant.lanes >= 4))
+    found = {*itertools.combinations(spec_features(chosen, layout), 2)}
+    found.add(("index", index_bits, ending, "fixed", spec.fixed))
+    found.add(("hasty", case.hasty, "in several packs", spec.packs > 1, spec.lanes >= 4))
     for dtype, along in layout.inputs:
         found.add(("reads", access(along), ending))
         found.add(("reads", access(along), "index", index_bits))
-        if variant.packs > 1:
-            differing = variant.stack_dims or ~variant.shared_dims
+        if spec.packs > 1:
+            differing = spec.stack_dims or ~spec.shared_dims
             found.add(("reads", access(along), "once for all packs", not along & differing))
-        found.add(("reads", dtype.name, "in lanes", variant.lanes > 1))
-        if variant.run_dims:
-            found.add(("reads", access(along), "along the run", bool(along & variant.run_dims)))
-        if variant.near_dims and access(along)[0] == "gathered":
-            near, far = variant.near_dims, layout.every & ~variant.near_dims
+        found.add(("reads", dtype.name, "in lanes", spec.lanes > 1))
+        if spec.run_dims:
+            found.add(("reads", access(along), "along the run", bool(along & spec.run_dims)))
+        if spec.near_dims and access(along)[0] == "gathered":
+            near, far = spec.near_dims, layout.every & ~spec.near_dims
             found.add(("gathers", bool(along & near), bool(along & far), bool(far)))
     for verb, mask in ("reads", case.reads_mask), ("writes", case.writes_mask):
         if mask is not None:
             found.add((verb, "mask", bits(mask), ending))
-            found.add((verb, "mask", bits(mask), "pack bits", min(bits(mask) * variant.lanes, 64)))
-    if layout.position:
-        found.add(("position", access(layout.position)[0], ending))
+            found.add((verb, "mask", bits(mask), "pack bits", min(bits(mask) * spec.lanes, 64)))
+    if case.position_axis is not None:
+        found.add(("position", access(layout.merged(1 << case.position_axis))[0], ending))
     if len(layout.sums) < len(layout.outputs):
-        found.add(("writes", ending, "in several packs", variant.packs > 1))
+        found.add(("writes", ending, "in several packs", spec.packs > 1))
     if layout.sums:
         found.update(_sum_features(layout, chosen, index_bits))
+        found.add((case.reducer, "two stages", any(chosen.scratch), ending))
     else:
-        found.add(("blocks", layout.size > THREADS * variant.lanes * variant.packs, ending))
-    return frozenset((variant.template, *feature) for feature in found)
+        found.add(("blocks", layout.size > THREADS * spec.lanes * spec.packs, ending))
+    return frozenset((chosen.template, *feature) for feature in found)
 
 
 def boxes(layout, chosen):
     """The layer, the tile, the grid and the shares of a plan, from `Tiling` in tiling.cuh."""
     rank, extents = layout.rank, chosen.geometry[::3]  # A Divisor begins with its extent.
-    return *(extents[k * rank : (k + 1) * rank] for k in (1, 2, 3)), chosen.geometry[-1]
+    return *(extents[k * rank : (k + 1) * rank] for k in (1, 2, 3)), chosen.geometry[
+        3 * (4 * rank + 1)
+    ]
 
 
 def _sum_features(layout, chosen, index_bits):
-    variant, rank = chosen.variant, layout.rank
+    spec, rank = spec_of(chosen), layout.rank
     layer, tile, grid, shares = boxes(layout, chosen)
-    stack = variant.stack_dims
+    stack = spec.stack_dims
     cut_dims = dims_of(d for d, n in enumerate(tile) if layout.extents[d] % n)
-    yield "shares", shares > 1, "steps", size_along(grid, variant.run_dims) > shares
-    yield "threads without a seat", prod(layer) < variant.threads * variant.lanes
+    yield "shares", shares > 1, "steps", size_along(grid, spec.run_dims) > shares
+    yield "threads without a seat", prod(layer) < spec.threads * spec.lanes
     yield (
         "overhangs",
         min((cut_dims & ~stack).bit_count(), 2),
@@ -148,21 +156,21 @@ def _sum_features(layout, chosen, index_bits):
         bool(cut_dims & stack),
     )
     if cut_dims & stack:
-        yield "cut stack", "fixed", variant.fixed, "is the run", bool(stack & variant.run_dims)
-        yield "cut stack", "staged", variant.staged, "ragged", variant.ragged
+        yield "cut stack", "fixed", spec.fixed, "is the run", bool(stack & spec.run_dims)
+        yield "cut stack", "staged", spec.staged, "ragged", spec.ragged
     yield "different sums", min(len({total.along for total in layout.sums}), 2)
     yield "sums in two stages", tuple(sorted({size > 0 for size in chosen.scratch}))
     for (dtype, along), scratch in zip(layout.sums, chosen.scratch, strict=True):
         size = size_along(layout.extents, along)
-        folds = variant.pack_dims == layout.inner(rank - 1) and not along & variant.pack_dims
-        yield "sum", "folds", folds and variant.lanes > 1, "two stages", scratch > 0
+        folds = spec.pack_dims == layout.inner(rank - 1) and not along & spec.pack_dims
+        yield "sum", "folds", folds and spec.lanes > 1, "two stages", scratch > 0
         yield "sum", dtype.name, "two stages", scratch > 0
         yield "sum", "index", index_bits, "two stages", scratch > 0
-        yield "sum", "rounds", size_along(tile, along) > variant.threads
+        yield "sum", "rounds", size_along(tile, along) > spec.threads
         if along & stack:
-            inside_layer = bool(variant.layer_dims & stack - 1)
+            inside_layer = bool(spec.layer_dims & stack - 1)
             yield "sum keeps the stack", "inside the layer", inside_layer, "folds", folds
-            yield "sum keeps the stack", "cut", bool(cut_dims & stack), "ragged", variant.ragged
+            yield "sum keeps the stack", "cut", bool(cut_dims & stack), "ragged", spec.ragged
         if scratch:
             elements = "one" if size == 1 else "few" if size <= plan.FINISH_THREADS else "many"
             yield "finish", elements, "many parts", scratch > plan.FINISH_BATCH * size
@@ -196,7 +204,7 @@ def relative(rng, case):
 
 
 def _small_like(case, small):
-    layout = Layout.of(case.kernel, case.space, case.shapes)
+    layout, _, _ = case.planned
     wide = layout.index_bits == 64
     return dataclasses.replace(small, tiny_gpu=True, wide_index=wide, large=layout.is_large)
 

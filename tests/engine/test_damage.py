@@ -9,7 +9,7 @@ import pytest
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from jaxops.cuda.call import Launch
+from jaxops.cuda import call as custom_call
 from jaxops.cuda.dtypes import F32, U2
 from tests.engine.cases import Case, edited, execute
 from tests.engine.stored_export import SHAPE
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.emulated
 
 
 class Call(NamedTuple):
-    launch: Launch
+    launch: custom_call.Call
     operands: list[np.ndarray]
 
 
@@ -43,7 +43,7 @@ def stored():
         }
         results = [jax.ShapeDtypeStruct(result.type.shape, F32) for result in last.results]
     assert len(attributes["stages"]) == 4 and "checksum" not in attributes
-    return Call(Launch(attributes, results), [np.zeros(SHAPE, U2), np.ones(SHAPE, F32)])
+    return Call(custom_call.Call(attributes, results), [np.zeros(SHAPE, U2), np.ones(SHAPE, F32)])
 
 
 DAMAGE = {

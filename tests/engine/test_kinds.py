@@ -47,4 +47,4 @@ def test_the_code_for_misaligned_buffers_agrees_with_numpy():
     for case in kinds.share(0):
         source = "#define JAXOPS_UNALIGNED\n" + case.launch.attributes["source"]
         (buffers,) = execute([edited(case.launch, source=source)], [case.data()])
-        case.check(buffers[: len(case.kernel.outputs)])
+        case.check(buffers[: len(case.graph.stores)])

@@ -11,11 +11,10 @@ import pytest
 
 import jaxops
 from jaxops.core import scalar
-from jaxops.cuda import call, plan, runtime
+from jaxops.cuda import call, runtime
 from jaxops.cuda.dtypes import F32, F64
-from jaxops.cuda.kernel import Kernel, Output
+from jaxops.cuda.graph import Builder
 from jaxops.cuda.layout import Layout
-from jaxops.cuda.program import Builder
 from tests import hlo
 from tests.engine import kinds
 from tests.engine.cases import Case
@@ -50,7 +49,7 @@ def assert_compiles(nvrtc, launch, capability, aligned=True):
 
 
 def launches_of(name, dtypes=DTYPES, shapes=SHAPES):
-    """Of the operator's passes, those that are the first with a type or a variant's feature."""
+    """Of the operator's passes, those that are the first with a type or a plan's feature."""
 
     def every_pass(x, y):
         result, pullback = jax.vjp(OPERATORS[name], x, y)
@@ -64,14 +63,13 @@ def launches_of(name, dtypes=DTYPES, shapes=SHAPES):
             hlo.lower(every_pass, *(jax.ShapeDtypeStruct(shape, dtype) for shape in pair))
 
     seen, launches = set(), []
-    for kernel, space, operands in (each.args for each in spy.call_args_list):
-        layout = Layout.of(kernel, space, operands)
-        variant = plan.plan(layout, kernel.program.cost).variant
-        features = [*kinds.variant_features(variant, layout), layout.index_bits]
-        features.append((kernel.name, kernel.outputs[0].dtype.name))
-        if new := {(variant.template, feature) for feature in features} - seen:
+    for kernel, graph in (each.args for each in spy.call_args_list):
+        chosen = call.plan(graph, layout := Layout.of(graph))
+        features = [*kinds.spec_features(chosen, layout), layout.index_bits]
+        features.append((kernel, graph.stores[0].dtype.name))
+        if new := {(chosen.template, feature) for feature in features} - seen:
             seen |= new
-            launches.append(call.describe(kernel, space, operands))
+            launches.append(call.describe(kernel, graph))
     assert {template for template, _ in seen} == {"Map", "Reduce"}
     return launches
 
@@ -114,12 +112,10 @@ def test_many_sums_that_are_alike_share_their_code(nvrtc, large):
 
 
 def test_float64_totals_of_float32_arrays_fit_shared_memory(nvrtc):
-    builder = Builder([F32])
-    program = builder.finish([scalar.convert(builder.inputs[0], F64)])
-    kernel = Kernel("jaxops_probe", program, (Output(F32, (1,)),))
     for columns in 23, 33, 49:  # Rows for which a thread holds the most totals.
-        space = 2**22, columns
-        assert_compiles(nvrtc, call.describe(kernel, space, (space,)), 90)
+        builder = Builder((2**22, columns))
+        total = builder.reduce(scalar.SUM, 0b10, scalar.convert(builder.load(0, F32, 0b11), F64))
+        assert_compiles(nvrtc, call.describe("jaxops_probe", builder.finish([(total, F32, 1)])), 90)
 
 
 @pytest.mark.parametrize("name", OPERATORS)

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import pytest
 
 import jaxops
-from jaxops.cuda import plan
 from jaxops.cuda.dtypes import BF16, F32, bits
 from jaxops.cuda.layout import Layout, ceil_div, size_along
 from tests import hlo
@@ -20,8 +19,7 @@ MOST_BLOCKS = 2**31 - 1  # CUDA's limit on a grid.
 
 
 def planned(case):
-    layout = Layout.of(case.kernel, case.space, case.shapes)
-    return layout, plan.plan(layout, case.kernel.program.cost)
+    return case.planned[:2]
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +30,7 @@ def plans():
 
 @pytest.mark.parametrize("width", [32, 64])
 def test_a_divisor_divides_everything_below_half_of_the_range(width):
-    layout, limit = Layout((2 ** (width - 2),), (), (), 0), 2 ** (width - 1)
+    layout, limit = Layout((2 ** (width - 2),), (), ()), 2 ** (width - 1)
     assert layout.index_bits == width
     rng = random.Random(0)
     extents = [*range(1, 300), *(2**k + d for k in range(2, width - 1) for d in (-1, 0, 1))]
@@ -46,7 +44,7 @@ def test_a_divisor_divides_everything_below_half_of_the_range(width):
 
 def test_a_pack_stays_within_its_dimensions(plans):
     for layout, chosen in plans:
-        lanes, dims = chosen.variant.lanes, chosen.variant.pack_dims
+        lanes, dims = kinds.spec_of(chosen).lanes, kinds.spec_of(chosen).pack_dims
         assert lanes.bit_count() == 1
         assert dims in map(layout.inner, range(layout.rank))
         assert dims == layout.every or size_along(layout.extents, dims) % lanes == 0
@@ -54,21 +52,21 @@ def test_a_pack_stays_within_its_dimensions(plans):
 
 def test_a_map_covers_its_space_in_whole_bytes(plans):
     for layout, chosen in (pair for pair in plans if not pair[0].sums):
-        variant, ((blocks, threads),) = chosen.variant, chosen.stages
-        block = threads * variant.packs * variant.lanes
+        spec, ((blocks, threads),) = kinds.spec_of(chosen), chosen.stages
+        block = threads * spec.packs * spec.lanes
         assert layout.size <= blocks * block < layout.size + 2 * block
-        assert all(variant.lanes * bits(output.dtype) % 8 == 0 for output in layout.outputs)
+        assert all(spec.lanes * bits(output.dtype) % 8 == 0 for output in layout.outputs)
 
 
 def test_tiles_fit_a_block_cover_the_space_and_begin_at_whole_packs(plans):
     for layout, chosen in (pair for pair in plans if pair[0].sums):
-        variant, (layer, tile, grid, _) = chosen.variant, kinds.boxes(layout, chosen)
-        assert chosen.stages[0].threads == variant.threads in range(32, 1025, 32)
-        assert prod(layer) <= variant.threads * variant.lanes
-        assert prod(tile) == prod(layer) * variant.packs
+        spec, (layer, tile, grid, _) = kinds.spec_of(chosen), kinds.boxes(layout, chosen)
+        assert chosen.stages[0].threads == spec.threads in range(32, 1025, 32)
+        assert prod(layer) <= spec.threads * spec.lanes
+        assert prod(tile) == prod(layer) * spec.packs
         assert grid == tuple(map(ceil_div, layout.extents, tile))
         for d in (d for d in range(layout.rank) if layer[d] < layout.extents[d]):
-            assert layer[d] * prod(layout.extents[d + 1 :]) % variant.lanes == 0
+            assert layer[d] * prod(layout.extents[d + 1 :]) % spec.lanes == 0
 
 
 def test_small_arrays_share_kernels_and_large_ones_have_their_own():

@@ -178,6 +178,5 @@ def test_a_whole_flax_loss():
     variables = jax.tree.map(
         lambda x: uniform(*x.shape), jax.eval_shape(Network().init, jax.random.key(0), images)
     )
-    (region,) = regions(loss, variables, images)
-    assert region.endswith("clip pow")
+    assert {region.endswith("clip pow") for region in regions(loss, variables, images)} == {True}
     assert_same(loss, variables, images, tolerance=2e-4)

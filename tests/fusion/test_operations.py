@@ -91,7 +91,7 @@ def on_the_cpu(function, *args):
 
 @pytest.fixture
 def unlimited(monkeypatch):
-    for limit in "MOST_COST", "MOST_NODES", "MOST_INPUTS":
+    for limit in "MOST_COST", "MOST_MEMBERS", "MOST_INPUTS":
         monkeypatch.setattr(regions, limit, 10_000)
     with jax.enable_x64(True):
         yield

@@ -41,7 +41,7 @@ FOUND = {
     "cuda alone": (lambda x: clip(x @ x, implementation="cuda") @ x, ["clip"]),
     "cuda of a constant": (lambda x: x @ clip(2 * jnp.ones((8, 8)), implementation="cuda"), [""]),
     "a product between": (lambda x: clip(jnp.exp(clip(x)) @ x) + 1, ["clip exp", "clip add"]),
-    "a sum that comes back": (lambda x: (y := x**1.5) / y.sum(0), ["pow"]),
+    "a sum that comes back": (lambda x: (y := x**1.5) / y.sum(0), ["pow sum div"] * 2),
     "a transpose beside": (lambda x: (y := x**1.5) * clip(y.T), ["pow", "clip mul"]),
     "results at two depths": (lambda x: ((y := x**1.5) @ x, jnp.exp(y)), ["pow exp"]),
     "an unused power": (lambda x: (x**1.5, x)[1], []),
@@ -92,7 +92,7 @@ def test_work_on_parameters_alone_is_outside_the_large_kernel():
 def test_a_region_reads_the_narrow_array_that_xla_would_widen():
     def normalised(x):
         wide = x.astype("float32")
-        return clip(wide - wide.mean(0)) * 2
+        return clip(wide - jnp.median(wide, 0)) * 2
 
     (launch,) = jaxops.explain(jaxops.fuse(normalised), abstract(8, 8, dtype="bfloat16")).forward
     assert sorted(launch.reads) == ["bf16[8,8]", "f32[1,8]"]

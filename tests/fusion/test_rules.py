@@ -77,9 +77,9 @@ def test_a_rule_holds_in_first_and_second_derivatives(name):
 
 
 @pytest.mark.parametrize("name", NOT_LINEAR)
-def test_a_rule_that_is_not_linear_in_the_cotangent_ends_a_region(name):
+def test_a_rule_that_is_not_linear_in_the_cotangent_holds_too(name):
     function = around(NOT_LINEAR[name])
-    assert not any(each.startswith("add add") for each in regions(function, TIES))
+    assert len(regions(function, TIES)) == 1
     assert_same(function, TIES, under=two_derivatives)
 
 

@@ -9,7 +9,6 @@ from jax.sharding import PartitionSpec as P
 
 import jaxops
 from jaxops.cuda.runtime import TARGET
-from jaxops.fusion import translate
 from tests import hlo
 from tests.fusion.checks import (
     abstract,
@@ -100,7 +99,6 @@ def test_explicit_axes_do_not_change_what_fuses(args):
     def function(x, p):
         return jaxops.clip(jax.nn.relu(jaxops.add(x, np.ones(16, "float32")) ** p), 0, 3)
 
-    translate._primitive.cache_clear()  # So that each rule is traced under the mesh.
     with jax.set_mesh(mesh := make_mesh("explicit")):
         args = place(mesh, args)
         assert regions(function, *args) == ["add pow max clip"]

@@ -29,7 +29,7 @@ def place(mesh, args, specs=SPECS):
     return jax.device_put(tuple(args), shardings(mesh, specs))
 
 
-def check(program, case, args, *, shard, jit=jax.jit, expected=None):
+def check(program, case, args, *, shard, jit=jax.jit, expected=None, masks_move=False):
     """`program(f)` gives the twin's values, with no more collectives and every kernel on a shard.
 
     Returns the compiled program.
@@ -38,14 +38,15 @@ def check(program, case, args, *, shard, jit=jax.jit, expected=None):
         jit(program(f)).lower(*args).compile() for f in (CASES[case].ours("cuda"), CASES[case].twin)
     )
     assert {space(call)[-len(shard) :] for call in hlo.compiled_calls(ours)} == {shard}
-    assert hlo.collectives(ours) <= hlo.collectives(twin)
+    assert hlo.collectives(ours, but="u8" if masks_move else None) <= hlo.collectives(twin)
     assert_agree(ours(*args), twin(*args) if expected is None else expected)
     return ours
 
 
 def space(call):
-    rank = len(call.operands[0].shape)
+    rank = len(next(each for each in call.operands if each.dtype != "u8").shape)  # Not a mask's.
     arrays = [each for each in call.operands + call.results if len(each.shape) == rank]
+    arrays = [each for each in arrays if each.dtype != "u8"]
     return max(arrays, key=lambda each: each.size).shape
 
 

@@ -68,7 +68,7 @@ def test_no_mask_is_written_unless_a_gradient_reads_it(case):
 
 def test_a_forward_pass_whose_value_is_unused_writes_only_the_mask():
     forward, _ = hlo.calls(hlo.lower(jax.grad(lambda x: jaxops.clip(x, 0, 1).sum()), X))
-    assert forward.results == (Tensor("ui2", SHAPE),)
+    assert forward.results == (Tensor("ui8", (X.size // 4,)),)
 
 
 @pytest.mark.parametrize("case", ["clip", "maximum", "pow"])
@@ -86,11 +86,11 @@ def test_an_unwanted_gradient_is_not_computed(case):
     ("f", "args", "saved"),
     [
         (jaxops.add, [X, ROW], []),
-        (jaxops.clip, [X, ROW, ROW], [("uint2", X.size)]),
-        (jaxops.clip, [X, ROW], [("uint2", X.size)]),
-        (CASES["clip-split"].ours(), [X, ROW], [("uint4", X.size)]),
-        (jaxops.maximum, [X] * 2, [("uint2", X.size)]),
-        (jaxops.minimum, [X] * 4, [("uint4", X.size)]),
+        (jaxops.clip, [X, ROW, ROW], [("uint8", X.size // 4)]),
+        (jaxops.clip, [X, ROW], [("uint8", X.size // 4)]),
+        (CASES["clip-split"].ours(), [X, ROW], [("uint8", X.size // 2)]),
+        (jaxops.maximum, [X] * 2, [("uint8", X.size // 4)]),
+        (jaxops.minimum, [X] * 4, [("uint8", X.size // 2)]),
         (jaxops.maximum, [X] * 8, [("uint8", X.size)]),
         (jaxops.maximum, [X] * 9, [("float32", X.size)] * 9),
         (jaxops.pow, [X, ROW], [("float32", X.size), ("float32", ROW.size)]),

@@ -70,13 +70,22 @@ def test_an_eager_call_keeps_its_sharding(kind):
 
 
 @pytest.mark.parametrize("sizes", [(4, 2), (2, 3), (3, 2)], ids=str)
-def test_shardings_that_only_jit_knows(sizes):
-    shape = tuple(3 * n for n in sizes)
+@pytest.mark.parametrize("shard", [SHARD, (3, 4)], ids=["parts of bytes", "whole bytes"])
+def test_shardings_that_only_jit_knows(sizes, shard):
+    """The mask is packed before they are known, so where a byte spans two devices it moves."""
+    shape = tuple(n * m for n, m in zip(sizes, shard, strict=True))
 
     def jit(f):
         return jax.jit(f, in_shardings=shardings(make_mesh("auto", sizes)))
 
-    check(value_and_gradients, "clip", operands(shape), shard=SHARD, jit=jit)
+    check(
+        value_and_gradients,
+        "clip",
+        operands(shape),
+        shard=shard,
+        jit=jit,
+        masks_move=shard == SHARD,
+    )
 
 
 def test_shardings_that_only_a_constraint_gives():
@@ -92,7 +101,7 @@ def test_two_meshes_in_one_program():
         rows, columns = make_mesh("auto", (8, 1)), make_mesh("auto", (4, 2))
         return jax.jit(f, in_shardings=shardings(rows, [P("rows")]) + shardings(columns, [P()]))
 
-    check(value_and_gradients, "clip", operands((24, 3)), shard=SHARD, jit=jit)
+    check(value_and_gradients, "clip", operands((24, 4)), shard=(3, 4), jit=jit)
 
 
 def test_a_mesh_axis_that_a_reshape_splits():

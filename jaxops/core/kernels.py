@@ -1,0 +1,91 @@
+"""Runs a graph as kernels, on one device's share of its space."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops.core import rounds, scalar, xla
+from jaxops.core.space import Space, names_of
+from jaxops.cuda import call
+from jaxops.cuda.dtypes import MASKS, U64, register
+from jaxops.cuda.graph import Builder, Graph, Iota, Load, Reduce, Value, axes_of, shape_along
+
+
+@dataclass(frozen=True)
+class Launcher:
+    name: str  # The kernels'.
+    prefetch: bool = False
+
+    def __call__(
+        self, graph: Graph, space: Space, operands: Sequence[Array], mesh: Any = None
+    ) -> list[Array]:
+        """With a `mesh`, the operands and the results are this device's shards."""
+        shard = space.shard(mesh)
+        with jax.enable_x64(True):  # Scratch space and coordinates may need it.
+            graph, operands = _counting_from_shard(graph, space, shard, operands)
+            arrays = {
+                rounds.array_of(graph, n): operands[node.op.operand]
+                for n, node in enumerate(graph.nodes)
+                if isinstance(node.op, Load)
+            }
+            for part in rounds.split(graph):
+                given = [arrays[each] for each in part.operands]
+                results = self._run(part, space, shard, given)
+                arrays.update(zip(part.results, results, strict=True))
+        return [arrays[store] for store in graph.stores]
+
+    def _run(
+        self, part: rounds.Part, space: Space, shard: Space, operands: Sequence[Array]
+    ) -> list[Array]:
+        def across(reduction: Reduce | None) -> tuple[Any, ...]:
+            axes = axes_of(reduction.over) if reduction else ()
+            return tuple(name for axis in axes for name in names_of(space.partitions[axis]))
+
+        def conclude(reduction: Reduce | None, total: Array) -> Array:
+            names = across(reduction)
+            return reduction.reducer.across(total, names) if reduction and names else total
+
+        graph = part.graph
+        if not part.is_kernel:
+            return xla.evaluate(
+                graph, shard, dict(zip(graph.loads, operands, strict=True)), conclude
+            )
+
+        # A reduction that goes on across devices is not rounded to 16 bits first.
+        reductions = [graph.reductions.get(store.node) for store in graph.stores]
+        stores = tuple(
+            store._replace(dtype=register(store.dtype)) if across(reduction) else store
+            for store, reduction in zip(graph.stores, reductions, strict=True)
+        )
+        local = replace(graph, stores=stores).rewritten(lambda *_: None, shard.shape)
+        values = call.launch(self.name, local, operands, self.prefetch)
+        return [
+            jnp.reshape(value, shard.mask_shape(dtype))
+            if dtype in MASKS
+            else conclude(reduction, value).astype(dtype)
+            for value, reduction, (_, dtype, _) in zip(
+                values, reductions, graph.stores, strict=True
+            )
+        ]
+
+
+def _counting_from_shard(
+    graph: Graph, space: Space, shard: Space, operands: Sequence[Array]
+) -> tuple[Graph, list[Array]]:
+    """Adds where the shard starts, as one more operand, to each iota along a sharded dimension."""
+    extended = list(operands)
+
+    def rule(builder: Builder, n: int, _: Sequence[Value]) -> Value | None:
+        op, _args, dtype, dims = graph.nodes[n]
+        if not isinstance(op, Iota) or not space.partitions[axis := axes_of(dims)[0]]:
+            return None
+        start = lax.axis_index(space.partitions[axis]).astype(U64) * shard.shape[axis]
+        extended.append(start.reshape(shape_along(space.shape, 0)))
+        first = builder.load(len(extended) - 1, U64, 0)
+        return scalar.ADD(builder.iota(dims, dtype), scalar.convert(first, dtype))
+
+    return graph.rewritten(rule) if any(space.partitions) else graph, extended

@@ -1,0 +1,293 @@
+"""The one form of a computation, from the front end to a kernel: a graph over an index space.
+
+Each value knows the dimensions that it varies along. Every array that the graph loads or stores has
+the rank of the space, with extent 1 along the others.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxops.cuda.dtypes import DType, register
+
+Shape = tuple[int, ...]
+Axes = tuple[int, ...]
+# A set of dimensions as bits, the outermost lowest, as in lib/kernels/operand.cuh.
+Dims = int
+
+
+def dims_of(axes: Iterable[int]) -> Dims:
+    return sum(1 << d for d in axes)
+
+
+def axes_of(dims: Dims) -> Axes:
+    return tuple(d for d in range(dims.bit_length()) if dims >> d & 1)
+
+
+def long_dims(shape: Sequence[int]) -> Dims:
+    return dims_of(d for d, n in enumerate(shape) if n != 1)
+
+
+def shape_along(space: Shape, dims: Dims) -> Shape:
+    return tuple(n if dims >> d & 1 else 1 for d, n in enumerate(space))
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """A scalar function in two spellings, which must agree. Calling it on `Value`s records it.
+
+    Attributes:
+        name: What `explain` calls it; empty for plumbing that it leaves out.
+        cuda: A C++ expression. `{0}` is the first argument, `{args}` all of them.
+            `{constant[0]}` says whether the first is known while compiling, and `{exact[0]}` is a
+            type that holds it exactly.
+        xla: The same function of JAX arrays, which broadcast.
+        header: The file in lib/ that `cuda` needs.
+        cost: Roughly its instructions, by which plans and regions are sized.
+        hasty: Whether `cuda` has a quicker form for ordinary values, which the template argument
+            `Hasty` selects. `Haste` in lib/kernels/math.cuh explains.
+        positive: Whether the result is likely to be above 0: always, or if one of these arguments
+            is. `{positive[0]}` passes the hint on. A wrong one costs time, and changes no result.
+        decides: Whether the last bit of an argument can change the result, or its derivative, by a
+            whole step.
+        rounds: Whether the result may need more bits than its arguments have.
+        rough: A cheaper function that is a few float32 roundings further from the truth.
+    """
+
+    name: str
+    cuda: str
+    xla: Callable[..., Any]
+    header: str = "kernels/math.cuh"
+    cost: int = 1
+    hasty: bool = False
+    positive: bool | tuple[int, ...] = ()
+    decides: bool = False
+    rounds: bool = True
+    rough: Op | None = None
+
+    def __call__(self, *args: Value, dtype: DType | None = None) -> Value:
+        """The result has the first argument's type unless `dtype` says otherwise."""
+        dims = functools.reduce(operator.or_, (arg.dims for arg in args))
+        return args[0].builder.emit(self, args, args[0].dtype if dtype is None else dtype, dims)
+
+
+@dataclass(frozen=True, eq=False)
+class Reducer:
+    """A way to combine many values, whose order matters only to rounding.
+
+    Attributes:
+        cuda: Its type in lib/kernels/reducer.cuh.
+        xla: From an array and axes to the result, in which those axes have extent 1.
+        across: The same over mesh axes.
+    """
+
+    name: str
+    cuda: str
+    xla: Callable[..., Any]
+    across: Callable[..., Any]
+    decides: bool = False
+
+
+@dataclass(frozen=True)
+class Load:
+    operand: int
+
+
+@dataclass(frozen=True)
+class Constant:
+    bits: bytes  # Unlike the number, they tell the zeros apart, and a NaN equals itself.
+
+
+@dataclass(frozen=True)
+class Iota:
+    """The coordinate along the one dimension that the node varies along."""
+
+
+@dataclass(frozen=True)
+class Reduce:
+    reducer: Reducer
+    over: Dims
+
+
+class Node(NamedTuple):
+    op: Op | Load | Constant | Iota | Reduce
+    args: tuple[int, ...]  # Earlier nodes, by number.
+    dtype: DType  # Nominal: the value is held in `register(dtype)`, and not rounded.
+    dims: Dims
+
+    @property
+    def domain(self) -> Dims:
+        """The dimensions that computing it visits."""
+        return self.dims | self.op.over if isinstance(self.op, Reduce) else self.dims
+
+    @property
+    def constant(self) -> Any:
+        """Its value, if it is a constant."""
+        if isinstance(self.op, Constant):
+            return np.frombuffer(self.op.bits, register(self.dtype))[0]
+        return None
+
+
+class Store(NamedTuple):
+    node: int
+    dtype: DType
+    dims: Dims  # The array's. It repeats the value along those that the node lacks.
+
+
+@dataclass(frozen=True)
+class Graph:
+    space: Shape
+    nodes: tuple[Node, ...]  # Only those that a store needs.
+    stores: tuple[Store, ...]
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.space, self.nodes, self.stores))
+
+    @functools.cached_property
+    def every(self) -> Dims:
+        return long_dims(self.space)
+
+    @functools.cached_property
+    def cost(self) -> int:
+        return sum(node.op.cost for node in self.nodes if isinstance(node.op, Op))
+
+    @functools.cached_property
+    def loads(self) -> dict[int, Node]:
+        """By the number of their operands."""
+        loads = {node.op.operand: node for node in self.nodes if isinstance(node.op, Load)}
+        return dict(sorted(loads.items()))
+
+    @functools.cached_property
+    def reductions(self) -> dict[int, Reduce]:
+        return {n: node.op for n, node in enumerate(self.nodes) if isinstance(node.op, Reduce)}
+
+    def descendants(self, roots: Iterable[int]) -> set[int]:
+        """These nodes, and every one that is computed from them."""
+        reached = set(roots)
+        for n, node in enumerate(self.nodes):
+            if not reached.isdisjoint(node.args):
+                reached.add(n)
+        return reached
+
+    def ancestors(self, roots: Iterable[int], given: Container[int] = ()) -> set[int]:
+        """These nodes, and every one that they are computed from, up to those that are given."""
+        reached = set(roots)
+        for n in reversed(range(len(self.nodes))):
+            if n in reached and n not in given:
+                reached.update(self.nodes[n].args)
+        return reached
+
+    def rewritten(self, rule: Rule, space: Shape | None = None) -> Graph:
+        """The graph with each node replaced by what `rule` returns for it, unless that is None.
+
+        In another `space`, whatever varied along a dimension that now has extent 1 does not.
+        """
+        builder = Builder(self.space if space is None else space)
+        values: list[Value] = []
+        for n, node in enumerate(self.nodes):
+            args = [values[arg] for arg in node.args]
+            values.append(rule(builder, n, args) or builder.copy(node, args))
+        return builder.finish([(values[n], dtype, dims) for n, dtype, dims in self.stores])
+
+    def cut(self, stores: Sequence[Store], given: dict[int, DType]) -> Graph:
+        """The part that leads from the given nodes to these stores.
+
+        It loads each of those nodes, in the type given, as the operand of that node's number.
+        """
+
+        def rule(builder: Builder, n: int, _: Sequence[Value]) -> Value | None:
+            return builder.load(n, given[n], self.nodes[n].dims) if n in given else None
+
+        return Graph(self.space, self.nodes, tuple(stores)).rewritten(rule)
+
+
+class Value(NamedTuple):
+    builder: Builder
+    number: int
+    dtype: DType
+
+    @property
+    def node(self) -> Node:
+        return self.builder.nodes[self.number]
+
+    @property
+    def dims(self) -> Dims:
+        return self.node.dims
+
+    @property
+    def args(self) -> list[Value]:
+        return [self.builder.value(n) for n in self.node.args]
+
+    def constant(self, value: Any, dtype: DType | None = None) -> Value:
+        return self.builder.constant(value, self.dtype if dtype is None else dtype)
+
+
+class Builder:
+    """Records a graph. A node that is already there is not recorded twice."""
+
+    def __init__(self, space: Shape) -> None:
+        self.space, self.every = space, long_dims(space)
+        self.nodes: list[Node] = []
+        self._numbers: dict[Node, int] = {}
+
+    def value(self, number: int) -> Value:
+        return Value(self, number, self.nodes[number].dtype)
+
+    def emit(self, op: Any, args: Sequence[Value], dtype: DType, dims: Dims) -> Value:
+        node = Node(op, tuple(arg.number for arg in args), dtype, dims & self.every)
+        if node not in self._numbers:
+            self._numbers[node] = len(self.nodes)
+            self.nodes.append(node)
+        return Value(self, self._numbers[node], dtype)
+
+    def load(self, operand: int, dtype: DType, dims: Dims) -> Value:
+        return self.emit(Load(operand), (), dtype, dims)
+
+    def constant(self, value: Any, dtype: DType) -> Value:
+        bits = np.asarray(value).astype(register(dtype)).tobytes()
+        return self.emit(Constant(bits), (), dtype, 0)
+
+    def iota(self, dims: Dims, dtype: DType) -> Value:
+        return self.emit(Iota(), (), dtype, dims) if dims & self.every else self.constant(0, dtype)
+
+    def reduce(self, reducer: Reducer, over: Dims, *args: Value) -> Value:
+        if not over & self.every:
+            return args[0]
+        dims = functools.reduce(operator.or_, (arg.dims for arg in args))
+        return self.emit(Reduce(reducer, over & self.every), args, args[0].dtype, dims & ~over)
+
+    def copy(self, node: Node, args: Sequence[Value]) -> Value:
+        """A node of another graph, with these arguments."""
+        match node.op:
+            case Op():
+                return node.op(*args, dtype=node.dtype)
+            case Reduce(reducer, over):
+                return self.reduce(reducer, over, *(x._replace(dtype=node.dtype) for x in args))
+            case Iota():
+                return self.iota(node.dims, node.dtype)
+        return self.emit(node.op, (), node.dtype, node.dims)
+
+    def finish(self, stores: Sequence[tuple[Value, DType, Dims]]) -> Graph:
+        everything = Graph(self.space, tuple(self.nodes), ())
+        kept = sorted(everything.ancestors(value.number for value, _, _ in stores))
+        numbers = {old: new for new, old in enumerate(kept)}
+        nodes = (self.nodes[n] for n in kept)
+        return Graph(
+            self.space,
+            tuple(node._replace(args=tuple(numbers[n] for n in node.args)) for node in nodes),
+            tuple(Store(numbers[x.number], dtype, dims & self.every) for x, dtype, dims in stores),
+        )
+
+
+# From a node's number, and its arguments in the new graph, to what replaces it.
+Rule = Callable[[Builder, int, Sequence[Value]], Value | None]

@@ -1,0 +1,185 @@
+"""A region's primitives, and their derivatives: JAX's own, of the region's jaxpr."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import ad
+
+from jaxops.core import primitives
+from jaxops.core.derivatives import moving_among, replacing, zero_tangent
+from jaxops.core.passes import Direction, UnsupportedError
+from jaxops.cuda.dtypes import FLOATS, MASKS
+from jaxops.cuda.graph import dims_of, shape_along
+from jaxops.fusion import flat, residuals
+from jaxops.fusion.flat import Var
+from jaxops.fusion.region_pass import RegionPass
+from jaxops.fusion.translate import Placement
+
+FUSED = primitives.family("fused")
+
+
+def linearised(
+    function: Callable[..., Sequence[Array]], avals: Sequence[Any], moving: Sequence[int]
+) -> tuple[flat.Flat, list[int]]:
+    """The jaxpr from the inputs and then some of their tangents, to the outputs and then those of
+    their tangents that are not zero by construction; and which outputs those are."""
+    moved: list[int] = []
+
+    def note_zeros(ys: Any, tangents: Any) -> Any:
+        moved.extend(j for j, t in tangents[0].items() if not isinstance(t, SymbolicZero))
+        return ys[0], tangents[0]
+
+    watch = jax.custom_jvp(lambda ys: ys)
+    watch.defjvp(note_zeros, symbolic_zeros=True)
+
+    def both(*args: Array) -> list[Array]:
+        def of_moving(*xs: Array) -> Any:
+            outputs = function(*replacing(args[: len(avals)], moving, xs))
+            return watch(
+                {j: y for j, y in enumerate(outputs) if jax.typeof(y).dtype in FLOATS}
+            ), outputs
+
+        _, tangents, ys = jax.jvp(
+            of_moving, [args[i] for i in moving], list(args[len(avals) :]), True
+        )
+        return [*ys, *(tangents[j] for j in moved)]
+
+    tangents = [avals[i].to_tangent_aval() for i in moving]
+    return flat.flatten(jax.make_jaxpr(both)(*avals, *tangents)), moved
+
+
+def _jvp(primals: Any, tangents: Any, *, call: RegionPass) -> tuple[Any, Any]:
+    """Two passes: this one, which also writes what is saved, and one for the tangents."""
+    avals, moving = [var.aval for var in call.body.inputs], moving_among(primals, tangents)
+    both, moved = linearised(call.compute, avals, moving) if moving else (call.body, [])
+    if not moved:
+        outputs = call.primitive.bind(*primals, call=call)
+        return outputs, list(map(zero_tangent, outputs))
+
+    inputs, linear = both.inputs[: len(avals)], both.inputs[len(avals) :]
+    results, pushed = both.outputs[: -len(moved)], both.outputs[-len(moved) :]
+    saved = _Saved(call, both, inputs, results, pushed)
+
+    def forward(*xs: Array) -> list[Array]:
+        values = flat.compute([*results, *saved.new], dict(zip(inputs, xs, strict=True)))
+        return [*values[: len(results)], *map(saved.spread, saved.new, values[len(results) :])]
+
+    changes = call.derived(call.direction, 0, call.masks_read, saved.masks_written)
+    run = call.tracing(forward, avals, space=saved.space, **changes)
+    outputs = run(*primals)
+
+    def tangent(*xs: Array) -> list[Array]:
+        values = dict(zip([*inputs, *saved.places, *linear], xs, strict=True))
+        values.update((var, saved.gathered(var, values[var])) for var in saved.places)
+        return flat.compute(pushed, values)
+
+    places = list(saved.places.values())
+    masks = [(len(avals) + places.index(j), t) for j, t in saved.masks_written if j in places]
+    direction = call.direction or Direction.TANGENT
+    changes = call.derived(direction, len(linear), (*call.masks_read, *masks))
+    kept = [run.jaxpr.out_avals[j] for j in places]
+    run = call.tracing(
+        tangent, [*avals, *kept, *(x.aval for x in linear)], space=saved.space, **changes
+    )
+    values = run(*primals, *(outputs[j] for j in places), *(tangents[i] for i in moving))
+    outputs = outputs[: len(results)]
+    return outputs, replacing(list(map(zero_tangent, outputs)), moved, values)
+
+
+class _Saved:
+    """The values that go from a forward pass to its derivative, as outputs of the space's rank.
+
+    Attributes:
+        places: The output that holds each.
+        new: Those that are not among the results already.
+    """
+
+    def __init__(
+        self,
+        call: RegionPass,
+        both: flat.Flat,
+        inputs: Sequence[Var],
+        results: Sequence[Var],
+        pushed: Sequence[Var],
+    ) -> None:
+        linear = set(both.inputs) - set(inputs)
+        known = []
+        for equation in both.equations:
+            if linear.isdisjoint(equation.inputs):
+                known.append(equation)
+            else:
+                linear.update(equation.outputs)
+        self.space, extents = call.space, tuple(n for n in call.space.shape if n != 1)
+
+        def is_whole(var: Var) -> bool:
+            return var.long_extents == extents and var.producer is not None
+
+        masks = {var: dtype for var, dtype in residuals.masks(known).items() if is_whole(var)}
+        masks = {} if call.has_statistics else masks
+        whole = {var.origin: var.aval.dtype for var in results if is_whole(var.origin)}
+        try:
+            self._placement = Placement(known, [*inputs, *results])
+            chosen = residuals.statistics(pushed, known, len(extents))
+            chosen += residuals.fewer_bytes(pushed, chosen, whole | masks)
+            chosen = [var for var in chosen if None not in self._dimensions(var)]
+        except UnsupportedError:  # This pass is XLA's, which chooses for itself.
+            chosen = []
+
+        among = {y.origin: j for j, y in enumerate(results) if y.aval.size == y.origin.aval.size}
+        self.new = [var for var in chosen if var not in among]
+        among.update((var, j) for j, var in enumerate(self.new, len(results)))
+        self.places = {var: among[var] for var in chosen}
+
+        self.masks_written = call.masks_written
+        packed = tuple((among[var], masks[var]) for var in self.new if masks.get(var) in MASKS)
+        space = call.space.for_masks([var.aval for var in inputs])
+        if packed and space and not call.masks_read and not call.masks_written:
+            self.space, self.masks_written = space, packed
+
+    def _dimensions(self, var: Var) -> list[Any]:
+        return [self._placement.dimension(var, axis) for axis in var.long_axes]
+
+    def spread(self, var: Var, value: Array) -> Array:
+        dimensions = self._dimensions(var)
+        ordered = lax.transpose(value.reshape(var.long_extents), np.argsort(dimensions).tolist())
+        return ordered.reshape(shape_along(self.space.shape, dims_of(dimensions)))
+
+    def gathered(self, var: Var, value: Array) -> Array:
+        order = np.argsort(np.argsort(self._dimensions(var))).tolist()
+        return lax.transpose(value.squeeze(), order).reshape(var.aval.shape)
+
+
+def _transpose(cotangents: Any, *operands: Any, call: RegionPass) -> list[Any]:
+    moved = [j for j, g in enumerate(cotangents) if not isinstance(g, ad.Zero)]
+    inputs, outputs = call.body.inputs, [call.body.outputs[j] for j in moved]
+    reached = {*outputs, *(var for each in flat.needed(outputs) for var in each.inputs)}
+    known = [i for i, x in enumerate(operands) if not ad.is_undefined_primal(x)]
+    unknown = [i for i, var in enumerate(inputs) if i not in known and var in reached]
+    if not unknown:
+        return [None] * len(operands)
+
+    def backward(*args: Array) -> Any:
+        def linear(*xs: Array) -> list[Array]:
+            given = zip([*known, *unknown], [*args[: len(known)], *xs], strict=True)
+            return flat.compute(outputs, {inputs[i]: x for i, x in given})
+
+        zeros = (ad.zeros_like_aval(inputs[i].aval) for i in unknown)
+        return jax.linear_transpose(linear, *zeros)(list(args[len(known) :]))
+
+    avals = [*(inputs[i].aval for i in known), *(jax.typeof(cotangents[j]) for j in moved)]
+    masks = tuple((known.index(i), dtype) for i, dtype in call.masks_read)
+    run = call.tracing(
+        backward, avals, **call.derived(call.direction.transposed, len(moved), masks)
+    )
+    args = [*(operands[i] for i in known), *(cotangents[j] for j in moved)]
+    run.show_to_checkify(*args)
+    return replacing([None] * len(operands), unknown, run(*args))
+
+
+for _primitive in FUSED:
+    ad.primitive_jvps[_primitive] = _jvp
+    ad.primitive_transposes[_primitive] = _transpose

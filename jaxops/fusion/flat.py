@@ -1,0 +1,195 @@
+"""A jaxpr as one flat list of equations, with the bodies of its calls written out in place."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal
+
+_PACKAGE = Path(__file__).parents[1]
+_LIBRARIES = (f"{Path(jax.__file__).parent}/", f"{_PACKAGE}/ops/")
+source_info_util.register_exclusion(f"{_PACKAGE}/")
+
+
+@dataclass(eq=False)
+class Var:
+    aval: Any
+    producer: Equation | None = None
+    value: Any = None  # Of a literal or a constant.
+    viewed: Var | None = None  # The operand of the view that makes this, if a view does.
+
+    def __post_init__(self) -> None:
+        # What must have been computed before this can be read.
+        self.origin: Var = self.viewed.origin if self.viewed else self
+
+    @property
+    def long_axes(self) -> list[int]:
+        return [axis for axis, n in enumerate(self.aval.shape) if n != 1]
+
+    @property
+    def long_extents(self) -> tuple[int, ...]:
+        return tuple(n for n in self.aval.shape if n != 1)
+
+
+@dataclass(eq=False)
+class Equation:
+    eqn: JaxprEqn
+    inputs: list[Var]
+    position: int
+    outputs: list[Var] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name
+
+    @property
+    def is_view(self) -> bool:
+        return bool(self.outputs and self.outputs[0].viewed)
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether it must run, and in its turn. Not all that touches a ref declares an effect."""
+        refs = (isinstance(var.aval, jax.ref.AbstractRef) for var in (*self.inputs, *self.outputs))
+        return bool(self.eqn.effects) or any(refs)
+
+
+class Flat(NamedTuple):
+    inputs: list[Var]
+    outputs: list[Var]
+    equations: list[Equation]  # Without those that nothing needs.
+
+
+def jit_body(eqn: JaxprEqn) -> Any:
+    """The jaxpr of a call that does nothing but run it."""
+    if eqn.primitive.name != "jit":
+        return None
+    shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
+    layouts = (*eqn.params["in_layouts"], *eqn.params["out_layouts"])
+    placed = any(isinstance(each, jax.sharding.Sharding) for each in shardings) or any(layouts)
+    return None if placed else eqn.params["jaxpr"]
+
+
+def rule_body(eqn: JaxprEqn) -> Any:
+    """The jaxpr of a function with a custom derivative."""
+    if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
+        return eqn.params["call_jaxpr"]
+    prim: Any = eqn.params.get("_prim")
+    if type(prim).__name__ in ("CustomJVPTraced", "CustomVJPTraced"):
+        return prim.traced.jaxpr  # Under jax_custom_jvp3 and jax_custom_vjp3.
+    return None
+
+
+def any_body(eqn: JaxprEqn) -> Any:
+    return jit_body(eqn) or rule_body(eqn)
+
+
+def flatten(closed: Any, body_of: Callable[[JaxprEqn], Any] = jit_body) -> Flat:
+    """`body_of` gives the jaxpr that takes an equation's place, or None."""
+    equations: list[Equation] = []
+
+    def visit(closed: Any, inputs: Sequence[Var], caller: JaxprEqn | None) -> list[Var]:
+        jaxpr = closed.jaxpr
+        env = dict(zip(jaxpr.invars, inputs, strict=True))
+        for var, const in zip(jaxpr.constvars, closed.consts, strict=True):
+            env[var] = Var(var.aval, value=const)
+
+        def read(atom: Any) -> Var:
+            return Var(atom.aval, value=atom.val) if isinstance(atom, Literal) else env[atom]
+
+        for eqn in with_callers_source(jaxpr, caller):
+            operands = list(map(read, eqn.invars))
+            body = body_of(eqn)
+            if body is not None and len(body.in_avals) == len(operands):
+                outputs = visit(body, operands, eqn)
+            else:
+                equations.append(equation := Equation(eqn, operands, len(equations)))
+                viewed = operands[0] if _is_view(eqn) else None
+                outputs = [Var(var.aval, equation, viewed=viewed) for var in eqn.outvars]
+                equation.outputs = outputs
+            env.update(zip(eqn.outvars, outputs, strict=True))
+        return list(map(read, jaxpr.outvars))
+
+    inputs = [Var(var.aval) for var in closed.jaxpr.invars]
+    outputs = visit(closed, inputs, None)
+    ordered = [each for each in equations if each.is_ordered]
+    live = {*ordered, *needed([*outputs, *(var for each in ordered for var in each.inputs)])}
+    return Flat(inputs, outputs, [each for each in equations if each in live])
+
+
+def needed(targets: Iterable[Var], given: Container[Var] = ()) -> list[Equation]:
+    """The equations that lead from the given values to the targets, in order."""
+    found: set[Equation] = set()
+    pending = list(targets)
+    while pending:
+        var = pending.pop()
+        if var not in given and var.producer and var.producer not in found:
+            found.add(var.producer)
+            pending += var.producer.inputs
+    return sorted(found, key=lambda equation: equation.position)
+
+
+def bind(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
+    """Does what the equation did."""
+    primitive = eqn.primitive
+    with in_place_of(eqn):
+        outputs = primitive.bind(*args, **primitive.get_bind_params(eqn.params))
+    return list(outputs) if primitive.multiple_results else [outputs]
+
+
+def compute(
+    targets: Sequence[Var],
+    values: dict[Var, Any],
+    bind: Callable[[JaxprEqn, Sequence[Any]], Sequence[Any]] = bind,
+) -> list[Any]:
+    """The targets' values. What it works out on the way joins `values`."""
+    for equation in needed(targets, values):
+        outputs = bind(equation.eqn, [values.get(var, var.value) for var in equation.inputs])
+        for var, value in zip(equation.outputs, outputs, strict=True):
+            values.setdefault(var, value)
+    return [values.get(var, var.value) for var in targets]
+
+
+def _is_view(eqn: Any) -> bool:
+    """Whether it may only repeat its operand's elements, or change nothing but its type."""
+    if eqn.primitive.name == "reshard":  # Of a replicated operand, which no device has to send.
+        before, after = eqn.invars[0].aval.sharding, eqn.outvars[0].aval.sharding
+        moves = any(before.spec.partitions) or before.spec.unreduced or before.spec.reduced
+        return not moves and (before.mesh.empty or before.mesh == after.mesh)
+    if eqn.primitive.name == "reduce_sum":
+        return not eqn.params["axes"] and not eqn.invars[0].aval.sharding.spec.unreduced
+    return eqn.primitive.name in ("broadcast_in_dim", "reshape", "squeeze", "pvary")
+
+
+def with_callers_source(jaxpr: Any, caller: JaxprEqn | None) -> Iterator[JaxprEqn]:
+    """A library function is traced once, so its equations remember only its first caller."""
+    in_library = (jaxpr.debug_info.func_filename or "").startswith(_LIBRARIES)
+    for eqn in jaxpr.eqns:
+        if caller is not None:
+            outer, inner = caller.source_info, eqn.source_info
+            traceback = (
+                outer if in_library and caller.primitive.name == "jit" else inner
+            ).traceback
+            source = inner.replace(
+                traceback=traceback, name_stack=outer.name_stack + inner.name_stack
+            )
+            eqn = eqn.replace(source_info=source)
+        yield eqn
+
+
+@contextlib.contextmanager
+def in_place_of(eqn: JaxprEqn) -> Iterator[None]:
+    """Under the equation's source line, name stack and mesh."""
+    source = eqn.source_info
+    name_stack = source_info_util.current_name_stack() + source.name_stack
+    with source_info_util.user_context(source.traceback, name_stack=name_stack), eqn.ctx.manager:
+        yield
+
+
+def source_line(eqn: JaxprEqn) -> str:
+    return source_info_util.summarize(eqn.source_info)

@@ -1,0 +1,231 @@
+"""Which equations a region could hold, and how each reads its operands."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import JaxprEqn, jaxprs_in_params
+
+from jaxops.core import power
+from jaxops.core.operator_pass import OperatorPass
+from jaxops.core.passes import Direction, Implementation, UnsupportedError
+from jaxops.core.space import partitions_of
+from jaxops.cuda.dtypes import BOOL, FLOATS, DType
+from jaxops.cuda.graph import Axes, Builder, Graph, Op, Shape
+from jaxops.fusion import flat, picking, scalar_ops
+from jaxops.fusion.flat import Equation, Var
+from jaxops.fusion.translate import (
+    REDUCERS,
+    check_primitive,
+    check_type,
+    keeps_elements_in_place,
+    translate,
+)
+
+# Beyond this many instructions an element, a kernel runs out of registers or is slow to compile.
+MOST_COST = 400
+BACKWARD_COST = 3  # How many times its forward pass's cost a backward pass usually has.
+# The largest expression of literals that each kernel using it is left to fold. XLA does the rest.
+MOST_FOLDED = 32
+
+
+class View(NamedTuple):
+    """An operand as its source, reshaped to `shape` and then broadcast."""
+
+    source: Var
+    shape: Shape
+    axes: Axes  # Those of the member's space that the source's long axes lie along.
+
+
+@dataclass(eq=False)
+class Member:
+    equation: Equation
+    views: dict[Var, View]  # Of the operands, but for constants and iotas, which need no memory.
+    space: Var  # A value with an element for each point that it visits.
+    reduced: Axes = ()
+    cost: int = 1
+    has_power: bool = False
+    has_statistics: bool = False  # Of a custom rule: it reduces, and uses the result again.
+    implementations: frozenset[Implementation] = frozenset()  # Those of the operators in it.
+
+    @functools.cached_property
+    def kind(self) -> tuple[Any, ...]:
+        return kind_of(self.space)
+
+    def is_whole(self, view: View) -> bool:
+        return view.source.long_extents == self.space.long_extents
+
+
+def kind_of(var: Var) -> tuple[Any, ...]:
+    """Values of one kind lie alike in one space."""
+    partitions = partitions_of(var.aval)
+    return var.long_extents, tuple(partitions[a] for a in var.long_axes), var.aval.manual_axis_type
+
+
+class Members(dict[Equation, Member]):
+    """
+    Attributes:
+        refusals: Why each other equation cannot be one.
+        constants: The values that are one number, repeated, that follows from literals alone, each
+            with the size of that expression. Their equations are no members: regions repeat them.
+    """
+
+    def __init__(self, equations: Sequence[Equation]) -> None:
+        self.refusals: dict[Equation, str] = {}
+        self.constants: dict[Var, int] = {}
+        for equation in equations:
+            if equation.is_view:
+                continue
+            try:
+                member = self._member(equation)
+            except UnsupportedError as reason:
+                self.refusals[equation] = str(reason)
+                continue
+            sizes = [self._constant(var) for var in equation.inputs]
+            is_free = all(sizes) and sum(sizes) < MOST_FOLDED and not member.reduced
+            if is_free and "cuda" not in member.implementations:
+                self.constants.update(dict.fromkeys(equation.outputs, sum(sizes) + 1))
+            else:
+                self[equation] = member
+
+    def _constant(self, var: Var) -> int:
+        origin = var.origin
+        is_literal = origin.producer is None and origin.value is not None and not origin.aval.shape
+        is_literal = is_literal and not isinstance(origin.value, jax.core.Tracer | jax.Array)
+        return 1 if is_literal else self.constants.get(origin, 0)
+
+    def _member(self, equation: Equation) -> Member:
+        eqn, inputs, outputs = equation.eqn, equation.inputs, equation.outputs
+        check_primitive(eqn)
+        if not inputs or not outputs:
+            raise UnsupportedError(f"no kernel has {equation.name}")
+        for var in (*inputs, *outputs):
+            check_type(var.aval)
+
+        member = Member(equation, {}, outputs[0], implementations=frozenset(_implementations(eqn)))
+        call, dtypes = eqn.params.get("call"), tuple(var.aval.dtype for var in inputs)
+        if equation.name in REDUCERS:
+            is_bitwise = equation.name in ("reduce_or", "reduce_and") and dtypes != (BOOL,)
+            if is_bitwise or eqn.params.get("out_sharding") is not None:
+                raise UnsupportedError(f"no kernel has such a {equation.name}")
+            member.space, member.reduced = inputs[0], tuple(eqn.params["axes"])
+        elif (axis := picking.axis_of(equation)) is not None:
+            member.space, member.reduced, member.cost = inputs[0], (axis,), picking.COST
+        elif isinstance(call, OperatorPass):
+            if call.direction is not Direction.FORWARD or call.function.position is not None:
+                raise UnsupportedError(f"{equation.name} is a kernel of its own")
+            if any(each.number for each in call.wanted):
+                raise UnsupportedError(f"{equation.name} already writes a mask")
+            _weigh(member, call.graph([var.aval for var in inputs]))
+        elif flat.rule_body(eqn) is not None:
+            self._weigh_rule(member)
+        else:
+            _weigh(member, _scalar_graph(equation.name, _hashable(eqn.params), dtypes))
+
+        kept = [axis for axis in member.space.long_axes if axis not in member.reduced]
+        for i, var in enumerate(inputs):
+            if not self._constant(var):
+                if var.aval.manual_axis_type != member.space.aval.manual_axis_type:
+                    raise UnsupportedError("its operands vary over different mesh axes")
+                view = _view_of(var, kept if member.reduced and i else var.long_axes)
+                if not (view.source.producer and view.source.producer.name == "iota"):
+                    member.views[var] = view
+        return member
+
+    def _weigh_rule(self, member: Member) -> None:
+        """Both the function and its derivative must fit a kernel."""
+        equation, shape = member.equation, member.space.aval.shape
+        name = flat.rule_body(equation.eqn).jaxpr.debug_info.func_name
+        avals = [var.aval for var in equation.inputs]
+        if any(var.aval.shape != shape for var in equation.outputs) or not all(
+            aval.ndim in (0, len(shape))
+            and all(n in (1, m) for n, m in zip(aval.shape, shape, strict=False))
+            for aval in avals
+        ):
+            raise UnsupportedError(f"the custom rule of {name} changes the shape")
+        moving = [
+            i
+            for i, var in enumerate(equation.inputs)
+            if var.aval.dtype in FLOATS and not self._constant(var)
+        ]
+        floats = [var.aval for var in equation.outputs if var.aval.dtype in FLOATS]
+
+        def function(*xs: Any) -> list[Any]:
+            return flat.bind(equation.eqn, xs)
+
+        def gradients(xs: list[Any], cotangents: list[Any]) -> Any:
+            def of_moving(changed: dict[int, Any]) -> list[Any]:
+                outputs = function(*(changed.get(i, x) for i, x in enumerate(xs)))
+                return [y for y in outputs if jax.typeof(y).dtype in FLOATS]
+
+            results, pullback = jax.vjp(of_moving, {i: xs[i] for i in moving})
+            return results, pullback(cotangents)
+
+        try:
+            forward, backward = (
+                translate(flat.flatten(jaxpr, flat.any_body), shape)
+                for jaxpr in (
+                    jax.make_jaxpr(function)(*avals),
+                    jax.make_jaxpr(gradients)(avals, floats),
+                )
+            )
+        except Exception as error:  # The user's rule may raise, which matters only if it is needed.
+            reason = str(error).partition("\n")[0]
+            raise UnsupportedError(f"in the custom rule of {name}, {reason}") from None
+        _weigh(member, forward)
+        member.cost = max(member.cost, backward.cost // BACKWARD_COST)
+        member.has_statistics = bool(forward.reductions)
+        if member.cost > MOST_COST:
+            raise UnsupportedError(f"the custom rule of {name} would not fit in one kernel")
+
+
+def _weigh(member: Member, graph: Graph) -> None:
+    member.cost = graph.cost
+    member.has_power = any(
+        isinstance(op, Op) and op.header == power.HEADER for op, *_ in graph.nodes
+    )
+
+
+def _hashable(params: dict[str, Any]) -> tuple[Any, ...]:
+    """No elementwise primitive has a parameter that is not."""
+    plain = int | str | np.dtype | None
+    return tuple((key, value) for key, value in params.items() if isinstance(value, plain))
+
+
+@functools.lru_cache(maxsize=4096)
+def _scalar_graph(name: str, params: tuple[Any, ...], dtypes: tuple[DType, ...]) -> Graph:
+    builder = Builder(())
+    value = scalar_ops.apply(
+        name, dict(params), [builder.load(*each, 0) for each in enumerate(dtypes)]
+    )
+    return builder.finish([(value, value.dtype, 0)])
+
+
+def _implementations(eqn: JaxprEqn) -> Iterator[Implementation]:
+    if isinstance(call := eqn.params.get("call"), OperatorPass):
+        yield call.implementation
+    body = flat.rule_body(eqn)
+    for jaxpr in jaxprs_in_params(eqn.params) if body is None else [body.jaxpr]:
+        for inner in jaxpr.eqns:
+            yield from _implementations(inner)
+
+
+def _view_of(var: Var, axes: Sequence[int]) -> View:
+    """Looks through broadcasts, and reshapes that only add or drop dimensions of size 1.
+
+    `axes` are those of the member's space that the long axes of `var` lie along.
+    """
+    places, source = var.long_axes, var  # The axes of `var` that the source's long ones are.
+    while source.producer and source.viewed and keeps_elements_in_place(source.producer):
+        if (dimensions := source.producer.eqn.params.get("broadcast_dimensions")) is not None:
+            place_of = dict(zip(source.long_axes, places, strict=True))
+            places = [place_of[dimensions[axis]] for axis in source.viewed.long_axes]
+        source = source.viewed
+    shape = tuple(n if axis in places else 1 for axis, n in enumerate(var.aval.shape))
+    along = dict(zip(var.long_axes, axes, strict=True))
+    return View(source, shape, tuple(along[axis] for axis in places))

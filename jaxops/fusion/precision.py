@@ -1,0 +1,104 @@
+"""Where a region's values are rounded to 16 bits, and where cheaper arithmetic goes unseen.
+
+Left alone, a 16-bit value stays in float32, which is nearer the truth. But a step function makes a
+whole step of the last bit, so all that leads to one is rounded after each operation, as JAX does.
+That depends on nothing that comes later, so every pass takes the same side.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from jaxops.core import scalar
+from jaxops.cuda.dtypes import F32, HALVES, register
+from jaxops.cuda.graph import Builder, Graph, Load, Node, Op, Reduce, Value
+from jaxops.fusion.scalar_ops import MUL, NEG, SUB, exponential
+
+# An error in an argument of these is no larger in the result than rounding the argument would be.
+_LINEAR = {scalar.ADD, SUB, MUL, NEG, scalar.WHERE, scalar.divide(F32), scalar.SUM}
+
+
+def settle(graph: Graph, linear: Collection[int], has_statistics: bool) -> Graph:
+    """`linear` are the operands that are tangents or cotangents.
+
+    A pass that loads a row's statistics must recompute just the values that those came from,
+    though it cannot see what decided anything. So with statistics every primal value is rounded.
+    """
+    nodes = graph.nodes
+    exact = graph.ancestors(arg for node in nodes if _decides(node) for arg in node.args)
+    loads = (n for n, x in enumerate(nodes) if isinstance(x.op, Load) and x.op.operand in linear)
+    primal = set(range(len(nodes))) - graph.descendants(loads) if has_statistics else set()
+    rough = (_hidden_by_rounding(graph) | shifted_exponentials(graph).keys()) - exact
+
+    def rule(builder: Builder, n: int, args: Sequence[Value]) -> Value:
+        node = nodes[n]
+        if has_statistics and node.dims == graph.every and (factor := _reciprocal(node, args)):
+            value = MUL(args[0], factor, dtype=node.dtype)
+        elif isinstance(node.op, Op) and node.op.rough and n in rough:
+            value = node.op.rough(*args, dtype=node.dtype)
+        else:
+            value = builder.copy(node, args)
+        inexact = isinstance(node.op, Reduce) or (isinstance(node.op, Op) and node.op.rounds)
+        return scalar.rounded(value) if inexact and (n in exact or n in primal) else value
+
+    return _rounding_once(graph.rewritten(rule))
+
+
+def _function(node: Node) -> object:
+    return node.op.reducer if isinstance(node.op, Reduce) else node.op
+
+
+def _decides(node: Node) -> bool:
+    return getattr(_function(node), "decides", False)
+
+
+def _hidden_by_rounding(graph: Graph) -> set[int]:
+    """The nodes from which every path is linear until it meets a rounding to 16 bits."""
+    seen = {n for n, dtype, _ in graph.stores if dtype not in HALVES}
+    for n, node in reversed(list(enumerate(graph.nodes))):
+        if node.dtype not in HALVES and (n in seen or _function(node) not in _LINEAR):
+            seen.update(node.args)
+    return set(range(len(graph.nodes))) - seen
+
+
+def shifted_exponentials(graph: Graph) -> dict[int, int]:
+    """Each `exp(x - shift)` whose shift is made from the maximum of `x`, with that maximum.
+
+    A rough exponential errs in proportion to its argument, and here only those near 0 count.
+    """
+    found = {}
+    for m, reduction in graph.reductions.items():
+        if reduction.reducer is not scalar.MAX:
+            continue
+        shifts = {n for n in graph.descendants([m]) if graph.nodes[n].dims == graph.nodes[m].dims}
+        for n, node in enumerate(graph.nodes):
+            if node.op in (exponential(F32), *map(exponential, HALVES)):
+                op, args, _, _ = graph.nodes[node.args[0]]
+                if op is SUB and args[:1] == graph.nodes[m].args and args[1] in shifts:
+                    found[n] = m
+    return found
+
+
+def _reciprocal(node: Node, args: Sequence[Value]) -> Value | None:
+    """What a division by a constant multiplies by instead, as in XLA."""
+    if node.op is not scalar.divide(F32) or (divisor := args[1].node.constant) is None:
+        return None
+    return args[1].constant(1 / divisor) if 2.0**-120 < np.abs(divisor) < 2.0**120 else None
+
+
+def _rounding_once(graph: Graph) -> Graph:
+    """A store rounds by itself."""
+
+    def unrounded(n: int) -> int:
+        op, args, dtype, _ = graph.nodes[n]
+        is_redundant = scalar.is_rounding(op, dtype) and register(graph.nodes[args[0]].dtype) == F32
+        return args[0] if is_redundant else n
+
+    stores = tuple(
+        store._replace(node=unrounded(store.node))
+        if store.dtype == graph.nodes[store.node].dtype
+        else store
+        for store in graph.stores
+    )
+    return replace(graph, stores=stores).rewritten(lambda *_: None)

@@ -1,0 +1,168 @@
+"""A pass of a fused region: a jaxpr that lowers to kernels.
+
+Its derivatives and its batched form are passes of the same kind, whose jaxprs JAX's own
+transformations give. So every rule, zero and `stop_gradient` holds as it does without `fuse`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import jax
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn
+from jax.interpreters import ad, partial_eval
+
+from jaxops.core import xla
+from jaxops.core.operator import show_to_checkify
+from jaxops.core.operator_pass import OperatorPass
+from jaxops.core.passes import Direction, Masks, Pass, UnsupportedError, kept_masks
+from jaxops.core.space import Space
+from jaxops.cuda.graph import Graph
+from jaxops.fusion import flat, precision
+from jaxops.fusion.flat import Flat
+from jaxops.fusion.translate import translate
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class RegionPass(Pass):
+    """
+    Attributes:
+        taken, kept: The jaxpr's inputs that are operands, and its outputs that are wanted.
+        linear: How many of its last inputs are tangents or cotangents.
+        has_statistics: Whether the region uses the result of a reduction again.
+        primal: The pass that this one is a derivative of.
+        notes: What `explain` says of where the region ends.
+    """
+
+    jaxpr: Any = None
+    taken: tuple[int, ...] = ()
+    kept: tuple[int, ...] = ()
+    linear: int = 0
+    has_statistics: bool = False
+    primal: RegionPass | None = None
+    notes: tuple[str, ...] = ()
+
+    def tracing(self, function: Callable[..., Any], avals: Sequence[Any], **changes: Any) -> Self:
+        """A pass like this one that runs `function`."""
+        jaxpr = jax.make_jaxpr(function)(*avals)
+        taken, kept = tuple(range(len(avals))), tuple(range(len(jaxpr.out_avals)))
+        call = replace(self, jaxpr=jaxpr, taken=taken, kept=kept, **changes)
+        return call.keeping([True] * len(kept), len(taken))[0]
+
+    def __call__(self, *inputs: Array) -> list[Array]:
+        """Takes all of the jaxpr's inputs, whether it needs them or not."""
+        return self.primitive.bind(*(inputs[i] for i in self.taken), call=self)
+
+    def show_to_checkify(self, *inputs: Array) -> None:
+        """`checkify` sees only JAX's own primitives, but does not ask whether they are used."""
+        operands = [lax.stop_gradient(inputs[i]) for i in self.taken]
+        is_staged = any(isinstance(x, partial_eval.DynamicJaxprTracer) for x in operands)
+        if is_staged and not self.masks_read:
+            jax.jit(self._operations)(*operands)
+
+    def _flatten(self, body_of: Callable[[JaxprEqn], Any]) -> Flat:
+        inputs, outputs, _ = flat.flatten(self.jaxpr, body_of)
+        outputs = [outputs[j] for j in self.kept]
+        return Flat([inputs[i] for i in self.taken], outputs, flat.needed(outputs))
+
+    @functools.cached_property
+    def body(self) -> Flat:
+        return self._flatten(flat.jit_body)
+
+    @functools.cached_property
+    def _plain_body(self) -> Flat:
+        """Without the custom rules, which matter only to derivatives."""
+        return self._flatten(flat.any_body)
+
+    def compute(self, *operands: Array) -> list[Array]:
+        return flat.compute(self.body.outputs, dict(zip(self.body.inputs, operands, strict=True)))
+
+    def _operations(self, *operands: Array) -> list[Array]:
+        inputs, outputs, _ = self._plain_body
+        return flat.compute(outputs, dict(zip(inputs, operands, strict=True)), bind_for_xla)
+
+    @functools.cached_property
+    def _graph(self) -> Graph:
+        graph = translate(self._plain_body, self.space.shape, self.masks_read, self.masks_written)
+        first = len(self.jaxpr.in_avals) - self.linear
+        linear = [k for k, i in enumerate(self.taken) if i >= first]
+        return precision.settle(graph, linear, self.has_statistics)
+
+    def graph(self, operands: Sequence[Any] = ()) -> Graph:
+        return self._graph
+
+    @property
+    def signature(self) -> Hashable:
+        try:
+            return self.primitive, self.implementation, self.space, self._graph, *self.outputs(())
+        except UnsupportedError:
+            return self
+
+    def value_graph(self) -> Graph:
+        return (self.primal or self).graph()
+
+    def outputs(self, operands: Sequence[ShapedArray]) -> list[ShapedArray]:
+        return [self.jaxpr.out_avals[j] for j in self.kept]
+
+    def by_xla(self, operands: Sequence[Array]) -> list[Array]:
+        try:
+            graph = self._graph
+        except UnsupportedError:
+            return self._operations(*operands)
+        return xla.evaluate(graph, self.space, operands)
+
+    def keeping(self, used: Sequence[bool], operands: int) -> tuple[Self, list[bool]]:
+        outputs = [var for var, wanted in zip(self.body.outputs, used, strict=True) if wanted]
+        reached = {*outputs, *(var for each in flat.needed(outputs) for var in each.inputs)}
+        read = [var in reached for var in self.body.inputs]
+        call = replace(
+            self,
+            taken=tuple(i for i, is_read in zip(self.taken, read, strict=True) if is_read),
+            kept=tuple(j for j, wanted in zip(self.kept, used, strict=True) if wanted),
+            masks_read=kept_masks(self.masks_read, read),
+            masks_written=kept_masks(self.masks_written, used),
+        )
+        return call, read
+
+    def batched(self, axis: int, space: Space, operands: Sequence[Array]) -> list[Array]:
+        def mapped(*xs: Array) -> list[Array]:
+            axes = [axis if x.shape[axis] == space.shape[axis] else None for x in xs]
+            xs = tuple(
+                lax.squeeze(x, [axis]) if a is None else x for x, a in zip(xs, axes, strict=True)
+            )
+            return jax.vmap(self.compute, axes, axis)(*xs)
+
+        operands = space.on_mesh_of(operands).conform(operands, dict(self.masks_read))
+        avals = [jax.typeof(x) for x in operands]
+        for i, (shape, _) in enumerate(replace(self, space=space).unpacked(avals)):
+            sharding = avals[i].sharding.update(spec=space.spec(shape))
+            avals[i] = avals[i].update(shape=shape, sharding=sharding)
+        first = len(self.jaxpr.in_avals) - self.linear
+        linear = sum(i >= first for i in self.taken)
+        return self.tracing(mapped, avals, space=space.on_mesh_of(operands), linear=linear)(
+            *operands
+        )
+
+    def derived(self, direction: Direction, linear: int, read: Masks, written: Masks = ()) -> Any:
+        """What `tracing` changes for a derivative."""
+        masks = {"masks_read": read, "masks_written": written}
+        return {"direction": direction, "linear": linear, "primal": self.primal or self, **masks}
+
+
+def bind_for_xla(eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
+    """An operator becomes its XLA definition, which XLA can fuse."""
+    if isinstance(call := eqn.params.get("call"), OperatorPass):
+        outputs = flat.bind(eqn.replace(params={"call": replace(call, implementation="xla")}), args)
+        show_to_checkify(call.function, outputs[0])
+        return outputs
+    if eqn.primitive.name == "custom_lin":  # Forward mode, which is the backward rule's transpose.
+        residuals, tangents = args[: eqn.params["num_res"]], args[eqn.params["num_res"] :]
+        pull = jax.linear_transpose(lambda *ts: flat.bind(eqn, [*residuals, *ts]), *tangents)
+        zeros = [ad.zeros_like_aval(var.aval) for var in eqn.outvars]
+        return jax.linear_transpose(pull, zeros)(tuple(tangents))[0]
+    return flat.bind(eqn, args)
