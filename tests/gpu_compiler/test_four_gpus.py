@@ -33,6 +33,7 @@ PROGRAMS = {
     "vmap": (AxisType.Auto, lambda f: step(jax.vmap(f, (0, None)))),
     "checkpoint": (AxisType.Explicit, lambda f: step(jax.checkpoint(f))),
     "auto map": (AxisType.Auto, mapped),
+    "explicit map": (AxisType.Explicit, mapped),
 }
 
 

@@ -24,6 +24,10 @@ def while_loop(f):
     return lambda x, p: lax.while_loop(lambda y: y.sum() < 100, lambda y: f(y, p), x)
 
 
+def fori_loop(f):
+    return lambda x, p: lax.fori_loop(0, 3, lambda _, y: f(y, p), x)
+
+
 def exported(f):
     def call(*args):
         export = jax.export.export(
@@ -36,6 +40,10 @@ def exported(f):
 
 def total(f):
     return lambda x, p: jnp.sin(f(x, p)).sum()
+
+
+def scan(f):
+    return lambda x, p: lax.scan(lambda y, row: (f(y + row, p),) * 2, x[0], x)[1]
 
 
 # Each with the pass that it needs beside the forward one.
@@ -54,10 +62,13 @@ TRANSFORMATIONS = {
 CONTROL_FLOW = {
     "cond": (lambda f: step(lambda x, p: lax.cond(p[0] > 0, f, jnp.multiply, x, p)), BACKWARD),
     "while_loop": (lambda f: jvp(while_loop(f)), TANGENT),
+    "scan": (lambda f: step(scan(f)), BACKWARD),
+    "map": (lambda f: step(lambda x, p: lax.map(lambda row: f(row, p), x)), BACKWARD),
+    "fori_loop": (lambda f: step(fori_loop(f)), BACKWARD),
 }
 PROGRAMS = TRANSFORMATIONS | CONTROL_FLOW
 # XLA copies into a branch's or a loop's own buffers, and a kernel cannot overwrite its carry.
-COPIES = {"cond": 1, "while_loop": 3}
+COPIES = {"cond": 1, "while_loop": 3, "scan": 2, "map": 1, "fori_loop": 3}
 
 
 @pytest.mark.parametrize("name", SUBJECTS)
