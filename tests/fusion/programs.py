@@ -29,7 +29,8 @@ def _off_steps(c, x, offset):
 
 def _via_an_integer(c, a, b):
     """Whole already, since XLA's CPU backend may round this cast when it fuses it with a sum."""
-    return jnp.floor(_off_steps(c, b, 0)).astype("int8").astype(b.dtype) + a
+    whole = jnp.floor(_off_steps(c, b, 0))
+    return jnp.clip(whole, -5, 5).astype("int8").astype(b.dtype) + a
 
 
 def _power(c, a, b):
@@ -39,6 +40,31 @@ def _power(c, a, b):
 
 def _two_way(operator, **options):
     return lambda c, a, b: c.ops(operator)(c.away(a, a - b), b, **options)
+
+
+@jax.custom_jvp
+def _halved_by_jvp(x):
+    return x
+
+
+@jax.custom_vjp
+def _negated_by_vjp(x):
+    return x
+
+
+# Each rule's value, and its derivative, differ from the function's.
+_halved_by_jvp.defjvp(lambda xs, ts: (xs[0] / 2, ts[0] * jnp.cos(xs[0])))
+_negated_by_vjp.defvjp(lambda x: (-x, x), lambda x, g: (g * jnp.sin(x),))
+
+
+def _guarded(function):
+    """The branch that is not taken has a NaN or an infinite derivative."""
+
+    def line(c, a, b):
+        a = c.away(a, a + 1) + 1
+        return jnp.where(a > 0, function(a), b)
+
+    return line
 
 
 # Each has a bound on its result, given operands within BOUND.
@@ -83,6 +109,18 @@ ELEMENTWISE = {
     "relu": (lambda c, a, b: jax.nn.relu(c.away(a, a)), 4),
     "softplus": (lambda c, a, b: jax.nn.softplus(a), 4),
 }
+# These make, or meet, values that are not finite; or they have no derivative, or one of their own.
+HARD = {
+    "guarded root": (_guarded(lambda x: x**0.5), 4),
+    "custom_jvp": (lambda c, a, b: _halved_by_jvp(a), 4),
+    "finite or else": (lambda c, a, b: jnp.where(jnp.isfinite(a), a, b), 4),
+    "root of a stopped zero": (lambda c, a, b: a + jnp.flip(lax.stop_gradient(a - a)) ** 0.5, 4),
+    "guarded log": (_guarded(lambda x: jnp.log(jax.nn.relu(x))), 4),
+    "custom_vjp": (lambda c, a, b: _negated_by_vjp(a), 4),
+    "over zero": (lambda c, a, b: c.away(a, a) / (c.away(b, b - 1.5) < 1.5), 4),
+    "nan_to_num": (lambda c, a, b: jnp.nan_to_num(a, nan=1, posinf=3, neginf=-3), 4),
+}
+HARD_VALUES = 0.0, -0.0, np.inf, -np.inf, np.nan
 BARRIERS = "sum", "mean", "matmul", "slice"
 NAMES = (*ANCHORS, *ELEMENTWISE, *BARRIERS, "cast", "broadcast")
 
@@ -98,6 +136,7 @@ class Program(NamedTuple):
     lines: list[Line]
     results: list[int]
     cotangents: list[np.ndarray]
+    tangents: list[np.ndarray]
 
     def run(self, inputs, context, seen=lambda number, x: x, cast=jnp.astype):
         """Every value. Each passes through `seen` when it is made, and whenever it is read."""
@@ -124,7 +163,7 @@ def _apply(line, context, cast, a, b):
         return cast(a, detail)
     if name == "broadcast":
         return jnp.broadcast_to(a, detail)
-    function, bound = {**ANCHORS, **ELEMENTWISE}[name]
+    function, bound = {**ANCHORS, **ELEMENTWISE, **HARD}[name]
     result = function(context, a, b)
     return result if bound <= BOUND else result * (BOUND / 2 ** np.ceil(np.log2(bound))).item()
 
@@ -132,7 +171,7 @@ def _apply(line, context, cast, a, b):
 UNCHECKED = Context(lambda operator: operator, lambda x, gap: x + jnp.zeros(gap.shape, x.dtype))
 
 
-def generate(seed):
+def generate(seed, hard=False):
     rng = np.random.default_rng(seed)
 
     def pick(options):
@@ -148,7 +187,14 @@ def generate(seed):
     names += [pick(["cast", "cast", "broadcast"]), pick(list(ANCHORS))]
     rng.shuffle(names)
     names.insert(rng.integers(2), list(ANCHORS)[seed % len(ANCHORS)])
-    names.insert(rng.integers(3, LENGTH), BARRIERS[seed // 2 % len(BARRIERS)])
+    if hard:
+        for k in range(2):
+            names.insert(rng.integers(2, len(names)), list(HARD)[(seed + 3 * k) % len(HARD)])
+        names.append(BARRIERS[seed % len(BARRIERS)])  # Any sooner, it would spread NaN everywhere.
+        places = rng.choice(inputs[0].size, len(HARD_VALUES), replace=False)
+        inputs[0].flat[places] = HARD_VALUES
+    else:
+        names.insert(rng.integers(3, LENGTH), BARRIERS[seed // 2 % len(BARRIERS)])
 
     details = {
         "matmul": rng.integers(-8, 9, (shape[-1],) * 2) / 2.0 ** np.ceil(np.log2(8 * shape[-1])),
@@ -159,15 +205,18 @@ def generate(seed):
     lines, last = [], 0
     for count, name in enumerate(names, len(inputs)):
         first = last if rng.random() < 0.85 else pick([0, *range(len(inputs), count)])
-        lines.append(Line(name, (first, rng.integers(count)), details.get(name)))
+        lines.append(Line(name, (first, int(rng.integers(count))), details.get(name)))
         last = count
     read = {line.operands[0] for line in lines}
     results = [n for n in range(len(inputs), last + 1) if n not in read or rng.random() < 0.1]
+    if hard and last - 1 not in results:
+        results.append(last - 1)
 
-    program = Program(inputs, lines, results, [])
+    program = Program(inputs, lines, results, [], [])
     types = _types(program)
     cotangents = [rng.uniform(-1, 1, types[n].shape).astype(types[n].dtype) for n in results]
-    return program._replace(cotangents=cotangents)
+    tangents = [rng.uniform(-1, 1, x.shape).astype(x.dtype) for x in inputs]
+    return program._replace(cotangents=cotangents, tangents=tangents)
 
 
 def _types(program):
@@ -182,50 +231,59 @@ def nudged(nudges, ops=lambda operator: operator):
     )
 
 
-def step(program, function, inputs, cotangents):
-    """The results and then the gradients."""
+def step(program, function, inputs, cotangents, tangents):
+    """The results and the gradients; then, where forward mode works, its results and tangents."""
 
     def results(inputs):
         values = function(inputs)
         return [values[number] for number in program.results]
 
     outputs, pullback = jax.vjp(results, inputs)
-    return [*outputs, *pullback(cotangents)[0]]
+    found = {"results": outputs, "gradients": pullback(cotangents)[0]}
+    if all(line.name != "custom_vjp" for line in program.lines):
+        found["results of jvp"], found["tangents"] = jax.jvp(results, (inputs,), (tangents,))
+    return found
 
 
 def reference(program):
-    """Where to nudge, the exact `step`, and how far it moves when every value is off by an ulp."""
+    """Where to nudge, and samples of `step`: exact, and then with every value off by an ulp."""
     types = _types(program)
-    inputs, cotangents = jax.tree.map(np.float64, (program.inputs, program.cotangents))
+    inputs, *directions = jax.tree.map(
+        np.float64, (program.inputs, program.cotangents, program.tangents)
+    )
     run = functools.partial(program.run, cast=lambda x, dtype: x)
 
     def through_xla(operator):
         return functools.partial(operator, implementation="xla")
 
-    def evaluate(inputs, noise):
+    def find_nudges(inputs):
         nudges = []
 
         def away(x, gap):
             nudges.append(abs(gap) < MARGIN)
             return x + jnp.where(nudges[-1], 3 * MARGIN, 0)
 
-        def disturbed(noise):
-            starts = iter(range(len(noise)))
+        return run(inputs, Context(through_xla, away)), nudges
 
-            def seen(number, x):
-                errors = noise[next(starts) :][: x.size].reshape(x.shape)
-                return x * (1 + errors * float(jnp.finfo(types[number].dtype).eps))
+    def disturbed(nudges, noise, inputs):
+        starts = iter(range(len(noise)))
 
-            def function(inputs):
-                return run(inputs, nudged(nudges, through_xla), seen)
+        def seen(number, x):
+            errors = noise[next(starts) :][: x.size].reshape(x.shape)
+            return x * (1 + errors * float(jnp.finfo(types[number].dtype).eps))
 
-            return step(program, function, inputs, cotangents)
+        return run(inputs, nudged(nudges, through_xla), seen)
 
-        run(inputs, Context(through_xla, away))
-        return nudges, jax.vmap(disturbed)(noise)
+    def evaluate(inputs, noise):
+        # Under differentiation, since that is where a custom rule gives the value.
+        *_, nudges = jax.vjp(find_nudges, inputs, has_aux=True)
 
-    noise = np.random.default_rng(0).uniform(-1, 1, (17, inputs[0].size + 4 * LENGTH))
+        def sample(noise):
+            return step(program, functools.partial(disturbed, nudges, noise), inputs, *directions)
+
+        return nudges, jax.vmap(sample)(noise)
+
+    noise = np.random.default_rng(0).uniform(-1, 1, (17, inputs[0].size + 4 * len(types)))
     noise[0] = 0
     with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
-        nudges, samples = jax.device_get(cpu_jit(evaluate)(inputs, noise))
-    return nudges, [x[0] for x in samples], [np.abs(x - x[0]).max() for x in samples]
+        return jax.device_get(cpu_jit(evaluate)(inputs, noise))

@@ -1,5 +1,7 @@
 """Fused random programs against unfused ones in float64."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,45 +14,71 @@ from tests.fusion import programs
 from tests.fusion.checks import jit
 
 BATCHES, BATCH = (32, 10) if GPU else (3, 10)
+HARD_SEEDS = range(16 if GPU else 8)
 # A line of a program rounds several times, where the reference disturbs it once.
 ROUNDINGS = 8
 
 
-def check(seed):
-    """Returns whether a region ran each way."""
-    program = programs.generate(seed)
-    nudges, expected, spreads = programs.reference(program)
+def assert_within_rounding(ours, samples, label):
+    """NaN and infinities must be in their places, unless rounding alone can move them."""
+    tiny, ours, exact = (
+        float(jnp.finfo(ours.dtype).smallest_subnormal),
+        np.float64(ours),
+        samples[0],
+    )
+    finite = np.isfinite(samples).all(0)
+    spread = np.abs(samples[:, finite] - exact[finite]).max(initial=0)
+    np.testing.assert_allclose(
+        ours[finite], exact[finite], 0, ROUNDINGS * spread + tiny, err_msg=label
+    )
+    settled = np.isnan(samples).all(0) | np.isinf(exact) & (samples == exact).all(0)
+    np.testing.assert_array_equal(ours[settled], exact[settled], label)
+
+
+def check(program):
+    """Returns the names of the kernels that ran."""
+    nudges, samples = programs.reference(program)
 
     @jaxops.fuse
-    def fused(inputs, nudges):
+    def fused(nudges, inputs):
         values = program.run(inputs, programs.nudged(nudges))
         return {number: values[number] for number in program.results}
 
-    def step(inputs, nudges, cotangents):
-        return programs.step(program, lambda inputs: fused(inputs, nudges), inputs, cotangents)
+    def step(nudges, *arguments):
+        return programs.step(program, functools.partial(fused, nudges), *arguments)
 
-    arguments = program.inputs, nudges, program.cotangents
+    arguments = nudges, program.inputs, program.cotangents, program.tangents
     with jax.enable_x64(True):
         lowered = jit(step).lower(*arguments)
         actual = jax.device_get(lowered.compile()(*arguments))
 
-    likes = [*program.cotangents, *program.inputs]
-    for ours, exact, spread, like in zip(actual, expected, spreads, likes, strict=True):
-        assert (ours.shape, ours.dtype) == (like.shape, like.dtype), f"seed {seed}"
-        allowed = ROUNDINGS * spread + float(jnp.finfo(ours.dtype).smallest_subnormal)
-        error = np.abs(ours.astype(np.float64) - exact).max()
-        assert error <= allowed, f"seed {seed}: {[line[:2] for line in program.lines]}"
-    return {call.name for call in hlo.calls(lowered)} == {"jaxops_fused", "jaxops_fused_backward"}
+    for kind, arrays in actual.items():
+        likes = program.inputs if "gradients" in kind else program.cotangents
+        for ours, sampled, like in zip(arrays, samples[kind], likes, strict=True):
+            label = f"the {kind} of {[line[:2] for line in program.lines]}"
+            assert (ours.shape, ours.dtype) == (like.shape, like.dtype), label
+            assert_within_rounding(ours, sampled, label)
+    return {call.name for call in hlo.calls(lowered)}
 
 
 @pytest.mark.slow
 @pytest.mark.emulated
 @pytest.mark.parametrize("batch", range(BATCHES))
-def test_values_and_gradients_are_those_of_float64(batch):
-    fused = [check(seed) for seed in range(batch * BATCH, (batch + 1) * BATCH)]
-    assert sum(fused) >= 0.8 * BATCH
+def test_values_gradients_and_tangents_are_those_of_float64(batch):
+    seeds = range(batch * BATCH, (batch + 1) * BATCH)
+    passes = {"jaxops_fused", "jaxops_fused_backward", "jaxops_fused_tangent"}
+    assert sum(check(programs.generate(seed)) == passes for seed in seeds) >= 0.8 * BATCH
+
+
+@pytest.mark.slow
+@pytest.mark.emulated
+@pytest.mark.parametrize("seed", HARD_SEEDS)
+def test_zeros_infinities_nan_and_custom_rules_come_out_as_in_jax(seed):
+    assert "jaxops_fused" in check(programs.generate(seed, hard=True))
 
 
 def test_the_programs_use_every_operation():
     used = {line.name for seed in range(30) for line in programs.generate(seed).lines}
     assert used == set(programs.NAMES)
+    used = {line.name for seed in range(8) for line in programs.generate(seed, hard=True).lines}
+    assert used >= set(programs.HARD)
