@@ -121,6 +121,65 @@ HARD = {
     "nan_to_num": (lambda c, a, b: jnp.nan_to_num(a, nan=1, posinf=3, neginf=-3), 4),
 }
 HARD_VALUES = 0.0, -0.0, np.inf, -np.inf, np.nan
+
+
+def _clear_leader(c, x, axes):
+    """`x`, with one largest element along the axes, well ahead of the rest."""
+    ranked = x + 1e-9 * jnp.arange(x.size).reshape(x.shape)
+    return c.away(x, ranked < ranked.max(axes, keepdims=True))
+
+
+def _kept(reduction, x, axes):
+    return reduction(x, axes, keepdims=True)
+
+
+def _count(x, axes):
+    return prod(x.shape[axis] for axis in axes)
+
+
+def _labels(x, axis, least):
+    """One for each row along the axis, from `least` times its length up to its length."""
+    shape, length = list(x.shape), x.shape[axis]
+    shape[axis] = 1
+    return np.random.default_rng(0).integers(least * length, length, shape)
+
+
+def _iota(c, a, b, axes):
+    places = lax.broadcasted_iota("int32", a.shape, axes[0] % a.ndim)
+    return jnp.where(places == 1, b, a) + places.astype(a.dtype) / a.shape[axes[0]]
+
+
+def _one_hot(c, a, b, axes):
+    labels = _labels(a, axes[0], 0).squeeze(axes[0])
+    chosen = jax.nn.one_hot(labels, a.shape[axes[0]], axis=axes[0], dtype=a.dtype)
+    return b - _kept(jnp.sum, a * chosen, axes[0]) + a / 2
+
+
+def _take(c, a, b, axes):
+    return a / 2 - jnp.take_along_axis(a, _labels(a, axes[0], -1), axes[0])
+
+
+# These also take axes. The first operand has the whole shape, and so has the result.
+ROWS = {
+    "row sum": (lambda c, a, b, axes: a - _kept(jnp.sum, a, axes) / (2 * _count(a, axes)), 6),
+    "row max": (lambda c, a, b, axes: a / 2 - _kept(jnp.max, _clear_leader(c, a, axes), axes), 7),
+    "softmax": (lambda c, a, b, axes: jax.nn.softmax(a, axes) * b, 4),
+    "row any": (
+        lambda c, a, b, axes: jnp.where(_kept(jnp.any, c.away(a, a - 1) > 1, axes), a, b),
+        4,
+    ),
+    "row mean": (lambda c, a, b, axes: a * lax.rsqrt(1 + _kept(jnp.mean, a * a, axes)) * b, 16),
+    "iota": (_iota, 5),
+    "logsumexp": (lambda c, a, b, axes: a - _kept(jax.nn.logsumexp, a, axes), 16),
+    "row min": (lambda c, a, b, axes: a * _kept(jnp.min, -_clear_leader(c, a, axes), axes), 18),
+    "take_along_axis": (_take, 6),
+    "row var": (lambda c, a, b, axes: a * lax.rsqrt(1 + _kept(jnp.var, a, axes)), 4),
+    "row all": (
+        lambda c, a, b, axes: jnp.where(_kept(jnp.all, c.away(a, a - 1) < 1, axes), -a, a),
+        4,
+    ),
+    "one_hot": (_one_hot, 10),
+}
 BARRIERS = "sum", "mean", "matmul", "slice"
 NAMES = (*ANCHORS, *ELEMENTWISE, *BARRIERS, "cast", "broadcast")
 
@@ -137,6 +196,7 @@ class Program(NamedTuple):
     results: list[int]
     cotangents: list[np.ndarray]
     tangents: list[np.ndarray]
+    second_order: str | None = None  # The mode in which its gradient is differentiated again.
 
     def run(self, inputs, context, seen=lambda number, x: x, cast=jnp.astype):
         """Every value. Each passes through `seen` when it is made, and whenever it is read."""
@@ -151,8 +211,7 @@ def _apply(line, context, cast, a, b):
     name, _, detail = line
     if name in ("sum", "mean"):
         axes = tuple(axis % a.ndim for axis in detail if -axis <= a.ndim)
-        count = prod(a.shape[axis] for axis in axes)
-        total = a.sum(axes) / count if name == "sum" else a.mean(axes)
+        total = a.sum(axes) / _count(a, axes) if name == "sum" else a.mean(axes)
         return total if axes == (0,) else jnp.expand_dims(total, axes)
     if name == "matmul":
         a = jnp.broadcast_to(a, (*a.shape[:-1], len(detail)))
@@ -163,24 +222,36 @@ def _apply(line, context, cast, a, b):
         return cast(a, detail)
     if name == "broadcast":
         return jnp.broadcast_to(a, detail)
-    function, bound = {**ANCHORS, **ELEMENTWISE, **HARD}[name]
-    result = function(context, a, b)
+    function, bound = {**ANCHORS, **ELEMENTWISE, **HARD, **ROWS}[name]
+    result = function(context, a, b, detail) if name in ROWS else function(context, a, b)
     return result if bound <= BOUND else result * (BOUND / 2 ** np.ceil(np.log2(bound))).item()
 
 
 UNCHECKED = Context(lambda operator: operator, lambda x, gap: x + jnp.zeros(gap.shape, x.dtype))
 
 
+def _pick(rng, options):
+    return options[rng.integers(len(options))]
+
+
+def _inputs(rng, widths):
+    """The types to draw from, and three arrays: one of the whole shape, and two that broadcast."""
+    pick = functools.partial(_pick, rng)
+    shape = pick([2, 3, 5]), pick([3, 4, 7]), pick(widths)
+    dtypes = pick([["float32"], ["float32", "float64"], ["float32", "bfloat16", "float16"]])
+    shapes = shape, *(tuple(pick([1, n]) for n in shape)[rng.integers(4) :] for _ in range(2))
+    return dtypes, [rng.uniform(-2, 2, s).astype(jnp.dtype(pick(dtypes))) for s in shapes]
+
+
+def _axes(rng):
+    return tuple(sorted(-1 - int(k) for k in rng.permutation(3)[: _pick(rng, [1, 2, 3])]))
+
+
 def generate(seed, hard=False):
     rng = np.random.default_rng(seed)
-
-    def pick(options):
-        return options[rng.integers(len(options))]
-
-    shape = pick([2, 3, 5]), pick([3, 4, 7]), pick([3, 8, 16, 33])
-    dtypes = pick([["float32"], ["float32", "float64"], ["float32", "bfloat16", "float16"]])
-    smaller = [tuple(pick([1, n]) for n in shape)[rng.integers(4) :] for _ in range(2)]
-    inputs = [rng.uniform(-2, 2, s).astype(jnp.dtype(pick(dtypes))) for s in (shape, *smaller)]
+    pick = functools.partial(_pick, rng)
+    dtypes, inputs = _inputs(rng, [3, 8, 16, 33])
+    shape = inputs[0].shape
 
     # Seeds take turns at the operations, so that a few programs cover them all.
     names = [list(ELEMENTWISE)[(seed + 7 * k) % len(ELEMENTWISE)] for k in range(LENGTH - 4)]
@@ -200,7 +271,7 @@ def generate(seed, hard=False):
         "matmul": rng.integers(-8, 9, (shape[-1],) * 2) / 2.0 ** np.ceil(np.log2(8 * shape[-1])),
         "cast": pick(dtypes),
         "broadcast": shape,
-        **dict.fromkeys(("sum", "mean"), tuple(sorted(-1 - rng.permutation(3)[: pick([1, 2, 3])]))),
+        **dict.fromkeys(("sum", "mean"), _axes(rng)),
     }
     lines, last = [], 0
     for count, name in enumerate(names, len(inputs)):
@@ -211,7 +282,29 @@ def generate(seed, hard=False):
     results = [n for n in range(len(inputs), last + 1) if n not in read or rng.random() < 0.1]
     if hard and last - 1 not in results:
         results.append(last - 1)
+    return _with_directions(rng, inputs, lines, results)
 
+
+def generate_rows(seed):
+    """A chain with three reductions whose results are used again, and no jaxops operator."""
+    rng = np.random.default_rng([seed, 1])
+    _, inputs = _inputs(rng, [2, 8, 33, 130])
+    names = [list(ROWS)[(3 * seed + k + seed // 4) % len(ROWS)] for k in range(3)]
+    names += [_pick(rng, list(ELEMENTWISE)) for _ in range(2)]
+    rng.shuffle(names)
+    # Mostly they share their axes, as in a layer. Every other seed takes the last axis alone.
+    usual = _axes(rng) if seed % 2 else (-1,)
+    lines, last = [], 0
+    for count, name in enumerate(names, len(inputs)):
+        axes = usual if rng.random() < 0.85 else _axes(rng)
+        lines.append(Line(name, (last, int(rng.integers(count))), axes))
+        last = count
+    results = [n for n in range(len(inputs), last) if rng.random() < 0.15] + [last]
+    program = _with_directions(rng, inputs, lines, results)
+    return program._replace(second_order=("forward", "reverse")[seed // 2 % 2])
+
+
+def _with_directions(rng, inputs, lines, results):
     program = Program(inputs, lines, results, [], [])
     types = _types(program)
     cotangents = [rng.uniform(-1, 1, types[n].shape).astype(types[n].dtype) for n in results]
@@ -232,7 +325,7 @@ def nudged(nudges, ops=lambda operator: operator):
 
 
 def step(program, function, inputs, cotangents, tangents):
-    """The results and the gradients; then, where forward mode works, its results and tangents."""
+    """The results and their derivatives, in each mode that the program allows or asks for."""
 
     def results(inputs):
         values = function(inputs)
@@ -242,6 +335,14 @@ def step(program, function, inputs, cotangents, tangents):
     found = {"results": outputs, "gradients": pullback(cotangents)[0]}
     if all(line.name != "custom_vjp" for line in program.lines):
         found["results of jvp"], found["tangents"] = jax.jvp(results, (inputs,), (tangents,))
+
+    def gradients(inputs):
+        return jax.vjp(results, inputs)[1](cotangents)[0]
+
+    if program.second_order == "forward":
+        found["tangents of gradients"] = jax.jvp(gradients, (inputs,), (tangents,))[1]
+    if program.second_order == "reverse":
+        found["gradients of gradients"] = jax.vjp(gradients, inputs)[1](tangents)[0]
     return found
 
 

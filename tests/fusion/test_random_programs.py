@@ -15,8 +15,10 @@ from tests.fusion.checks import jit
 
 BATCHES, BATCH = (32, 10) if GPU else (3, 10)
 HARD_SEEDS = range(16 if GPU else 8)
+ROW_SEEDS = range(12 if GPU else 8)
 # A line of a program rounds several times, where the reference disturbs it once.
 ROUNDINGS = 8
+PASSES = {"jaxops_fused", "jaxops_fused_backward", "jaxops_fused_tangent"}
 
 
 def assert_within_rounding(ours, samples, label):
@@ -66,8 +68,7 @@ def check(program):
 @pytest.mark.parametrize("batch", range(BATCHES))
 def test_values_gradients_and_tangents_are_those_of_float64(batch):
     seeds = range(batch * BATCH, (batch + 1) * BATCH)
-    passes = {"jaxops_fused", "jaxops_fused_backward", "jaxops_fused_tangent"}
-    assert sum(check(programs.generate(seed)) == passes for seed in seeds) >= 0.8 * BATCH
+    assert sum(check(programs.generate(seed)) == PASSES for seed in seeds) >= 0.8 * BATCH
 
 
 @pytest.mark.slow
@@ -77,8 +78,24 @@ def test_zeros_infinities_nan_and_custom_rules_come_out_as_in_jax(seed):
     assert "jaxops_fused" in check(programs.generate(seed, hard=True))
 
 
+@pytest.mark.slow
+@pytest.mark.emulated
+@pytest.mark.usefixtures("every_region")
+@pytest.mark.parametrize("seed", ROW_SEEDS)
+def test_reductions_have_the_values_and_two_derivatives_of_float64(seed):
+    program = programs.generate_rows(seed)
+    assert check(program) >= PASSES
+
+    with jax.enable_x64(True):
+        fused = jaxops.fuse(lambda inputs: program.run(inputs, programs.UNCHECKED)[-1])
+        left_to_xla = {op.name for op in hlo.operations(hlo.lower(fused, program.inputs))}
+    assert not left_to_xla & {"stablehlo.reduce", "stablehlo.gather"}
+
+
 def test_the_programs_use_every_operation():
     used = {line.name for seed in range(30) for line in programs.generate(seed).lines}
     assert used == set(programs.NAMES)
     used = {line.name for seed in range(8) for line in programs.generate(seed, hard=True).lines}
     assert used >= set(programs.HARD)
+    used = {line.name for seed in range(4) for line in programs.generate_rows(seed).lines}
+    assert used >= set(programs.ROWS)
