@@ -1,7 +1,7 @@
 """Chooses among tilings by an estimate of their time, in microseconds.
 
-The estimate only ranks them. Its weights are a least-squares fit to the timings of 6,200 tilings of
-290 kernels on an H200. Among those, its choice is on average within 3% of the best.
+The estimate only ranks them. Each float below is a weight that `python -m benchmarks.tilings fit`
+has fitted to the H200's timings in benchmarks/tilings.jsonl.
 """
 
 import functools
@@ -15,57 +15,57 @@ from jaxops.cuda.tiling import SECTOR, Tiling, tilings
 
 SHARED_BYTES_EACH = 227 * 1024  # Of a multiprocessor.
 RESIDENT_THREADS = 1024  # Of a multiprocessor, which leaves each 64 registers.
-BYTES_A_MICROSECOND = 4.3e6
+BYTES_A_MICROSECOND = 4_300_000
 
 STAGED_COST = 12  # A shorter program has too little arithmetic to hide a load behind.
 LONG_PROGRAM = 20  # From this cost on, it has work to do on each value of a small input.
 
 # A thread's instructions.
-INSTRUCTION = 3.1e-08  # The time of one.
-JOB = 89.0
-STEP = 42.0
-COST = 0.64  # For each unit of the program's.
-ACCESS = 1.5
-MASK_ACCESS = 1.3
-CUT_ACCESS = 6.6  # More, for a pack that may lie outside the space.
+INSTRUCTION = 1.9e-08  # The time of one.
+JOB = 94.0
+STEP = 25.0
+COST = 1.5  # For each unit of the program's.
+ACCESS = 1.4
+MASK_ACCESS = 1.2
+CUT_ACCESS = 6.0  # More, for a pack that may lie outside the space.
 SMALL_VALUE = 4.8  # To load one of an input that is broadcast.
-LONG_SMALL_VALUE = 18.0
-TOTAL = 7.2  # To pass one through shared memory.
-TOTAL_DIMENSION = 7.5  # More, for each dimension along which it is added there.
-ELEMENT = 18.0  # To write one of a sum.
-FREE_ACCESS = 19.0  # More for each access, if the extents are not compiled in.
-FREE_STEP = 6.7  # Likewise, for each dimension in each step.
-FREE_JOB = 1.6  # Likewise, for each dimension, as a multiple of a job's own.
-FEW_THREADS = 0.28  # The power by which fewer resident threads slow them.
-FETCHING = 9.6e-06  # Blocks at different places of a long loop compete for the instruction cache.
+LONG_SMALL_VALUE = 28.0
+TOTAL = 7.3  # To pass one through shared memory.
+TOTAL_DIMENSION = 5.5  # More, for each dimension along which it is added there.
+ELEMENT = 23.0  # To write one of a sum.
+FREE_ACCESS = 11.0  # More for each access, if the extents are not compiled in.
+FREE_STEP = 5.2  # Likewise, for each dimension in each step.
+FREE_JOB = 1.1  # Likewise, for each dimension, as a multiple of a job's own.
+FEW_THREADS = 0.27  # The power by which fewer resident threads slow them.
+FETCHING = 9.1e-06  # Blocks at different places of a long loop compete for the instruction cache.
 
 # What slows memory, as shares of its time.
-NARROW = 0.8  # Over the square of the bytes of one access.
-SEAM = 8.4  # Over the consecutive bytes that a tile touches.
+NARROW = 1.0  # Over the square of the bytes of one access.
+SEAM = 13.0  # Over the consecutive bytes that a tile touches.
 LAYER_SEAM = 1.5  # Over those that a layer touches.
-MISALIGNED = 0.64  # What a seam within a sector adds to that.
-DRIFT = 0.012  # For each doubling of a job's steps: neighbouring jobs drift apart.
-MISALIGNED_DRIFT = 0.014  # More, if they share sectors.
+MISALIGNED = 0.7  # What a seam within a sector adds to that.
+DRIFT = 0.0057  # For each doubling of a job's steps: neighbouring jobs drift apart.
+MISALIGNED_DRIFT = 0.0096  # More, if they share sectors.
 
 # Memory, arithmetic and waiting combine as a norm. The higher its order, the more they overlap.
 LATENCY = 0.041  # What other blocks do not hide of one wait.
-LONE_STEP = 0.4  # The least that a step takes, on a GPU with nothing else to do.
-OVERLAP = 5.9
-STAGED_OVERLAP = 2.9
-LOCKSTEP = 4.8  # A block's warps all wait at the same time, so few blocks overlap less.
-LAST_WAVE = 0.44  # How much of their time the jobs that are missing from it still take.
-STRAGGLING = 0.033  # The share of a job by which the slowest blocks finish after the rest.
+LONE_STEP = 0.28  # The least that a step takes, on a GPU with nothing else to do.
+OVERLAP = 4.3
+STAGED_OVERLAP = 3.7
+LOCKSTEP = 5.7  # A block's warps all wait at the same time, so few blocks overlap less.
+LAST_WAVE = 0.15  # How much of their time the jobs that are missing from it still take.
+STRAGGLING = 0.035  # The share of a job by which the slowest blocks finish after the rest.
 
-REGISTERS = 59.0  # What a thread can hold besides its addresses.
-LONG_LANE = 4.5  # A long program's own, for each lane.
-LONG_COST = 0.1  # And for each unit of its cost.
-LONG_HELD = 3.8  # A small input's value, with what a long program works out from it.
-FREE_ADDRESS = 1.5  # For each access of a step, if the extents are not compiled in.
-CROWDING = 0.8  # The power by which needing more slows a thread.
+REGISTERS = 64.0  # What a thread can hold besides its addresses.
+LONG_LANE = 3.6  # A long program's own, for each lane.
+LONG_COST = 0.098  # And for each unit of its cost.
+LONG_HELD = 2.9  # A small input's value, with what a long program works out from it.
+FREE_ADDRESS = 1.1  # For each access of a step, if the extents are not compiled in.
+CROWDING = 0.91  # The power by which needing more slows a thread.
 
-SECOND_STAGE = 5.1
-PART = 2.3e-06  # To store a part of one element of a sum, and load it again.
-PART_LATENCY = 0.00024  # For each of an element's parts, which one block adds up.
+SECOND_STAGE = 7.3
+PART = 1.6e-06  # To store a part of one element of a sum, and load it again.
+PART_LATENCY = 0.00013  # For each of an element's parts, which one block adds up.
 
 SHORTLIST, WAVES = 8, (0, 1, 2, 4, 8, 16)  # The best few tilings try each number of waves of jobs.
 
@@ -161,13 +161,13 @@ def time(tiling: Tiling, cost: int) -> float:
     return first + second + SECOND_STAGE * bool(second)
 
 
-def _in_waves(tiling: Tiling, waves: int) -> Tiling:
+def in_waves(tiling: Tiling, waves: int) -> Tiling:
     return tiling.in_jobs(waves * MULTIPROCESSORS * (RESIDENT_THREADS // tiling.threads))
 
 
 def choose(layout: Layout, cost: int, widest: int, most: int) -> Tiling:
     """The quickest of `tilings(layout, widest, most)`, for a program of this cost."""
     key = functools.partial(time, cost=cost)
-    every = (_in_waves(tiling, 4) for tiling in tilings(layout, widest, most))
+    every = (in_waves(tiling, 4) for tiling in tilings(layout, widest, most))
     best = heapq.nsmallest(SHORTLIST, every, key)
-    return min((_in_waves(tiling, waves) for tiling in best for waves in WAVES), key=key)
+    return min((in_waves(tiling, waves) for tiling in best for waves in WAVES), key=key)
