@@ -58,7 +58,7 @@ def emulated_cpu():
 @pytest.fixture
 def every_region(monkeypatch):
     """Makes a kernel of every region, whether or not it is worth one."""
-    monkeypatch.setattr(regions, "refusal", lambda region: None)
+    monkeypatch.setattr(regions, "refusal", lambda *_: None)
 
 
 @pytest.fixture(params=["xla", "cuda"])

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import jax
@@ -12,13 +13,16 @@ from jaxops.core import rounds, scalar, xla
 from jaxops.core.space import Space, names_of
 from jaxops.cuda import call
 from jaxops.cuda.dtypes import MASKS, U64, register
-from jaxops.cuda.graph import Builder, Graph, Iota, Load, Reduce, Value, axes_of, shape_along
+from jaxops.cuda.graph import Builder, Graph, Iota, Load, Reduce, Store, Value, axes_of, shape_along
+from jaxops.cuda.sweeps import along_row
 
 
 @dataclass(frozen=True)
 class Launcher:
     name: str  # The kernels'.
     prefetch: bool = False
+    clusters: bool = False  # Whether the GPU has them.
+    spent: frozenset[int] = frozenset()  # Operands that nothing is likely to read afterwards.
 
     def __call__(
         self, graph: Graph, space: Space, operands: Sequence[Array], mesh: Any = None
@@ -27,19 +31,30 @@ class Launcher:
         shard = space.shard(mesh)
         with jax.enable_x64(True):  # Scratch space and coordinates may need it.
             graph, operands = _counting_from_shard(graph, space, shard, operands)
+            graph, parts = rounds.split(graph, shard.shape, self.clusters)
             arrays = {
                 rounds.array_of(graph, n): operands[node.op.operand]
                 for n, node in enumerate(graph.nodes)
                 if isinstance(node.op, Load)
             }
-            for part in rounds.split(graph):
+            spent = {
+                each for each in arrays if graph.nodes[each.node].op in set(map(Load, self.spent))
+            }
+            for part in parts:
                 given = [arrays[each] for each in part.operands]
-                results = self._run(part, space, shard, given)
+                results = self._run(
+                    part, space, shard, given, spent if part is parts[-1] else set()
+                )
                 arrays.update(zip(part.results, results, strict=True))
         return [arrays[store] for store in graph.stores]
 
     def _run(
-        self, part: rounds.Part, space: Space, shard: Space, operands: Sequence[Array]
+        self,
+        part: rounds.Part,
+        space: Space,
+        shard: Space,
+        operands: Sequence[Array],
+        spent: set[Store],
     ) -> list[Array]:
         def across(reduction: Reduce | None) -> tuple[Any, ...]:
             axes = axes_of(reduction.over) if reduction else ()
@@ -61,8 +76,11 @@ class Launcher:
             store._replace(dtype=register(store.dtype)) if across(reduction) else store
             for store, reduction in zip(graph.stores, reductions, strict=True)
         )
-        local = replace(graph, stores=stores).rewritten(lambda *_: None, shard.shape)
-        values = call.launch(self.name, local, operands, self.prefetch)
+        local = replace(graph, stores=stores).resized(shard.shape)
+        overwrites = (
+            () if along_row(graph, part.rows.dims if part.rows else 0) else _overwrites(part, spent)
+        )
+        values = call.launch(self.name, local, operands, part.rows, overwrites, self.prefetch)
         return [
             jnp.reshape(value, shard.mask_shape(dtype))
             if dtype in MASKS
@@ -71,6 +89,17 @@ class Launcher:
                 values, reductions, graph.stores, strict=True
             )
         ]
+
+
+def _overwrites(part: rounds.Part, spent: set[Store]) -> tuple[tuple[int, int], ...]:
+    """A thread reads an element before it writes that one, and no other thread reads it."""
+    pairs = (
+        (i, j)
+        for i, operand in enumerate(part.operands)
+        for j, result in enumerate(part.results)
+        if operand in spent and operand[1:] == result[1:] == (result.dtype, part.graph.every)
+    )
+    return tuple(islice(pairs, 1))
 
 
 def _counting_from_shard(

@@ -7,12 +7,16 @@ from typing import Any
 
 import jax
 from jax import Array
+from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxops.core import masks, sharding
 from jaxops.core.kernels import Launcher
-from jaxops.core.passes import Pass, UnsupportedError
+from jaxops.core.passes import Direction, Pass, UnsupportedError
 from jaxops.core.space import mesh_of
+from jaxops.cuda import runtime
+
+_LINEAR = {f"stablehlo.{name}" for name in ("dot_general", "add", "convert", "transpose")}
 
 Runner = Callable[[Pass, Sequence[Array]], Sequence[Array]]
 
@@ -44,7 +48,7 @@ def _to_xla(ctx: Any, values: Sequence[Any], call: Pass, obstacle: str | None = 
     return _lower(ctx, values, call, lambda call, operands: call.by_xla(operands))
 
 
-def without_kernels(ctx: Any, *values: Any, call: Pass) -> Any:
+def without_kernels(ctx: Any, *values: Any, call: Pass, spent: frozenset[int]) -> Any:
     platforms = ", ".join(ctx.platforms or ctx.module_context.platforms)
     return _to_xla(ctx, values, call, f"the platform {platforms}: it needs an NVIDIA GPU")
 
@@ -64,7 +68,24 @@ def is_xlas(call: Pass, operands: Sequence[Any]) -> bool:
     return False
 
 
-def with_kernels(ctx: Any, *values: Any, call: Pass) -> Any:
+def _spent(call: Pass, operands: Sequence[Any], values: Sequence[Any]) -> frozenset[int]:
+    """The residuals that the gradient of a loss may overwrite, having no large cotangent.
+
+    Where one is still needed XLA copies it first, which is safe but slow. So it must have been made
+    in this very function, by an operation whose own gradient does not need it.
+    """
+    whole = [i for i, x in enumerate(operands) if x.shape == call.space.shape]
+    if call.direction is not Direction.BACKWARD or len(operands) - 1 in whole:
+        return frozenset()
+
+    def maker(value: Any) -> str | None:
+        name = getattr(value.owner, "name", None)  # A block, for an argument.
+        return maker(value.owner.operands[0]) if name == "stablehlo.reshape" else name
+
+    return frozenset(i for i in whole if maker(values[i]) in _LINEAR)
+
+
+def with_kernels(ctx: Any, *values: Any, call: Pass, spent: frozenset[int]) -> Any:
     space = call.space
     if call.implementation != "xla" and any(map(jax.export.is_symbolic_dim, space.shape)):
         return _to_xla(ctx, values, call, "symbolic shapes")
@@ -79,7 +100,7 @@ def with_kernels(ctx: Any, *values: Any, call: Pass) -> Any:
     if in_shard_map:
         devices //= prod(context.mesh.shape[name] for name in context.manual_axes)
     soon = devices == 1 and "cuda" in ctx.module_context.platforms and not for_export
-    launch = Launcher(call.primitive.name, prefetch=soon)
+    launch = Launcher(call.primitive.name, soon, not for_export and runtime.has_clusters(), spent)
 
     if devices in (1, prod(mesh.shape[name] for name in mesh.explicit_axes)):
         packed = [ctx.avals_in[i] for i, _ in call.masks_read]
@@ -96,3 +117,19 @@ def with_kernels(ctx: Any, *values: Any, call: Pass) -> Any:
         return _to_xla(ctx, values, call, "automatic mesh axes under the GSPMD partitioner")
     run = functools.partial(sharding.automatic, launch, devices)
     return _lower(sharding.listing_devices(ctx), values, call, run)
+
+
+# The rule that sees where operands come from cannot be cached. This one's can, and equal passes
+# share it.
+LOWERED = Primitive("jaxops_lowered")
+LOWERED.multiple_results = True
+LOWERED.def_abstract_eval(
+    lambda *operands, call, spent: call.primitive.abstract_eval(*operands, call=call)[0]
+)
+mlir.register_lowering(LOWERED, without_kernels)
+mlir.register_lowering(LOWERED, with_kernels, platform="cuda")
+
+
+def lower(ctx: Any, *values: Any, call: Pass) -> Any:
+    bind = functools.partial(LOWERED.bind, call=call, spent=_spent(call, ctx.avals_in, values))
+    return mlir.lower_fun(bind, multiple_results=True)(ctx, *values)

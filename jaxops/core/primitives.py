@@ -35,8 +35,7 @@ def _primitive(name: str) -> Primitive:
     batching.fancy_primitive_batchers[primitive] = _batch
     partial_eval.dce_rules[primitive] = _drop_unused
     jet.jet_rules[primitive] = _taylor_series  # type: ignore[assignment]
-    mlir.register_lowering(primitive, lowering.without_kernels)
-    mlir.register_lowering(primitive, lowering.with_kernels, platform="cuda")
+    mlir.register_lowering(primitive, lowering.lower, cacheable=False)
     PRIMITIVES.add(primitive)
     return primitive
 

@@ -1,7 +1,8 @@
 """Splits any graph into kernels, one for each round of reductions, and XLA's work between them.
 
 What visits the whole space is a kernel's. The results of reductions are small, so XLA does the
-work on them, and the next kernel loads what it needs.
+work on them, and the next kernel loads what it needs. A reduction along rows that fit on the chip
+ends no round: its kernel goes on.
 """
 
 import functools
@@ -9,8 +10,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from jaxops.core import rows
 from jaxops.cuda.dtypes import RECORD, register
-from jaxops.cuda.graph import Graph, Load, Store
+from jaxops.cuda.graph import Dims, Graph, Load, Shape, Store, shape_along
+from jaxops.cuda.plan_rows import Rows, can_plan
+from jaxops.cuda.sweeps import along_row
 
 
 class Part(NamedTuple):
@@ -20,6 +24,24 @@ class Part(NamedTuple):
     operands: tuple[Store, ...]  # One for each load.
     results: tuple[Store, ...]
     is_kernel: bool
+    rows: Rows | None = None
+
+
+@functools.lru_cache(maxsize=1024)
+def split(graph: Graph, shard: Shape, clusters: bool) -> tuple[Graph, list[Part]]:
+    """An equal graph, and its parts in the order in which they run, on a shard of this shape."""
+    row = rows.row_dims(graph)
+    is_local = shape_along(shard, row) == shape_along(graph.space, row)
+    if row and is_local and (arranged := rows.arranged(graph, row)):
+        parts = [
+            part._replace(rows=Rows(row, clusters))
+            if part.is_kernel and along_row(part.graph, row)
+            else part
+            for part in _parts(arranged, row)
+        ]
+        if all(can_plan(part.graph.resized(shard), part.rows) for part in parts if part.rows):
+            return arranged, parts
+    return graph, _parts(graph, 0)
 
 
 def array_of(graph: Graph, n: int) -> Store:
@@ -28,17 +50,21 @@ def array_of(graph: Graph, n: int) -> Store:
     return Store(n, node.dtype if isinstance(node.op, Load) else register(node.dtype), node.dims)
 
 
-@functools.lru_cache(maxsize=1024)
-def split(graph: Graph) -> tuple[Part, ...]:
-    """The parts in the order in which they run. A store that equals an operand needs none."""
+def _parts(graph: Graph, row: Dims) -> list[Part]:
+    """A store that equals an operand needs none."""
     loads = {n for n, node in enumerate(graph.nodes) if isinstance(node.op, Load)}
-    barriers = graph.reductions.keys()
     heavy = {n for n, node in enumerate(graph.nodes) if node.domain == graph.every} - loads
-    ready: list[int] = []  # The first round that can read each node.
+    barriers = graph.reductions.keys() - heavy.intersection(along_row(graph, row))
+    ready = graph.rounds(barriers)
+
+    within: set[int] = set()  # What a kernel makes, or needs to have made, in the same round.
     for n, node in enumerate(graph.nodes):
-        ready.append(max((ready[arg] for arg in node.args), default=0) + (n in barriers))
-    small = {n for n, node in enumerate(graph.nodes) if n not in heavy and node.dtype != RECORD}
-    passed = loads | barriers | {n for n in small if ready[n]}
+        if n not in barriers and (n in heavy or not within.isdisjoint(node.args)):
+            within.add(n)
+            if node.dims == graph.every & ~row and node.dtype != RECORD:
+                heavy.add(n)
+    late = (n for n, node in enumerate(graph.nodes) if ready[n] and node.dtype != RECORD)
+    passed = loads | set(late) - within
 
     kernels: dict[int, dict[Store, None]] = defaultdict(dict)
 
@@ -71,4 +97,4 @@ def split(graph: Graph) -> tuple[Part, ...]:
         if kernels[turn]:
             kernel = part(kernels[turn], {n for n in passed if ready[n] <= turn}, True)
             parts = [*provide(kernel.operands), kernel, *parts]
-    return tuple(parts)
+    return parts

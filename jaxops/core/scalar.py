@@ -35,6 +35,9 @@ MAX, MIN = (
 
 # An added epsilon is how a program keeps a power's base above 0.
 ADD = Op("add", "plus({args})", jnp.add, positive=(0, 1))
+SUB = Op("sub", "minus({args})", lax.sub)
+MUL = Op("mul", "times({args})", lax.mul)
+NEG = Op("neg", "negate({0})", lax.neg, rounds=False)
 EQUAL = Op("eq", "{0} == {1}", jnp.equal, decides=True)
 AND_NOT = Op("", "{0} && !{1}", lambda a, b: a & ~b)
 OR = Op("or", "decltype({0})({0} | {1})", jnp.bitwise_or)
@@ -46,6 +49,14 @@ def divide(dtype: DType) -> Op:
     cuda = f"divide<{spell(dtype)}, Hasty>({{args}}, haste)"
     rough = divide(BF16) if dtype == F32 else None
     return Op("div", cuda, jnp.divide, cost=8, hasty=dtype == F32, rough=rough)
+
+
+@functools.cache
+def exponential(dtype: DType) -> Op:
+    rough = exponential(BF16) if dtype == F32 else None
+    return Op(
+        "exp", f"exponential<{spell(dtype)}>({{0}})", lax.exp, cost=9, positive=True, rough=rough
+    )
 
 
 @functools.cache

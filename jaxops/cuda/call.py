@@ -16,6 +16,9 @@ from jaxops.cuda.layout import Layout
 from jaxops.cuda.plan import Plan
 from jaxops.cuda.plan_map import plan_map
 from jaxops.cuda.plan_reduce import plan_reduce
+from jaxops.cuda.plan_rows import Rows, plan_rows
+from jaxops.cuda.program import Program
+from jaxops.cuda.row_program import RowProgram
 from jaxops.cuda.source import source
 
 # The version of the attributes below. lib/runtime/record.h reads this one and all before it.
@@ -27,14 +30,33 @@ class Call(NamedTuple):
     results: list[jax.ShapeDtypeStruct]  # The kernel's outputs, and then its scratch space.
 
 
-def plan(graph: Graph, layout: Layout) -> Plan:
+def _long_rows(graph: Graph, layout: Layout) -> Rows | None:
+    """With no reduction, rows still pay if they are long and several inputs are broadcast: a
+    thread then finds its row once, and not for each pack or lane."""
+    last, width = layout.inner(layout.rank - 1), layout.extents[-1]
+    gathers = width % 8 != 0 and any(along & last for along in layout.broadcasts)
+    suits = width >= 4096 and len(layout.broadcasts) >= 3 and min(layout.streams, default=0) >= 16
+    if suits and layout.rank > 1 and layout.is_large and not layout.sums and not gathers:
+        return Rows(graph.every >> layout.origins[-1] << layout.origins[-1], clusters=False)
+    return None
+
+
+def plan(graph: Graph, layout: Layout, rows: Rows | None = None) -> Plan:
+    if rows:
+        return plan_rows(graph, layout, rows)
     return (plan_reduce if layout.sums else plan_map)(layout, graph.cost)
 
 
 @functools.lru_cache(maxsize=1024)
-def describe(name: str, graph: Graph) -> Call:
+def describe(name: str, graph: Graph, rows: Rows | None = None) -> Call:
     layout = Layout.of(graph)
-    chosen = plan(graph, layout)
+    rows = rows or _long_rows(graph, layout)
+    program = RowProgram(graph, layout, rows.dims) if rows else Program(graph, layout)
+    return describe_plan(name, program, plan(graph, layout, rows))
+
+
+def describe_plan(name: str, program: Program, chosen: Plan) -> Call:
+    graph = program.graph
 
     def array(dtype: DType, dims: Dims) -> jax.ShapeDtypeStruct:
         shape = shape_along(graph.space, dims)
@@ -43,12 +65,12 @@ def describe(name: str, graph: Graph) -> Call:
         return jax.ShapeDtypeStruct(shape, dtype)
 
     results = [array(dtype, dims) for _, dtype, dims in graph.stores]
-    totals = [register(graph.nodes[n].dtype) for n, _, _ in graph.stores if n in graph.reductions]
+    totals = [register(graph.nodes[graph.stores[i].node].dtype) for i in program.sums]
     for size, dtype in zip(chosen.scratch, totals, strict=True):
         results.append(jax.ShapeDtypeStruct((size,), dtype))
 
     buffers = [*(array(load.dtype, load.dims) for load in graph.loads.values()), *results]
-    text = source(name, graph, layout, chosen)
+    text = source(name, program, chosen)
     attributes = {
         "version": np.int64(FORMAT_VERSION),
         "name": name,
@@ -67,21 +89,41 @@ def _words(numbers: Sequence[Any]) -> np.ndarray:
 
 
 def launch(
-    name: str, graph: Graph, operands: Sequence[jax.Array], prefetch: bool = False
+    name: str,
+    graph: Graph,
+    operands: Sequence[jax.Array],
+    rows: Rows | None = None,
+    overwrites: tuple[tuple[int, int], ...] = (),
+    prefetch: bool = False,
 ) -> list[jax.Array]:
     """Runs a graph that one kernel can hold, on one device, over a space that is not empty.
 
-    There is an operand for each load. A mask comes back as a vector of bytes. With `prefetch` the
-    kernel starts to compile at once, while JAX and XLA work on the rest of the program.
+    There is an operand for each load, and a mask comes back as a vector of bytes.
+
+    Args:
+        overwrites: Operands, each with the output that takes its memory.
+        prefetch: Whether the kernel starts to compile at once, while JAX and XLA work on the rest
+            of the program.
     """
     runtime.require_handlers()
-    attributes, results = describe(name, graph)
     if prefetch:
+        attributes = describe(name, graph, rows).attributes
         runtime.prefetch(attributes["digest"], attributes["source"])
+    return _custom_call(name, graph, rows, overwrites, *operands)
+
+
+# As a function of the module, a kernel's source stands there once, however often it is launched.
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _custom_call(
+    name: str, graph: Graph, rows: Rows | None, overwrites: Any, *operands: jax.Array
+) -> list[jax.Array]:
+    attributes, results = describe(name, graph, rows)
     # Inside shard_map, the results vary over the same mesh axes as the operands.
     if operands and (like := jax.typeof(operands[0])).manual_axis_type.varying:
         results = [like.update(shape=r.shape, dtype=r.dtype, weak_type=False) for r in results]
-    values = jax.ffi.ffi_call(runtime.TARGET, results)(*operands, **attributes)
+    values = jax.ffi.ffi_call(runtime.TARGET, results, input_output_aliases=dict(overwrites))(
+        *operands, **attributes
+    )
     # XLA would have `x.at[1:].set(f(x[:-1]))` write into x while the kernel still reads it.
     read = {x.dtype for x in operands}
     outputs = values[: len(graph.stores)]

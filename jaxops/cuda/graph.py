@@ -187,6 +187,13 @@ class Graph:
                 reached.update(self.nodes[n].args)
         return reached
 
+    def rounds(self, barriers: Container[int]) -> list[int]:
+        """For each node, the most of these reductions that lie on a path to it, itself included."""
+        rounds: list[int] = []
+        for n, node in enumerate(self.nodes):
+            rounds.append(max((rounds[arg] for arg in node.args), default=0) + (n in barriers))
+        return rounds
+
     def rewritten(self, rule: Rule, space: Shape | None = None) -> Graph:
         """The graph with each node replaced by what `rule` returns for it, unless that is None.
 
@@ -198,6 +205,9 @@ class Graph:
             args = [values[arg] for arg in node.args]
             values.append(rule(builder, n, args) or builder.copy(node, args))
         return builder.finish([(values[n], dtype, dims) for n, dtype, dims in self.stores])
+
+    def resized(self, space: Shape) -> Graph:
+        return self.rewritten(lambda *_: None, space)
 
     def cut(self, stores: Sequence[Store], given: dict[int, DType]) -> Graph:
         """The part that leads from the given nodes to these stores.

@@ -11,6 +11,7 @@ from jaxops.cuda.dtypes import bits
 from jaxops.cuda.layout import Layout, ceil_div, power_of_two
 
 VECTOR_BITS = 128
+SHARED_BYTES = 48 * 1024  # The most that a kernel may declare.
 MULTIPROCESSORS = 132  # An H200's. Fewer run the same plans in more waves.
 FULL_GPU_THREADS = 2**18  # About what an H200 runs at once.
 # These cap a thread's elements, for the sake of registers and compile time.

@@ -92,12 +92,12 @@ class Program:
         ]
         lines = self.statements(range(len(graph.nodes)))
         lines += [f"out{i} = v{n};" for i, n in enumerate(terms)]
-        return function("template <bool Hasty>", f"body({', '.join(parameters)})", lines)
+        return function("template <bool Hasty>", "static", f"body({', '.join(parameters)})", lines)
 
 
-def function(template: str, signature: str, lines: Iterable[str]) -> str:
+def function(template: str, kind: str, signature: str, lines: Iterable[str]) -> str:
     statements = "".join(f"    {line}\n" for line in lines)
-    return f"  {template}\n  static JAXOPS_FN void {signature} {{\n{statements}  }}"
+    return f"  {template}\n  {kind} JAXOPS_FN void {signature} {{\n{statements}  }}"
 
 
 def _literal(scalar: Any) -> str:

@@ -107,6 +107,12 @@ def _nvrtc_from_toolkit() -> str | None:
         return None
 
 
+def has_clusters() -> bool:
+    """Whether blocks can share memory in clusters on each of this machine's GPUs."""
+    capabilities = (getattr(device, "compute_capability", 0) for device in jax.local_devices())
+    return min(map(float, capabilities)) >= 9
+
+
 def prefetch(digest: str, source: str) -> None:
     """Starts NVRTC on a kernel in the background, if JAX has started a GPU."""
     with contextlib.suppress(RuntimeError):  # If it matters, running the kernel will report it.

@@ -9,8 +9,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from jaxops.cuda.graph import Graph, Op
-from jaxops.cuda.layout import Layout
+from jaxops.cuda.graph import Op
 from jaxops.cuda.plan import Plan
 from jaxops.cuda.program import Program
 
@@ -45,13 +44,15 @@ extern "C" __global__ void {bounds}
 """
 
 
-def source(name: str, graph: Graph, layout: Layout, plan: Plan) -> str:
+def source(name: str, program: Program, plan: Plan) -> str:
     """The buffers are the operands, then the outputs, then scratch space for each sum."""
-    program = Program(graph, layout)
+    graph, layout = program.graph, program.layout
     ops = [node.op for node in graph.nodes if isinstance(node.op, Op)]
 
     threads = [stage.threads for stage in plan.stages]
     bounds = f"__launch_bounds__({threads[0]}{f', {plan.occupancy}' * bool(plan.occupancy)})"
+    if (cluster := plan.spec.get("cluster", 1)) > 1:
+        bounds += f" __cluster_dims__({cluster}, 1, 1)"
     entry_points = [(name, f"{plan.template}<jaxops::Spec>", bounds)]
     headers = [f"kernels/{plan.template.lower()}.cuh"]
     if len(plan.stages) > 1:

@@ -9,8 +9,8 @@ from math import gcd, prod
 
 from jaxops.cuda.graph import Dims, Shape, dims_of, long_dims
 from jaxops.cuda.layout import THREADS, WARP, Layout, ceil_div, size_along
+from jaxops.cuda.plan import SHARED_BYTES
 
-SHARED_BYTES = 48 * 1024  # The most that a kernel may declare.
 NARROW_STAGED_BYTES = 64  # Of one thread's part of a tile.
 MOST_THREADS, MOST_PACKS = 1024, 16
 BLOCK_SIZES = 64, 128, 192, 256, 512  # What a large array's layers are cut to fit.

@@ -141,7 +141,8 @@ def _launches_of(eqn: JaxprEqn, repeats: int) -> Iterator[Launch]:
     call, operands = eqn.params["call"], [atom.aval for atom in eqn.invars]
     if lowering.is_xlas(call, operands):
         return
-    for graph in (part.graph for part in rounds.split(call.graph(operands)) if part.is_kernel):
+    _, parts = rounds.split(call.graph(operands), call.space.shape, clusters=True)
+    for graph in (part.graph for part in parts if part.is_kernel):
         reads, writes = (
             [(each.dtype, shape_along(graph.space, each.dims)) for each in arrays]
             for arrays in (graph.loads.values(), graph.stores)

@@ -10,13 +10,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxops.core import scalar
+from jaxops.core import rows, scalar
 from jaxops.cuda.dtypes import F32, HALVES, register
-from jaxops.cuda.graph import Builder, Graph, Load, Node, Op, Reduce, Value
-from jaxops.fusion.scalar_ops import MUL, NEG, SUB, exponential
+from jaxops.cuda.graph import Builder, Graph, Node, Op, Reduce, Value
+from jaxops.fusion.algebra import linear_nodes
 
 # An error in an argument of these is no larger in the result than rounding the argument would be.
-_LINEAR = {scalar.ADD, SUB, MUL, NEG, scalar.WHERE, scalar.divide(F32), scalar.SUM}
+_LINEAR = {
+    scalar.ADD,
+    scalar.SUB,
+    scalar.MUL,
+    scalar.NEG,
+    scalar.WHERE,
+    scalar.divide(F32),
+    scalar.SUM,
+}
 
 
 def settle(graph: Graph, linear: Collection[int], has_statistics: bool) -> Graph:
@@ -27,15 +35,18 @@ def settle(graph: Graph, linear: Collection[int], has_statistics: bool) -> Graph
     """
     nodes = graph.nodes
     exact = graph.ancestors(arg for node in nodes if _decides(node) for arg in node.args)
-    loads = (n for n, x in enumerate(nodes) if isinstance(x.op, Load) and x.op.operand in linear)
-    primal = set(range(len(nodes))) - graph.descendants(loads) if has_statistics else set()
-    rough = (_hidden_by_rounding(graph) | shifted_exponentials(graph).keys()) - exact
+    moving = linear_nodes(graph, linear)
+    primal = set(range(len(nodes))) - moving if has_statistics else set()
+    # A rough exponential errs in proportion to its argument, and beside the largest few count.
+    rough = _hidden_by_rounding(graph) | rows.shifted_exponentials(graph).keys()
+    rough -= exact
 
     def rule(builder: Builder, n: int, args: Sequence[Value]) -> Value:
         node = nodes[n]
-        if has_statistics and node.dims == graph.every and (factor := _reciprocal(node, args)):
-            value = MUL(args[0], factor, dtype=node.dtype)
-        elif isinstance(node.op, Op) and node.op.rough and n in rough:
+        is_whole = node.dims == graph.every  # Elsewhere there is nothing to save.
+        if has_statistics and is_whole and (factor := _reciprocal(node, args)):
+            value = scalar.MUL(args[0], factor, dtype=node.dtype)
+        elif isinstance(node.op, Op) and node.op.rough and n in rough and is_whole:
             value = node.op.rough(*args, dtype=node.dtype)
         else:
             value = builder.copy(node, args)
@@ -62,24 +73,6 @@ def _hidden_by_rounding(graph: Graph) -> set[int]:
     return set(range(len(graph.nodes))) - seen
 
 
-def shifted_exponentials(graph: Graph) -> dict[int, int]:
-    """Each `exp(x - shift)` whose shift is made from the maximum of `x`, with that maximum.
-
-    A rough exponential errs in proportion to its argument, and here only those near 0 count.
-    """
-    found = {}
-    for m, reduction in graph.reductions.items():
-        if reduction.reducer is not scalar.MAX:
-            continue
-        shifts = {n for n in graph.descendants([m]) if graph.nodes[n].dims == graph.nodes[m].dims}
-        for n, node in enumerate(graph.nodes):
-            if node.op in (exponential(F32), *map(exponential, HALVES)):
-                op, args, _, _ = graph.nodes[node.args[0]]
-                if op is SUB and args[:1] == graph.nodes[m].args and args[1] in shifts:
-                    found[n] = m
-    return found
-
-
 def _reciprocal(node: Node, args: Sequence[Value]) -> Value | None:
     """What a division by a constant multiplies by instead, as in XLA."""
     if node.op is not scalar.divide(F32) or (divisor := args[1].node.constant) is None:
@@ -101,4 +94,4 @@ def _rounding_once(graph: Graph) -> Graph:
         else store
         for store in graph.stores
     )
-    return replace(graph, stores=stores).rewritten(lambda *_: None)
+    return replace(graph, stores=stores).resized(graph.space)

@@ -23,7 +23,7 @@ from jaxops.core.operator_pass import OperatorPass
 from jaxops.core.passes import Direction, Masks, Pass, UnsupportedError, kept_masks
 from jaxops.core.space import Space
 from jaxops.cuda.graph import Graph
-from jaxops.fusion import flat, precision
+from jaxops.fusion import algebra, flat, precision
 from jaxops.fusion.flat import Flat
 from jaxops.fusion.translate import translate
 
@@ -35,6 +35,7 @@ class RegionPass(Pass):
         taken, kept: The jaxpr's inputs that are operands, and its outputs that are wanted.
         linear: How many of its last inputs are tangents or cotangents.
         has_statistics: Whether the region uses the result of a reduction again.
+        awaits_sums: Whether it is XLA's only until a broadcast operand is differentiated.
         primal: The pass that this one is a derivative of.
         notes: What `explain` says of where the region ends.
     """
@@ -44,6 +45,7 @@ class RegionPass(Pass):
     kept: tuple[int, ...] = ()
     linear: int = 0
     has_statistics: bool = False
+    awaits_sums: bool = False
     primal: RegionPass | None = None
     notes: tuple[str, ...] = ()
 
@@ -91,7 +93,10 @@ class RegionPass(Pass):
         graph = translate(self._plain_body, self.space.shape, self.masks_read, self.masks_written)
         first = len(self.jaxpr.in_avals) - self.linear
         linear = [k for k, i in enumerate(self.taken) if i >= first]
-        return precision.settle(graph, linear, self.has_statistics)
+        if self.has_statistics:
+            graph = algebra.in_fewer_rounds(algebra.with_reciprocals(graph, linear), linear)
+        graph = precision.settle(graph, linear, self.has_statistics)
+        return algebra.with_multiply_adds(graph, linear)
 
     def graph(self, operands: Sequence[Any] = ()) -> Graph:
         return self._graph

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import starmap
 from math import prod
 
 import jax
@@ -13,6 +15,7 @@ from jaxops.fusion import flat
 from jaxops.fusion.flat import Equation, Var
 from jaxops.fusion.groups import Groups
 from jaxops.fusion.members import MOST_COST, Member, Members, View
+from jaxops.fusion.translate import keeps_elements_in_place
 
 # Beyond these a kernel runs out of registers or takes long to compile, and the region is split.
 MOST_MEMBERS, MOST_INPUTS = 96, 12
@@ -23,6 +26,23 @@ EPILOGUE_COST = 8  # A bias, a cast and a ReLU.
 
 # A source, and the dimensions of the region's space that its long axes lie along.
 Operand = tuple[Var, Axes]
+
+
+# What XLA merges into a neighbour's kernel, and ours cannot hold.
+_MERGED = {
+    *("slice", "dynamic_slice", "split", "concatenate", "stack", "pad", "transpose", "rev"),
+    *("convert_element_type", "select_n", "clamp", "rem", "atan2", "tan", "erf_inv", "cbrt"),
+}
+
+
+class Readers:
+    def __init__(self, equations: Sequence[Equation], members: Members) -> None:
+        self.members = members
+        # By each value's origin, the view of it that is read, and by what.
+        self.of: dict[Var, list[tuple[Var, Equation]]] = defaultdict(list)
+        for equation in equations:
+            for var in equation.inputs:
+                self.of[var.origin].append((var, equation))
 
 
 class Region:
@@ -40,6 +60,7 @@ class Region:
         self.members: list[Member] = []
         self.operands: dict[tuple[Member, Var], Operand] = {}
         self.dimensions: dict[Var, Axes] = {}
+        self.awaits_sums = False
         self.cost, self.repeated, self.is_full, self.has_statistics = 0, 0, False, False
 
     @property
@@ -105,13 +126,12 @@ def _cut(members: Sequence[Member]) -> Iterator[Region]:
     yield region
 
 
-def refusal(region: Region) -> str | None:
+def refusal(region: Region, readers: Readers) -> str | None:
     """Why XLA would run the region as fast, unless it would not."""
     members = region.members
     implementations = {each for member in members for each in member.implementations}
     if "cuda" in implementations or any(member.has_power for member in members):
         return None
-    whole = [member for member in members if member.kind == region.kind]
     has_parameter = any(
         source.aval.dtype in FLOATS and len(dimensions) < len(region.like.long_axes)
         for source, dimensions in region.inputs
@@ -123,15 +143,50 @@ def refusal(region: Region) -> str | None:
     shape = region.like.aval.shape
     if any(map(jax.export.is_symbolic_dim, shape)) or prod(shape) < SMALL:
         return "its arrays are small"
+    if not region.has_statistics and not has_parameter:
+        return "XLA makes one pass of it each way too"
+    # A copy costs about as many passes as each reduction along rows, after the first, saves.
+    moves = _moves_beside(region, readers)
+    if sum(moves.values()) > max(_reductions_along_rows(region) - 1, 0):
+        return f"XLA merges it with the {next(iter(moves)).name} beside it, which no kernel has"
     if region.has_statistics:
         return None
-    if not has_parameter:
-        return "XLA makes one pass of it each way too"
-    if sum(member.cost for member in whole) <= EPILOGUE_COST and any(
-        map(_is_product, region.inputs)
-    ):
+    cost = sum(member.cost for member in members)
+    if cost <= EPILOGUE_COST and any(map(_is_product, region.inputs)):
         return "XLA can do it at the end of the product before it"
+    region.awaits_sums = True
     return None
+
+
+def _reductions_along_rows(region: Region) -> int:
+    def is_along_rows(member: Member) -> bool:
+        axes = member.space.long_axes
+        return axes[-1] in member.reduced and axes == sorted(axes, key=member.reduced.__contains__)
+
+    whole = [each for each in region.members if each.kind == region.kind]
+    return region.has_statistics * sum(map(is_along_rows, whole))
+
+
+def _moves_beside(region: Region, readers: Readers) -> dict[Equation, float]:
+    """For each whole array that the region reads or writes, the equation that would make XLA copy
+    it, where with no kernel in the way XLA merges it. Each has that array's size,
+    as a multiple of the smallest."""
+    own = {member.equation for member in region.members}
+    rank = len(region.like.long_axes)
+
+    def move_between(var: Var, other: Equation | None) -> Equation | None:
+        if other is not None and other.name in _MERGED and other not in readers.members:
+            return other
+        views = flat.needed([var], {var.origin}) if other in readers.members else []
+        return next((view for view in views if not keeps_elements_in_place(view)), None)
+
+    sides = [[(var, var.origin.producer)] for var, d in region.inputs if len(d) == rank]
+    for made in (var for var, d in region.dimensions.items() if len(d) == rank):
+        sides.append([(var, each) for var, each in readers.of[made] if each not in own])
+    sizes = [side[0][0].aval.dtype.itemsize if side else 0 for side in sides]
+    moves = (next(filter(None, starmap(move_between, side)), None) for side in sides)
+    least = max(min(filter(None, sizes), default=0), 2)
+    return {move: size / least for move, size in zip(moves, sizes, strict=True) if move}
 
 
 def _is_product(operand: Operand) -> bool:
@@ -165,6 +220,7 @@ def _reading_narrower(region: Region, left_to_xla: dict[Equation | None, Member]
     members = [*sorted(repeated, key=lambda member: member.equation.position), *region.members]
     if not repeated or not all(map(wider.add, members)):
         return region
+    wider.awaits_sums = region.awaits_sums
     wider.repeated, wider.is_full = len(repeated), region.is_full
     return wider
 
@@ -174,12 +230,13 @@ def schedule(
 ) -> Iterator[tuple[Region, str | None] | Equation]:
     """Each region with its `refusal`, and each other equation, in an order that can run."""
     left_to_xla: dict[Equation | None, Member] = {}
+    readers = Readers(equations, members)
     for group in Groups(equations, members).in_order():
         if group[0] not in members:
             yield from group
             continue
         for region in _cut([members[each] for each in group]):
-            if reason := refusal(region):
+            if reason := refusal(region, readers):
                 left_to_xla.update((member.equation, member) for member in region.members)
                 yield region, reason
             else:

@@ -108,7 +108,8 @@ def _call(region: Region, results: Readers, values: dict[Var, Any], members: Mem
     demands = any("cuda" in member.implementations for member in region.members)
     call = RegionPass(
         primitives=FUSED,
-        implementation="cuda" if demands else None,
+        implementation="cuda" if demands else "xla" if region.awaits_sums else None,
+        awaits_sums=region.awaits_sums,
         space=space,
         has_statistics=region.has_statistics,
         notes=tuple(dict.fromkeys(endings)),

@@ -16,17 +16,15 @@ def _op(name: str, cuda: str, cost: int = 1, **traits: Any) -> Op:
     return Op(name, cuda, getattr(lax, name), cost=cost, **traits)
 
 
-SUB, MUL = _op("sub", "minus({args})"), _op("mul", "times({args})")
-NEG = _op("neg", "negate({0})", rounds=False)
 _STEPS: dict[str, Any] = {"decides": True, "rounds": False}
 
 _OF_NUMBERS = {
     op.name: op
     for op in [
         scalar.ADD,
-        SUB,
-        MUL,
-        NEG,
+        scalar.SUB,
+        scalar.MUL,
+        scalar.NEG,
         _op("square", "times({0}, {0})"),
         _op("abs", "magnitude({0})", **_STEPS),
         _op("sign", "sign({0})", 3, **_STEPS),
@@ -68,12 +66,6 @@ _ROUNDINGS = {
 
 
 @functools.cache
-def exponential(dtype: DType) -> Op:
-    rough = exponential(BF16) if dtype == F32 else None
-    return _op("exp", f"exponential<{spell(dtype)}>({{0}})", 9, positive=True, rough=rough)
-
-
-@functools.cache
 def _logistic(dtype: DType) -> Op:
     rough = _logistic(BF16) if dtype == F32 else None
     return _op("logistic", f"logistic<{spell(dtype)}>({{0}})", 17, positive=True, rough=rough)
@@ -98,7 +90,7 @@ def _bit_cast(dtype: DType) -> Op:
 # These are only as accurate as their type needs.
 _BY_TYPE = {
     "div": scalar.divide,
-    "exp": exponential,
+    "exp": scalar.exponential,
     "log": _logarithm,
     "logistic": _logistic,
     "sqrt": _square_root,
@@ -114,6 +106,8 @@ def apply(name: str, params: Mapping[str, Any], args: Sequence[Value]) -> Value:
     def call(name: str, *args: Value) -> Value:
         return apply(name, {}, args)
 
+    if name == "mul" and is_float and (masked := _masked(*args) or _masked(*args[::-1])):
+        return masked
     if name in _TESTS:
         return _TESTS[name](*args, dtype=BOOL)
     if name in _BITWISE:
@@ -150,6 +144,14 @@ def apply(name: str, params: Mapping[str, Any], args: Sequence[Value]) -> Value:
             square = call("square", apply(name, {"y": params["y"] // 2}, args))
             return call("mul", square, x) if params["y"] % 2 else square
     raise UnsupportedError(f"no kernel has {name} of {x.dtype}")
+
+
+def _masked(x: Value, factor: Value) -> Value | None:
+    """XLA makes a `where` of a product with booleans that are not broadcast. So 0 * inf is 0."""
+    is_cast = factor.node.op is scalar.conversion(factor.dtype)
+    if not is_cast or factor.args[0].dtype != BOOL or x.dims & ~factor.dims:
+        return None
+    return scalar.WHERE(factor.args[0], x, x.constant(0), dtype=x.dtype)
 
 
 def _convert(x: Value, dtype: DType) -> Value:

@@ -87,7 +87,8 @@ class Traces:
 
 
 def _new_jit(links: list[Link]) -> Callable[..., Any]:
-    @jax.jit
+    # Inlined, a kernel's lowering can see which of its operands it may overwrite.
+    @functools.partial(jax.jit, inline=True)
     def fused(arrays: list[Any]) -> tuple[Outcome, list[Any]]:
         call = _CALL.get()
         around = call.surroundings()

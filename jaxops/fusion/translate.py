@@ -162,7 +162,7 @@ def _record(
             return total
         if jax.export.is_symbolic_dim(repeats):
             raise UnsupportedError("it sums a broadcast of symbolic length")
-        return scalar_ops.MUL(total, total.constant(repeats))
+        return scalar.MUL(total, total.constant(repeats))
 
     if isinstance(call, OperatorPass) and call.function.position is None:
         outputs = call.record(args, lambda x, axes: reduce(scalar.SUM, x, axes))

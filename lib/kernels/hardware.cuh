@@ -79,6 +79,56 @@ JAXOPS_FN void pin(f32& x) {
 // counter.
 JAXOPS_FN void issue_loads() { asm volatile("pmevent 0;" ::: "memory"); }
 
+// From here on the compiler knows nothing of what it has made from the word, or loaded so far.
+template <class Word>
+JAXOPS_FN void forget(Word& word) {
+  if constexpr (sizeof word == 4) asm volatile("" : "+r"(word)::"memory");
+  if constexpr (sizeof word == 2) asm volatile("" : "+h"(word)::"memory");
+}
+
+// A mailbox, in shared memory, counts the bytes that the blocks of a cluster send to this one. A
+// barrier would wait for every store to global memory, too. No plan uses these before sm_90.
+JAXOPS_FN u32 in_shared(const void* address) { return __cvta_generic_to_shared(address); }
+
+JAXOPS_FN void open_mailbox(u64& mailbox) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(
+                   in_shared(&mailbox))
+               : "memory");
+}
+
+JAXOPS_FN void meet_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+// Writes to the same place in the shared memory of another block.
+JAXOPS_FN void send(u32 block, u64& to, u64 word, u64& mailbox) {
+  asm volatile(
+      "{ .reg .u32 to, box; mapa.shared::cluster.u32 to, %0, %2;"
+      "mapa.shared::cluster.u32 box, %1, %2;"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u64 [to], %3, [box]; }" ::"r"(
+          in_shared(&to)),
+      "r"(in_shared(&mailbox)), "r"(block), "l"(word)
+      : "memory");
+}
+
+// `parity` is that of the number of times that the mailbox has been used.
+JAXOPS_FN void receive(u64& mailbox, u32 bytes, u32 parity) {
+  if (threadIdx.x == 0) {
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(in_shared(&mailbox)),
+        "r"(bytes)
+        : "memory");
+  }
+  for (u32 done = 0; !done;) {
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, "
+        "p; }"
+        : "=r"(done)
+        : "r"(in_shared(&mailbox)), "r"(parity)
+        : "memory");
+  }
+}
+
 // A load from global memory that brings its whole 128-byte line into the L2 cache.
 JAXOPS_FN u16 load_with_line(const u16* from) {
   u16 word;
@@ -163,6 +213,7 @@ JAXOPS_FN void copy_to_shared(void* to, const void* from) {
 
 JAXOPS_FN void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 JAXOPS_FN void await_all_but_last_copies() { asm volatile("cp.async.wait_group 1;" ::: "memory"); }
+JAXOPS_FN void await_copies() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
 
 #else
 
@@ -176,6 +227,7 @@ JAXOPS_FN void copy_to_shared(void* to, const void* from) {
 
 JAXOPS_FN void commit_copies() {}
 JAXOPS_FN void await_all_but_last_copies() {}
+JAXOPS_FN void await_copies() {}
 
 #endif
 

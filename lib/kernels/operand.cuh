@@ -148,7 +148,9 @@ struct Iota {
 // An array of T with an element for every point, from the program's values of type V.
 template <int Buffer, class T, class V>
 struct Output {
+  using Element = T;
   using Value = V;
+  static constexpr int kBuffer = Buffer;
   static constexpr bool kSummed = false;
 
   template <int N, class Index>

@@ -114,6 +114,11 @@ struct Pack {
       const int skipped = first_bit(offset);
       if (skipped) words.word[0] = *address(array, offset) | words.word[0] << skipped;
     }
+    put(array, offset, words);
+  }
+
+  template <class Index>
+  static JAXOPS_FN void put(void* array, Index offset, const Words& words) {
 #ifdef JAXOPS_UNALIGNED
     unaligned::store(address(array, offset), words);
 #else

@@ -16,7 +16,6 @@ import jax
 from jax.interpreters import mlir
 
 from jaxops.core import lowering
-from jaxops.core.primitives import PRIMITIVES
 from jaxops.cuda import runtime
 
 HERE = Path(__file__).parent
@@ -63,8 +62,7 @@ def _install():
 
     library = ctypes.CDLL(str(path))
     # Every kernel names its types alike, so none may share a symbol with another.
-    compiler = shlex.join([*shared, "-fvisibility=hidden", *KERNEL_FLAGS])
+    compiler = shlex.join([*shared, "-fvisibility=hidden", "-pthread", *KERNEL_FLAGS])
     library.Configure(bytes(folder), compiler.encode())
     jax.ffi.register_ffi_target(runtime.TARGET, jax.ffi.pycapsule(library.Emulate), platform="cpu")
-    for primitive in PRIMITIVES:
-        mlir.register_lowering(primitive, _lower, platform="cpu")
+    mlir.register_lowering(lowering.LOWERED, _lower, platform="cpu")

@@ -2,6 +2,8 @@
 // that take turns between barriers. It includes little, since each kernel compiles it again.
 #pragma once
 
+#include <pthread.h>
+#include <setjmp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <ucontext.h>
@@ -11,9 +13,11 @@
 #define __forceinline__ inline
 #define __global__
 #define __launch_bounds__(...)
+#define __cluster_dims__(...)
 
-// Virtual devices run on threads of their own. AddressSanitizer guards only plain statics.
-#ifdef __SANITIZE_ADDRESS__
+// Virtual devices, and the blocks of a cluster, run on threads of their own. AddressSanitizer
+// guards only plain statics.
+#if defined(__SANITIZE_ADDRESS__) && !defined(EMULATE_CLUSTERS)
 #define __shared__ static
 #else
 #define __shared__ static thread_local
@@ -28,10 +32,24 @@ namespace emulator {
 
 constexpr unsigned kMostThreads = 1024, kStackBytes = 1 << 17;
 
+// swapcontext makes a system call, which is most of a barrier's time, but ASan follows only that.
+struct Context {
+  ucontext_t slow;
+  jmp_buf quick;
+};
+
+inline void Switch(Context& from, Context& to, bool started = true) {
+#ifdef __SANITIZE_ADDRESS__
+  swapcontext(&from.slow, &to.slow);
+#else
+  if (!_setjmp(from.quick)) started ? _longjmp(to.quick, 1) : void(setcontext(&to.slow));
+#endif
+}
+
 struct Block {
   void (*body)(void**);
   void** arguments;
-  ucontext_t scheduler, fiber[kMostThreads];
+  Context scheduler, fiber[kMostThreads];
   unsigned barriers, finished;
   unsigned long long exchange[2][kMostThreads];
   char stack[kMostThreads][kStackBytes];
@@ -41,19 +59,19 @@ __shared__ Block* block;
 inline void RunFiber() {
   block->body(block->arguments);
   ++block->finished;
+  Switch(block->fiber[threadIdx.x], block->scheduler);
 }
 
 inline void Resume(unsigned thread) {
-  ucontext_t* fiber = &block->fiber[thread];
+  ucontext_t* fiber = &block->fiber[thread].slow;
   if (block->barriers == 0) {
     getcontext(fiber);
     fiber->uc_stack.ss_sp = block->stack[thread];
     fiber->uc_stack.ss_size = kStackBytes;
-    fiber->uc_link = &block->scheduler;
     makecontext(fiber, RunFiber, 0);
   }
   threadIdx.x = thread;
-  swapcontext(&block->scheduler, fiber);
+  Switch(block->scheduler, block->fiber[thread], block->barriers);
 }
 
 inline void RunBlock(unsigned threads) {
@@ -72,13 +90,43 @@ inline void RunBlock(unsigned threads) {
   if (block->finished != threads) abort();  // Some threads skipped a barrier.
 }
 
-inline void Launch(void (*body)(void**), unsigned blocks, unsigned threads, void** arguments) {
+struct Cluster {
+  void (*body)(void**);
+  void** arguments;
+  unsigned blocks, threads, size, started;
+  pthread_barrier_t barrier;
+  void* landmark[8];
+};
+__shared__ Cluster* cluster;
+
+// Runs one block of each cluster.
+inline void* RunBlocks(void* shared) {
+  cluster = static_cast<Cluster*>(shared);
+  const unsigned rank = __atomic_fetch_add(&cluster->started, 1, __ATOMIC_RELAXED);
+  cluster->landmark[rank] = &threadIdx;
   block = static_cast<Block*>(malloc(sizeof(Block)));
-  block->body = body;
-  block->arguments = arguments;
-  gridDim.x = blocks;
-  for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) RunBlock(threads);
+  block->body = cluster->body;
+  block->arguments = cluster->arguments;
+  gridDim.x = cluster->blocks;
+  for (blockIdx.x = rank; blockIdx.x < gridDim.x; blockIdx.x += cluster->size) {
+    RunBlock(cluster->threads);
+  }
   free(block);
+  return nullptr;
+}
+
+inline void Launch(Cluster all) {
+  pthread_t others[8];
+  pthread_barrier_init(&all.barrier, nullptr, all.size);
+  for (unsigned i = 1; i < all.size; ++i) pthread_create(&others[i], nullptr, RunBlocks, &all);
+  RunBlocks(&all);
+  for (unsigned i = 1; i < all.size; ++i) pthread_join(others[i], nullptr);
+}
+
+template <class Spec>
+unsigned ClusterSize(const char* stage) {
+  if constexpr (requires { Spec::kCluster; }) return strcmp(stage, "stage0") ? 1 : Spec::kCluster;
+  return 1;
 }
 
 template <class Buffers, class Geometry>
@@ -89,15 +137,15 @@ void Call(void (*kernel)(Buffers, Geometry), void** arguments) {
 }  // namespace emulator
 
 // Defines a function that takes what cuLaunchKernel takes.
-#define EMULATE(stage, kernel)                                                            \
-  extern "C" [[gnu::visibility("default")]] void stage(unsigned blocks, unsigned threads, \
-                                                       void** arguments) {                \
-    emulator::Launch([](void** each) { emulator::Call(kernel, each); }, blocks, threads,  \
-                     arguments);                                                          \
+#define EMULATE(stage, kernel)                                                              \
+  extern "C" [[gnu::visibility("default")]] void stage(unsigned blocks, unsigned threads,   \
+                                                       void** arguments) {                  \
+    emulator::Launch({[](void** each) { emulator::Call(kernel, each); }, arguments, blocks, \
+                      threads, emulator::ClusterSize<jaxops::Spec>(#stage)});               \
   }
 
 inline void __syncthreads() {
-  swapcontext(&emulator::block->fiber[threadIdx.x], &emulator::block->scheduler);
+  emulator::Switch(emulator::block->fiber[threadIdx.x], emulator::block->scheduler);
 }
 
 // The kernels shuffle only where the whole block does.
@@ -208,6 +256,25 @@ F once(F x) {
 }
 inline void pin(float&) {}
 inline void issue_loads() {}
+template <class Word>
+void forget(Word&) {}
+
+inline void open_mailbox(unsigned long long&) {}
+
+inline void meet_cluster() {
+  __syncthreads();
+  if (threadIdx.x == 0) pthread_barrier_wait(&emulator::cluster->barrier);
+  __syncthreads();
+}
+
+// Each thread's variables lie at the same distances from each other.
+template <class Word>
+void send(unsigned block, Word& to, Word word, Word&) {
+  const auto apart = size_t(emulator::cluster->landmark[block]) - size_t(&threadIdx);
+  *reinterpret_cast<Word*>(size_t(&to) + apart) = word;
+}
+
+inline void receive(unsigned long long&, unsigned, unsigned) { meet_cluster(); }
 
 template <class Word>
 Word load_with_line(const Word* from) {

@@ -66,7 +66,7 @@ def draw(rng, most):
         reads_mask=rng.choice([None, *MASKS]),
         writes_mask=None if sums else rng.choice([None, *MASKS]),
         position_axis=rng.choice([None, rng.randrange(rank)]),
-        reducer=rng.choice(["sum", "sum", "max", "min"]),
+        reducer=["sum", "sum", "max", "min"][sum(space) // 2 % 4],
         cost=rng.choice(COSTS),
         hasty=rng.random() < 0.25,
     )

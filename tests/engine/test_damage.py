@@ -61,7 +61,7 @@ DAMAGE = {
     "geometry twice": ("geometry", lambda words: np.tile(words, 2)),
     "another name": ("name", lambda name: name[:-1]),
     "another digest": ("digest", lambda digest: digest[::-1]),
-    "another source": ("source", lambda source: source.replace("total +=", "total -=")),
+    "another source": ("source", lambda source: source.replace("threadIdx.x", "blockIdx.x")),
 }
 
 

@@ -137,7 +137,7 @@ def test_a_jaxlib_older_than_the_build_refuses_only_the_kernels(tmp_path):
         jax.ffi.register_ffi_target = None
         import jaxops
         with pytest.raises(RuntimeError, match="this jaxlib has 0.1. Upgrade jax"):
-            jax.jit(jaxops.add).trace(1.0, 2.0).lower(lowering_platforms=("cuda",))
+            jax.jit(jaxops.add).trace(1.0, jax.numpy.ones(2)).lower(lowering_platforms=("cuda",))
         print(jaxops.add(1.0, 2.0))
     """
     assert in_new_process(script, JAX_PLATFORMS="cpu") == "3.0\n"

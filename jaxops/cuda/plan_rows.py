@@ -1,0 +1,235 @@
+"""Plans for lib/kernels/rows.cuh. docs/architecture.md has the rules as a table, with timings."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from math import gcd
+from typing import NamedTuple
+
+from jaxops.cuda.graph import Dims, Graph
+from jaxops.cuda.layout import WARP, Layout, ceil_div, size_along
+from jaxops.cuda.plan import MULTIPROCESSORS, SHARED_BYTES, VECTOR_BITS, Plan, Stage
+from jaxops.cuda.sweeps import along_row, sweeps
+
+TEAMS = 1, 2, 4, 8, 16, *range(WARP, 641, WARP)  # Their threads in one block.
+BLOCK = 128  # The threads that small teams fill a block with.
+CLUSTERS = 2, 4, 8
+# The multiprocessors that clusters of over two blocks can fill, since each lies in one group.
+CLUSTERED_MULTIPROCESSORS = 120
+
+SCHEDULERS, LANE_REGISTERS = 4, 512  # Of a multiprocessor; and of each lane of a scheduler.
+SPARE_REGISTERS, LONG_SPARE_REGISTERS = 52, 72  # What a walking thread needs besides its elements.
+LONG_PROGRAM = 60  # From this cost on, a program needs the second.
+USUAL_ELEMENTS = 32  # Of a thread.
+
+
+class Rows(NamedTuple):
+    """Asks for this template."""
+
+    dims: Dims  # Those of the graph that make a row: its innermost.
+    clusters: bool  # Whether the GPU has them.
+
+
+@dataclass(frozen=True)
+class Team:
+    """How threads share a row. lib/kernels/team.cuh and rows.cuh describe most of the fields."""
+
+    lanes: int
+    packs: int
+    team: int
+    blocks: int = 1
+    chunks: int = 1
+    teams: int = 1  # In one block.
+    tiled: bool = False
+    holds: bool = False
+    keeps: bool = False
+    staged: bool = False
+    occupancy: int = 0  # If teams walk along many rows, the blocks that a multiprocessor holds.
+    jobs: int = 0  # How many blocks or clusters walk.
+
+    @property
+    def elements(self) -> int:
+        return self.lanes * self.packs
+
+
+class RowPlanner:
+    def __init__(self, graph: Graph, layout: Layout, rows: Rows) -> None:
+        self.layout, self.clusters = layout, CLUSTERS if rows.clusters else ()
+        self.row = layout.merged(rows.dims)
+        self.width = size_along(layout.extents, self.row)
+        self.rows = layout.size // self.width
+        self.sums = [along for _, along in layout.sums if along & self.row]
+        self.run = layout.every & ~self.row & ~(self.sums[0] if self.sums else 0)
+        self.sweeps, self.combines = (
+            len(sweeps(graph, rows.dims)),
+            bool(along_row(graph, rows.dims)),
+        )
+        self.weights = sum(bool(along & self.row) for along in layout.broadcasts)
+        self.cost, self.exchanged = graph.cost, len(along_row(graph, rows.dims))
+        self.vector = VECTOR_BITS // max([16, *layout.streams])
+        self.aligned = gcd(self.vector, layout.extents[-1])
+
+    def choose(self) -> Team | None:
+        """None if rounds of other kernels are better."""
+        can_skew = self.row.bit_count() == 1 and (self.run.bit_count() <= 1 or not self.sums)
+        is_awkward = 2 * self.aligned < self.vector
+        lanes = (
+            self.vector
+            if is_awkward and can_skew and self.width >= 16 * self.vector
+            else self.aligned
+        )
+        if not self.combines:
+            return Team(lanes, 2, 256, blocks=ceil_div(self.width // lanes, 2 * 256))
+        if is_awkward and (team := next(self.tiled(), None)):
+            return team
+        if self.sweeps == 1 and not self.sums and self.width > 256 * USUAL_ELEMENTS:
+            return self.streaming(lanes)
+        teams = [team for n in (1, *self.clusters) for team in self.resident(lanes, n)]
+        if team := self.best_for_one_row([each for each in teams if not each.jobs]):
+            return team
+        if walkers := [each for each in teams if each.jobs]:
+            return max(walkers, key=self.merit)
+        return None if self.sums else self.streaming(lanes)
+
+    def best_for_one_row(self, teams: list[Team]) -> Team | None:
+        """Blocks must be small enough that some load while others compute, and the fewest serve."""
+        usual = [x for x in teams if x.team <= (512 if self.weights else 256) and x.elements <= 40]
+        # Two blocks of 512 fit a multiprocessor only with a single array to read.
+        large = [
+            x for x in teams if x.team <= 512 and len(self.layout.read) == 1 and not self.weights
+        ]
+        return min(
+            usual or large,
+            key=lambda x: (x.blocks, -min(self.used(x), 0.89), abs(x.elements - USUAL_ELEMENTS)),
+            default=None,
+        )
+
+    def merit(self, team: Team) -> tuple[float, ...]:
+        """Of a team that walks. Threads hide the latency of arithmetic, which a long program has
+        more of; blocks, that of a barrier; and the rows in flight, that of memory."""
+        threads = team.occupancy * team.teams * team.team * self.used(team)
+        enough = 640 if self.cost >= LONG_PROGRAM else 256
+        return min(threads, enough), min(team.occupancy, 3), team.jobs * team.teams, team.occupancy
+
+    def used(self, team: Team) -> float:
+        return self.width / (team.elements * team.team * team.blocks)
+
+    def registers(self, team: Team) -> float:
+        """Those that a thread's elements take."""
+        read = team.packs * sum(max(n * team.lanes / 32, 1) for n in self.layout.read)
+        kept = len(self.sums) * self.layout.total_bytes / 4 + team.holds * self.weights
+        return read + kept * team.elements
+
+    def walking(self, team: Team) -> Team:
+        """With as many blocks as the GPU holds at once."""
+        spare = LONG_SPARE_REGISTERS if self.cost >= LONG_PROGRAM else SPARE_REGISTERS
+        warps = SCHEDULERS * int(LANE_REGISTERS / (self.registers(team) + spare))
+        occupancy = min(warps * WARP // (team.team * team.teams), 16)
+        usable = MULTIPROCESSORS if team.blocks <= 2 else CLUSTERED_MULTIPROCESSORS
+        team = replace(
+            team, keeps=True, occupancy=occupancy, jobs=usable * occupancy // team.blocks
+        )
+        staged = replace(team, staged=True)
+        can_copy = team.lanes * min(self.layout.read, default=0) >= 32
+        return staged if can_copy and self.shared_bytes(staged) <= SHARED_BYTES else team
+
+    def shared_bytes(self, team: Team) -> int:
+        layout, threads = self.layout, team.team * team.teams
+        if team.tiled:
+            total = team.teams * self.width * sum(layout.streams) // 8
+        else:
+            total = team.staged * threads * team.elements * sum(layout.read) // 8
+        if self.sums and team.teams > 1:
+            total += team.teams * self.width * layout.total_bytes
+        return total + 16 * self.exchanged * threads * team.blocks // WARP + 16
+
+    def fits(self, team: Team, walks: bool) -> bool:
+        registers = 100 if walks else 64 if team.tiled else 32
+        elements = USUAL_ELEMENTS if self.sums or team.tiled else 2 * USUAL_ELEMENTS
+        is_small = self.registers(team) <= registers and team.elements <= elements
+        return is_small and self.shared_bytes(team) <= SHARED_BYTES and bool(team.jobs) == walks
+
+    def tiled(self) -> Iterator[Team]:
+        """For short rows that start anywhere in a vector, the smallest teams first."""
+        if self.layout.rank != 2 or self.run != 1 or not self.layout.streams:
+            return
+        for threads in (n for n in TEAMS if n < WARP):
+            packs = ceil_div(self.width // self.aligned, threads)
+            team = Team(
+                self.aligned,
+                packs,
+                threads,
+                teams=BLOCK // threads,
+                tiled=True,
+                keeps=True,
+                staged=True,
+            )
+            team = self.walking(team) if self.sums else team
+            is_whole = team.teams * self.width * min(self.layout.streams) % VECTOR_BITS == 0
+            if is_whole and self.fits(team, bool(self.sums)):
+                yield team
+
+    def resident(self, lanes: int, blocks: int) -> Iterator[Team]:
+        """The teams that can hold a row in their registers."""
+        packs, skewed = self.width // lanes, self.width % lanes != 0
+        # Otherwise the weights would be gathered for each row, or come from L2.
+        changing = any(a & self.row and a & ~self.row for a in self.layout.broadcasts)
+        holds = bool(self.weights) and (skewed or blocks > 1 or (changing and bool(self.sums)))
+        least = 2 * WARP if blocks > 1 else 2 * lanes if skewed else min(packs, 4)
+        for threads in (n for n in TEAMS if n >= least):
+            teams = max(BLOCK // threads, 1) if blocks == 1 else 1
+            team = Team(
+                lanes, ceil_div(packs, threads * blocks), threads, blocks, 1, teams, holds=holds
+            )
+            team = self.walking(team) if (walks := bool(self.sums) or holds) else team
+            if self.fits(team, walks):
+                yield team
+
+    def streaming(self, lanes: int) -> Team | None:
+        """A cluster fills the GPU with fewer rows, so few that a second sweep finds them in L2.
+        That is no gain to a program that waits for its own arithmetic."""
+        rereads = self.sweeps > 1 and self.cost < 1.5 * sum(self.layout.streams)
+        wanted = 8 if rereads else ceil_div(2 * MULTIPROCESSORS, self.rows)
+        blocks = max(n for n in (1, *self.clusters) if n <= wanted)
+        if self.rows * blocks < MULTIPROCESSORS:
+            return None
+        packs, threads = max(16 // lanes, 2), 256 if blocks == 1 else 512
+        return Team(
+            lanes, packs, threads, blocks, ceil_div(self.width // lanes, packs * threads * blocks)
+        )
+
+    def plan(self, team: Team) -> Plan:
+        layout, skewed = self.layout, self.width % team.lanes != 0
+        length = size_along(layout.extents, self.run)
+        runs, shares = self.rows // length, ceil_div(length, team.teams)
+        if team.jobs:
+            alike = team.lanes // gcd(team.lanes, team.teams) if skewed else 1
+            shares = min(shares, max(team.jobs // runs // alike, 1) * alike)
+        spec = {
+            name: n
+            for name, n in asdict(team).items()
+            if name not in ("teams", "occupancy", "jobs")
+        }
+        spec |= {
+            "fixed": True,
+            "threads": team.team * team.teams,
+            "cluster": team.blocks if self.combines else 1,
+            "width": self.width,
+            "row_dims": self.row,
+            "run_dims": self.run,
+            "skewed": skewed,
+        }
+        stage = Stage(shares * runs * team.blocks, team.team * team.teams)
+        geometry = *layout.divisors(layout.extents), shares
+        plan = Plan("Rows", spec, (stage,), geometry, occupancy=team.occupancy)
+        return plan.finished([(size_along(layout.extents, along), shares) for along in self.sums])
+
+
+def can_plan(graph: Graph, rows: Rows) -> bool:
+    return RowPlanner(graph, Layout.of(graph), rows).choose() is not None
+
+
+def plan_rows(graph: Graph, layout: Layout, rows: Rows) -> Plan:
+    planner = RowPlanner(graph, layout, rows)
+    team = planner.choose()
+    assert team is not None
+    return planner.plan(team)

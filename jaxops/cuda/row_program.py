@@ -1,0 +1,85 @@
+"""A graph as the program of lib/kernels/rows.cuh: sweeps along a row, and the work between them."""
+
+from collections.abc import Iterator
+
+from jaxops.cuda.graph import Dims, Graph
+from jaxops.cuda.layout import Layout
+from jaxops.cuda.program import Program, function
+from jaxops.cuda.sweeps import Sweep, along_row, sweeps
+
+
+class RowProgram(Program):
+    def __init__(self, graph: Graph, layout: Layout, row: Dims) -> None:
+        self.row = row
+        super().__init__(graph, layout)
+        self._between = {n for n, node in enumerate(graph.nodes) if not node.dims & row}
+
+    def is_sum(self, n: int) -> bool:
+        return n in self.graph.reductions and self.graph.reductions[n].over != self.row
+
+    def body(self) -> str:
+        """A function for each sweep, of one point, and then the function of a row."""
+        graph, between = self.graph, self._between
+        by_round, ready = sweeps(graph, self.row), graph.rounds(along_row(graph, self.row))
+        bodies = []
+        lines = ["[[maybe_unused]] constexpr bool Hasty = false;", "[[maybe_unused]] Haste haste;"]
+        for n in sorted(between & self.inputs.keys()):
+            lines.append(f"const auto v{n} = team.template statistic<{self.inputs[n]}>();")
+        for turn in range(max(ready) + 1):
+            lines += self.statements(n for n in between if ready[n] == turn)
+            if turn in by_round:
+                body, *calls = self._sweep(f"Sweep{turn}", by_round[turn])
+                bodies.append(body)
+                lines += calls
+        for output, (n, _, dims) in zip(self.outputs, graph.stores, strict=True):
+            if not dims & self.row:
+                lines.append(f"team.template store<{output}>(v{n});")
+        return "".join(bodies) + function(
+            "template <class Team>", "static", "row(Team& team)", lines
+        )
+
+    def _sweep(self, name: str, sweep: Sweep) -> Iterator[str]:
+        """Its definition, and then the statements that run it."""
+        graph, nodes = self.graph, self.graph.nodes
+        totals = {
+            n: f"Running<{graph.reductions[n].reducer.cuda}, {self.type_of(n)}>"
+            for n in sweep.reductions
+        }
+        # Each sink, with its type and the nodes that make its term.
+        sinks = [(f"total{n}", running, nodes[n].args) for n, running in totals.items()]
+        for i in sweep.stores:
+            n, output = graph.stores[i].node, self.outputs[i]
+            term = nodes[n].args if self.is_sum(n) else (n,)
+            sinks.append((f"team.template sink<{output}>()", output, term))
+
+        needed = graph.ancestors((n for *_, term in sinks for n in term), self._between)
+        given, inside = sorted(needed & self._between), needed - self._between
+        reads = sorted(inside & self.inputs.keys())
+        parameters = [
+            "Haste& haste",
+            *(f"{self.type_of(n)} v{n}" for n in reads),
+            *(f"{kind}::Value& out{k}" for k, (_, kind, _) in enumerate(sinks)),
+        ]
+        lines = self.statements(inside)
+        for k, (*_, term) in enumerate(sinks):
+            names = ", ".join(f"v{n}" for n in term)
+            lines.append(f"out{k} = {names};" if len(term) == 1 else f"out{k} = {{{names}}};")
+        yield "".join(
+            [
+                f"  template <{''.join(f'class V{n}, ' for n in given)}class = void>\n",
+                f"  struct {name} {{\n",
+                *(f"  V{n} v{n};\n" for n in given),
+                function("template <bool Hasty>", "", f"at({', '.join(parameters)})", lines),
+                "\n  };\n\n",
+            ]
+        )
+
+        yield from (f"{running} total{n};" for n, running in totals.items())
+        types, values = (
+            ", ".join(form.format(n) for n in given) for form in ("decltype(v{})", "v{}")
+        )
+        arguments = ", ".join([f"{name}<{types}>{{{values}}}", *(sink for sink, *_ in sinks)])
+        yield f"team.template sweep<{', '.join(self.inputs[n] for n in reads)}>({arguments});"
+        if totals:
+            yield f"team.combine({', '.join(f'total{n}' for n in totals)});"
+        yield from (f"const auto v{n} = total{n}.result();" for n in totals)

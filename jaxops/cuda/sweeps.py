@@ -1,0 +1,27 @@
+"""The sweeps along a row that a graph needs: one for each round of the row's reductions."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from jaxops.cuda.graph import Dims, Graph
+
+
+class Sweep(NamedTuple):
+    reductions: list[int]  # Along the row, by node.
+    stores: list[int]  # Of whole arrays and of sums of columns, by their place in the graph.
+
+
+def along_row(graph: Graph, row: Dims) -> list[int]:
+    return [n for n, reduction in graph.reductions.items() if reduction.over == row]
+
+
+def sweeps(graph: Graph, row: Dims) -> dict[int, Sweep]:
+    """By round. Each thing is done as soon as it can be."""
+    found: dict[int, Sweep] = defaultdict(lambda: Sweep([], []))
+    rounds = graph.rounds(along_row(graph, row))
+    for n in along_row(graph, row):
+        found[rounds[n] - 1].reductions.append(n)
+    for i, (n, _, dims) in enumerate(graph.stores):
+        if dims & row:
+            found[rounds[n]].stores.append(i)
+    return dict(found)

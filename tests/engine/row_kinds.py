@@ -1,0 +1,129 @@
+"""Row kernels under plans of every kind, whether or not the planner would choose them today.
+
+The probe has two rounds, and its results are small whole numbers that NumPy gets exactly.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxops.core import scalar
+from jaxops.cuda import call
+from jaxops.cuda.dtypes import BF16, F16, F32, F64, I32, DType, register
+from jaxops.cuda.graph import Axes, Builder, Op, Shape, dims_of, long_dims, shape_along
+from jaxops.cuda.layout import Layout
+from jaxops.cuda.plan_rows import RowPlanner, Rows, Team
+from jaxops.cuda.row_program import RowProgram
+
+# Wrong for one value, so its pack must run again.
+HASTY = Op("", "(haste.require({0} != 3), Hasty && {0} == 3 ? 99 : {0})", None, hasty=True)
+REMAINDER = Op("", "{0} % 7", None)
+
+
+@dataclass(frozen=True)
+class RowCase:
+    space: Shape
+    dtype: DType
+    team: Team | None = None  # None leaves it to the planner.
+    row: Axes = (-1,)
+    weight: Axes = (-1,)  # The axes that it varies along.
+    summed: Axes = ()  # Those of a sum of columns, if there is one.
+    clusters: bool = True
+
+    def dims(self, axes):
+        return dims_of(axis % len(self.space) for axis in axes)
+
+    @functools.cached_property
+    def graph(self):
+        builder, row, wide = Builder(self.space), self.dims(self.row), register(self.dtype)
+        x, weight, shift = (
+            scalar.convert(builder.load(i, each.dtype, long_dims(each.shape)), wide)
+            for i, each in enumerate(self.data())
+        )
+        column = scalar.convert(REMAINDER(builder.iota(self.dims([-1]), I32)), wide)
+        largest = builder.reduce(scalar.MAX, row, scalar.ADD(HASTY(x), column))
+        terms = scalar.ADD(scalar.SUB(x, largest), weight)
+        total = builder.reduce(scalar.SUM, row, terms)
+        least = scalar.ADD(builder.reduce(scalar.MIN, row, terms), shift)
+        stores = [
+            (scalar.ADD(terms, least), self.dtype, -1),
+            (total, wide, ~row),
+            (least, wide, ~row),
+        ]
+        if over := self.dims(self.summed):
+            stores.append((builder.reduce(scalar.SUM, over, terms), wide, ~over))
+            stores.append(
+                (builder.reduce(scalar.MAX, over, scalar.ADD(x, least)), self.dtype, ~over)
+            )
+        return builder.finish(stores)
+
+    @functools.cached_property
+    def plan(self):
+        rows = Rows(self.dims(self.row), self.clusters)
+        planner = RowPlanner(self.graph, Layout.of(self.graph), rows)
+        return planner.plan(self.team or planner.choose())
+
+    @functools.cached_property
+    def launch(self):
+        program = RowProgram(self.graph, Layout.of(self.graph), self.dims(self.row))
+        return call.describe_plan("jaxops_probe", program, self.plan)
+
+    def data(self):
+        rng = np.random.default_rng(0)
+        arrays = (-1, self.dtype), (self.dims(self.weight), F32), (~self.dims(self.row), self.dtype)
+        return [rng.integers(-9, 10, shape_along(self.space, d)).astype(t) for d, t in arrays]
+
+    def check(self, outputs):
+        x, weight, shift = (each.astype(np.int64) for each in self.data())
+        terms = x - (x + np.arange(self.space[-1]) % 7).max(self.row, keepdims=True) + weight
+        least = terms.min(self.row, keepdims=True) + shift
+        expected = [terms + least, terms.sum(self.row, keepdims=True), least]
+        if self.summed:
+            expected += [
+                terms.sum(self.summed, keepdims=True),
+                (x + least).max(self.summed, keepdims=True),
+            ]
+        for i, (got, exact) in enumerate(zip(outputs, expected, strict=True)):
+            got = np.asarray(got).astype(np.float64)
+            np.testing.assert_array_equal(
+                got, np.float64(exact), f"output {i} of {self}", strict=True
+            )
+
+
+def _walking(lanes, packs, threads, **more):
+    """So few blocks that each team takes several rows."""
+    return Team(lanes, packs, threads, **{"occupancy": 1, "jobs": 2} | more)
+
+
+KINDS = [
+    # Teams within a warp, of one warp, and of several; the last block has rows to spare.
+    RowCase((70, 2), F32, Team(2, 1, 1, teams=32)),
+    RowCase((19, 17), BF16, Team(1, 5, 4, teams=8)),
+    RowCase((5, 760), F16, Team(8, 3, 32, teams=2)),
+    RowCase((3, 1100), F64, Team(2, 3, 96 + 96, keeps=True)),
+    RowCase((1, 40), I32, Team(4, 2, 8, teams=4)),
+    # Rows that start anywhere in a pack.
+    RowCase((75, 19), BF16, Team(1, 10, 2, teams=16, tiled=True, staged=True)),
+    RowCase((99, 42), F32, _walking(2, 6, 4, teams=8, tiled=True, staged=True), summed=(0,)),
+    RowCase((11, 131), BF16, Team(8, 1, 16, teams=2)),
+    RowCase((41, 1001), F32, _walking(4, 4, 64, holds=True, staged=True)),
+    RowCase((67, 203), BF16, _walking(8, 2, 16, teams=4, holds=True, staged=True), summed=(0,)),
+    # Sums of columns: in one stage and in two, and along a middle and an outer dimension.
+    RowCase((9, 256), BF16, _walking(8, 1, 32, jobs=1), summed=(0,)),
+    RowCase((37, 96), F32, _walking(4, 3, 8, teams=8, staged=True), summed=(0,)),
+    RowCase((3, 21, 64), BF16, _walking(8, 2, 4, teams=8, jobs=6), weight=(0, 2), summed=(1,)),
+    RowCase((10, 3, 48), F32, _walking(4, 3, 4, teams=8), weight=(1, 2), summed=(0,)),
+    # A row of two dimensions, along one of which the weight is broadcast.
+    RowCase((4, 3, 5, 8), F32, Team(4, 2, 8, teams=4), row=(2, 3), weight=(1, 2)),
+    RowCase((6, 7, 9), BF16, Team(1, 8, 8, teams=4), row=(1, 2), weight=(2,)),
+    # Rows that are read at each sweep.
+    RowCase((3, 2056), BF16, Team(8, 2, 64, chunks=3)),
+    RowCase((9, 1499), F32, Team(4, 2, 32, chunks=6)),
+]
+IN_CLUSTERS = [
+    RowCase((3, 2056), BF16, Team(8, 3, 32, blocks=3)),
+    RowCase((35, 1003), BF16, _walking(8, 1, 64, blocks=2, holds=True, staged=True), summed=(0,)),
+    RowCase((2, 4999), F32, Team(4, 2, 160, blocks=2, chunks=2)),
+    RowCase((2, 5120), F32, Team(4, 1, 160, blocks=8)),
+]
