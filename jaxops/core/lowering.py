@@ -109,6 +109,8 @@ def with_kernels(ctx: Any, *values: Any, call: Pass, spent: frozenset[int]) -> A
         if devices == 1:
             return _lower(ctx, values, call, functools.partial(sharding.whole, launch), packs)
         return _lower(ctx, values, call, functools.partial(sharding.explicit, launch, mesh), packs)
+    if not values:  # The partitioner takes no rule for a call without operands.
+        return _to_xla(ctx, values, call)
     if in_shard_map:
         return _to_xla(ctx, values, call, "a shard_map that leaves some mesh axes automatic")
     if for_export:
