@@ -153,7 +153,8 @@ class _Saved:
 
     def gathered(self, var: Var, value: Array) -> Array:
         order = np.argsort(np.argsort(self._dimensions(var))).tolist()
-        return lax.transpose(value.squeeze(), order).reshape(var.aval.shape)
+        ordered = value.reshape([n for n in value.shape if n != 1])
+        return lax.transpose(ordered, order).reshape(var.aval.shape)
 
 
 def _transpose(cotangents: Any, *operands: Any, call: RegionPass) -> list[Any]:
