@@ -70,14 +70,14 @@ def compiled_calls(compiled):
             results = line.split(" = ", 1)[1].split(" custom-call(")[0]
             operands = re.search(r"operand_layout_constraints=\{((\{.*?\}|[^{}])*)", line)[1]
             name = re.search(r'\bname = \\?"(\w+)', line)[1]
-            found.append(Operation(name, _parsed(operands), _parsed(results)))
+            found.append(Operation(name, parsed(operands), parsed(results)))
     return found
 
 
 def collectives(compiled, but=None):
     """How many of each kind the compiled program holds, but for those of one type alone."""
     found = re.findall(rf" = (.*) ({'|'.join(COLLECTIVES)})(?:-start)?\(", compiled.as_text())
-    return Counter(kind for types, kind in found if {x.dtype for x in _parsed(types)} != {but})
+    return Counter(kind for types, kind in found if {x.dtype for x in parsed(types)} != {but})
 
 
 def _bodies(module):
@@ -95,7 +95,7 @@ def _tensors(values):
     return tuple(Tensor(str(each.element_type), tuple(each.shape)) for each in types)
 
 
-def _parsed(types):
+def parsed(types):
     return tuple(
         Tensor(dtype, tuple(map(int, re.findall(r"\d+", shape))))
         for dtype, shape in re.findall(r"(\w+)\[([\d,]*)\]", types)

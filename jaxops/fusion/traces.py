@@ -18,6 +18,9 @@ from jaxops.fusion.surroundings import Link, Surroundings
 # The sets of static values for which a function keeps its traces.
 CAPACITY = 256
 
+# Inlined as it is traced, a kernel's lowering can see which of its operands it may overwrite.
+_INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+
 # For `jit` to find if it traces. As an argument, it would be kept alive.
 _CALL: ContextVar[Call] = ContextVar("call")
 
@@ -87,8 +90,7 @@ class Traces:
 
 
 def _new_jit(links: list[Link]) -> Callable[..., Any]:
-    # Inlined, a kernel's lowering can see which of its operands it may overwrite.
-    @functools.partial(jax.jit, inline=True)
+    @functools.partial(jax.jit, inline=_INLINE)
     def fused(arrays: list[Any]) -> tuple[Outcome, list[Any]]:
         call = _CALL.get()
         around = call.surroundings()

@@ -11,7 +11,7 @@ import numpy as np
 from jaxops.core import scalar
 from jaxops.cuda import call
 from jaxops.cuda.dtypes import BF16, F16, F32, F64, I32, DType, register
-from jaxops.cuda.graph import Axes, Builder, Op, Shape, dims_of, long_dims, shape_along
+from jaxops.cuda.graph import Axes, Builder, Op, Shape, dims_of, shape_along
 from jaxops.cuda.layout import Layout
 from jaxops.cuda.plan_rows import RowPlanner, Rows, Team
 from jaxops.cuda.row_program import RowProgram
@@ -38,8 +38,8 @@ class RowCase:
     def graph(self):
         builder, row, wide = Builder(self.space), self.dims(self.row), register(self.dtype)
         x, weight, shift = (
-            scalar.convert(builder.load(i, each.dtype, long_dims(each.shape)), wide)
-            for i, each in enumerate(self.data())
+            scalar.convert(builder.load(i, dtype, dims), wide)
+            for i, (dims, dtype) in enumerate(self.operands)
         )
         column = scalar.convert(REMAINDER(builder.iota(self.dims([-1]), I32)), wide)
         largest = builder.reduce(scalar.MAX, row, scalar.ADD(HASTY(x), column))
@@ -69,10 +69,16 @@ class RowCase:
         program = RowProgram(self.graph, Layout.of(self.graph), self.dims(self.row))
         return call.describe_plan("jaxops_probe", program, self.plan)
 
+    @property
+    def operands(self):
+        """The dimensions and the type of each."""
+        return (-1, self.dtype), (self.dims(self.weight), F32), (~self.dims(self.row), self.dtype)
+
     def data(self):
         rng = np.random.default_rng(0)
-        arrays = (-1, self.dtype), (self.dims(self.weight), F32), (~self.dims(self.row), self.dtype)
-        return [rng.integers(-9, 10, shape_along(self.space, d)).astype(t) for d, t in arrays]
+        return [
+            rng.integers(-9, 10, shape_along(self.space, d)).astype(t) for d, t in self.operands
+        ]
 
     def check(self, outputs):
         x, weight, shift = (each.astype(np.int64) for each in self.data())
@@ -101,7 +107,7 @@ KINDS = [
     RowCase((70, 2), F32, Team(2, 1, 1, teams=32)),
     RowCase((19, 17), BF16, Team(1, 5, 4, teams=8)),
     RowCase((5, 760), F16, Team(8, 3, 32, teams=2)),
-    RowCase((3, 1100), F64, Team(2, 3, 96 + 96, keeps=True)),
+    RowCase((3, 1100), F64, Team(2, 3, 192, keeps=True)),
     RowCase((1, 40), I32, Team(4, 2, 8, teams=4)),
     # Rows that start anywhere in a pack.
     RowCase((75, 19), BF16, Team(1, 10, 2, teams=16, tiled=True, staged=True)),
@@ -127,3 +133,4 @@ IN_CLUSTERS = [
     RowCase((2, 4999), F32, Team(4, 2, 160, blocks=2, chunks=2)),
     RowCase((2, 5120), F32, Team(4, 1, 160, blocks=8)),
 ]
+EVERY = KINDS + IN_CLUSTERS

@@ -47,6 +47,7 @@ def _build(attributes, folder, aligned):
     source = path.with_suffix(".cc")
     source.write_text("\n".join(parts))
     # Older AddressSanitizers crash at random in a position-independent executable.
-    flags = [*emulator.KERNEL_FLAGS, *SANITIZERS, "-g1", "-no-pie"]
+    flags = [*emulator.KERNEL_FLAGS, *SANITIZERS, "-g1", "-no-pie", "-pthread"]
+    flags += ["-DEMULATE_CLUSTERS"] * ("__cluster_dims__" in attributes["source"])
     subprocess.run([*emulator.CXX, *flags, source, "-o", path], check=True)
     return path

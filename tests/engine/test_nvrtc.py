@@ -16,7 +16,7 @@ from jaxops.cuda.dtypes import F32, F64
 from jaxops.cuda.graph import Builder
 from jaxops.cuda.layout import Layout
 from tests import hlo
-from tests.engine import kinds
+from tests.engine import kinds, row_kinds
 from tests.engine.cases import Case
 
 pytestmark = pytest.mark.slow
@@ -63,7 +63,7 @@ def launches_of(name, dtypes=DTYPES, shapes=SHAPES):
             hlo.lower(every_pass, *(jax.ShapeDtypeStruct(shape, dtype) for shape in pair))
 
     seen, launches = set(), []
-    for kernel, graph in (each.args for each in spy.call_args_list):
+    for kernel, graph, _ in (each.args for each in spy.call_args_list):
         chosen = call.plan(graph, layout := Layout.of(graph))
         features = [*kinds.spec_features(chosen, layout), layout.index_bits]
         features.append((kernel, graph.stores[0].dtype.name))
@@ -94,6 +94,14 @@ def test_every_kind_compiles(nvrtc, capability):
 def test_every_kind_compiles_for_misaligned_buffers(nvrtc):
     for case, capability in zip(kinds.kinds(), itertools.cycle(CAPABILITIES)):
         assert_compiles(nvrtc, case.launch, capability, aligned=False)
+
+
+@pytest.mark.parametrize("library", ["nvrtc", "cuda_12"])
+def test_every_kind_of_row_compiles(library, request):
+    nvrtc, aligned = request.getfixturevalue(library), library == "cuda_12"
+    for cases, capabilities in (row_kinds.KINDS, CAPABILITIES), (row_kinds.IN_CLUSTERS, (90, 120)):
+        for case, capability in zip(cases, itertools.cycle(capabilities)):
+            assert_compiles(nvrtc, case.launch, capability, aligned)
 
 
 def test_every_kind_compiles_under_cuda_12(cuda_12):

@@ -1,20 +1,52 @@
 """Every plan for rows gives the right answer, and the planner's own are within the GPU's limits."""
 
+import random
+
 import pytest
 
 from jaxops.cuda import runtime
+from jaxops.cuda.dtypes import BF16, F32, F64
+from jaxops.cuda.plan_rows import Rows, can_plan
 from tests.conftest import GPU
 from tests.engine import row_kinds
 from tests.engine.cases import check_through_the_handler
+from tests.engine.row_kinds import RowCase
 
 pytestmark = pytest.mark.slow
 
 
+def planned(seed, count, most, clusters):
+    """Cases of up to `most` elements, which the planner takes row by row."""
+    rng = random.Random(seed)
+    while count:
+        width = (
+            int(2 ** rng.uniform(1, 17)) // (multiple := rng.choice([1, 1, 2, 8])) * multiple or 2
+        )
+        space = max(int(most / width * rng.uniform(0.1, 1)), 9), width
+        dtype, summed = rng.choice([BF16, BF16, F32, F64]), rng.choice([(), (0,)])
+        case = RowCase(space, dtype, summed=summed, clusters=clusters)
+        if can_plan(case.graph, Rows(0b10, clusters)):
+            count -= 1
+            yield case
+
+
 @pytest.mark.emulated
-@pytest.mark.parametrize(
-    "case", row_kinds.KINDS + row_kinds.IN_CLUSTERS, ids=lambda x: str(x.space)
-)
+@pytest.mark.parametrize("case", row_kinds.EVERY, ids=lambda case: str(case.space))
 def test_every_kind_agrees_with_numpy(case):
-    if GPU and case.team.blocks > 1 and not runtime.has_clusters():
+    if GPU and case in row_kinds.IN_CLUSTERS and not runtime.has_clusters():
         pytest.skip("needs a GPU with clusters")
     check_through_the_handler([case])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(4))
+def test_the_planners_own_choices_agree_with_numpy(seed):
+    # Sums of columns of up to 2**18 terms below 2**6 are exact.
+    cases = (x for x in planned(seed, 25, 2**22, runtime.has_clusters()) if x.space[0] <= 2**18)
+    check_through_the_handler(list(cases))
+
+
+@pytest.mark.parametrize("capability", [75, 80, 90, 120])
+def test_the_planners_own_choices_fit_each_gpu(nvrtc, capability):
+    for case in planned(capability, 8, 2**26, clusters=capability >= 90):
+        assert nvrtc.compile(case.launch.attributes["source"], capability, True)

@@ -3,7 +3,7 @@
 import pytest
 
 from jaxops.cuda.dtypes import F32
-from tests.engine import kinds, standalone
+from tests.engine import kinds, row_kinds, standalone
 from tests.engine.cases import Case, edited
 
 pytestmark = pytest.mark.slow
@@ -18,6 +18,11 @@ OVERFLOW, WRONG = "heap-buffer-overflow", "Arrays are not equal"
 def test_every_kind_stays_in_bounds_and_is_right(share, aligned, tmp_path):
     for case in kinds.share(share):
         standalone.check(case, tmp_path, aligned=aligned)
+
+
+@pytest.mark.parametrize("number", range(len(row_kinds.EVERY)))
+def test_every_kind_of_row_stays_in_bounds_and_is_right(number, tmp_path):
+    standalone.check(row_kinds.EVERY[number], tmp_path, aligned=number % 3 != 2)
 
 
 @pytest.mark.parametrize(

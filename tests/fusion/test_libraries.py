@@ -163,6 +163,18 @@ class TestLinen:
 
 
 class TestEquinox:
+    def test_batch_norms_statistics_are_not_batched(self, x):
+        def program(fuse):
+            def apply(norm, x, state):
+                y, state = norm(x, state)
+                return activation(y), state
+
+            norm, state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(4, "batch", mode="ema")
+            mapped = jax.vmap(fuse(apply), (None, 0, None), (0, None), "batch")
+            return jax.tree.leaves(mapped(norm, x, state))
+
+        assert_alike(program)
+
     @pytest.mark.parametrize("outer", [unchanged, slow(eqx.filter_jit)], ids=["eager", "jit"])
     def test_a_step_returns_its_model_and_state(self, outer, x):
         def program(fuse):

@@ -15,7 +15,7 @@ import pytest
 
 from jaxops.cuda import runtime
 from jaxops.cuda.dtypes import F32
-from tests.engine import kinds, on_device
+from tests.engine import kinds, on_device, row_kinds
 from tests.engine.cases import Case, edited
 
 pytestmark = pytest.mark.proof
@@ -70,7 +70,12 @@ def run(job):
     runtime.locate_nvrtc()
     on_device.start()
     if job == "kinds":
-        runs = [(case, case.launch, aligned) for case in kinds.kinds() for aligned in (True, False)]
+        rows = row_kinds.EVERY if on_device.start() >= 90 else row_kinds.KINDS
+        runs = [
+            (case, case.launch, aligned)
+            for case in [*kinds.kinds(), *rows]
+            for aligned in (True, False)
+        ]
     else:
         case = Case((SIZE,), F32, inputs=((),), outputs=((),))
         source = PLANTED_SOURCE.format(PLANTED[job][0])

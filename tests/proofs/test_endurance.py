@@ -32,10 +32,10 @@ def step(function, *operands):
     return result, *pullback(cotangent)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def repeating(rows):
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def repeating(rows, columns=COLUMNS):
     """Rows that repeat with a period that does not divide 2**32, so a wrapped index shows."""
-    row, column = (lax.broadcasted_iota("int32", (rows, COLUMNS), axis) for axis in (0, 1))
+    row, column = (lax.broadcasted_iota("int32", (rows, columns), axis) for axis in (0, 1))
     return (0.5 + (row + column) % PERIOD / 4).astype("bfloat16")
 
 
@@ -127,3 +127,25 @@ def test_100_000_calls_grow_no_memory():
     print(f"host memory grew by {host_after - host} bytes, device by {device_after - device}")
     assert device_after <= device
     assert host_after - host < 100_000 * 16  # Less than malloc's smallest block a call.
+
+
+@pytest.mark.xdist_group("large")
+@pytest.mark.parametrize("width", [COLUMNS, 50257])
+def test_more_than_2_to_the_31_logits(width):
+    def loss(logits, labels):
+        wide = logits.astype("float32")
+        return jax.nn.logsumexp(wide, -1) - jnp.take_along_axis(wide, labels[:, None], -1)[:, 0]
+
+    def both(function, logits, labels):
+        value, pullback = jax.vjp(lambda logits: function(logits, labels), logits)
+        return value[-PERIOD:], pullback(jnp.ones_like(value))[0][-PERIOD:]
+
+    logits = repeating(2**31 // width + 100, width)
+    labels = jnp.arange(len(logits)) % width
+    run = jax.jit(both, static_argnums=0)
+    ours, theirs = (
+        run(jaxops.fuse(loss), logits, labels),
+        run(loss, logits[-PERIOD:], labels[-PERIOD:]),
+    )
+    np.testing.assert_allclose(ours[0], theirs[0], rtol=1e-6)
+    np.testing.assert_allclose(np.float32(ours[1]), np.float32(theirs[1]), rtol=2**-7)

@@ -1,0 +1,58 @@
+"""Which regions of plain jax.numpy become kernels, and what `explain` says of the others."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxops
+from tests import hlo
+from tests.fusion.checks import abstract, with_gradients
+
+X, W = abstract(2048, 1024), abstract(1024)
+
+
+def rms(x, w):
+    return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True)) * w
+
+
+LEFT = {
+    "XLA makes one pass": lambda x, w: jax.nn.silu(x) * x,
+    "end of the product": lambda x, w: jax.nn.relu(x @ jnp.diag(w) + w),
+    "the rev beside it": lambda x, w: jnp.tanh(jax.lax.rev(x, [0]) * w),
+    "the transpose beside it": lambda x, w: rms(x, w).T,
+    "no kernel has cumsum": lambda x, w: jax.lax.cumsum(x),
+    "no kernel has the type float8": lambda x, w: x.astype(jnp.float8_e4m3fn),
+}
+
+
+@pytest.mark.parametrize("reason", LEFT)
+def test_explain_says_why_xla_keeps_a_large_computation(reason):
+    function = LEFT[reason]
+    report = jaxops.explain(jaxops.fuse(function), X, W)
+    assert report.forward == report.backward == ()
+    (left,) = (each for each in report.left_to_xla if reason in each.reason)
+    assert left.array.endswith(("[2048,1024]", "[1024,2048]"))
+    assert left.source.startswith(f"{__file__}:")
+    assert f"\n{left}" in str(report)
+
+
+def test_small_arrays_stay_with_xla():
+    assert hlo.kernels(jaxops.fuse(rms), X, W) == ["jaxops_fused"]
+    assert hlo.kernels(jaxops.fuse(rms), abstract(2047, 1024), W) == []
+
+
+def test_elementwise_work_is_a_kernel_only_for_the_sum_in_a_parameters_gradient():
+    fused = jaxops.fuse(lambda x, w: jax.nn.gelu(x + w))
+    frozen = with_gradients(lambda x: fused(x, jnp.ones(W.shape)))
+    assert hlo.kernels(fused, X, W) == hlo.kernels(frozen, X) == []
+    assert hlo.kernels(with_gradients(fused), X, W) == ["jaxops_fused", "jaxops_fused_backward"]
+
+
+def test_a_norm_saves_its_inputs_and_a_few_numbers_a_row():
+    report = jaxops.explain(jaxops.fuse(rms), X, W)
+    assert report.residual_bytes == 4 * (X.size + W.size + 2 * len(X))
+
+
+def test_a_sum_that_is_a_result_is_saved_in_place_of_its_terms():
+    report = jaxops.explain(jaxops.fuse(lambda x, y, w: (x + y, rms(x + y, w))), X, X, W)
+    assert report.backward[0].reads.count("f32[2048,1024]") == 3  # With the two cotangents.
