@@ -8,18 +8,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.backend import register_backend_cache
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from jaxops.fusion import libraries, rewrite
 from jaxops.fusion.call import Call, Outcome, split_arguments, surroundings_of
+from jaxops.fusion.region_pass import is_large
 from jaxops.fusion.retracing import Retracing
 from jaxops.fusion.surroundings import Link, Surroundings
 
 # The sets of static values for which a function keeps its traces.
 CAPACITY = 256
-
-# Inlined as it is traced, a kernel's lowering can see which of its operands it may overwrite.
-_INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
 # For `jit` to find if it traces. As an argument, it would be kept alive.
 _CALL: ContextVar[Call] = ContextVar("call")
@@ -73,10 +71,10 @@ class Traces:
             self._retracing.new_arguments(args, kwargs, variant.state)
         return self._through(jitted, call)
 
-    def _through(self, jitted: Callable[..., Any], call: Call) -> Any:
+    def _through(self, jitted: Any, call: Call) -> Any:
         token = _CALL.set(call)
         try:
-            outcome, arrays = jitted(call.arrays)
+            outcome, arrays = _called(jitted, call.arrays)
         except _Unrepeatable as error:
             closed, outcome = error.args
         else:
@@ -90,7 +88,7 @@ class Traces:
 
 
 def _new_jit(links: list[Link]) -> Callable[..., Any]:
-    @functools.partial(jax.jit, inline=_INLINE)
+    @jax.jit
     def fused(arrays: list[Any]) -> tuple[Outcome, list[Any]]:
         call = _CALL.get()
         around = call.surroundings()
@@ -101,6 +99,19 @@ def _new_jit(links: list[Link]) -> Callable[..., Any]:
         return outcome, rewrite.run(closed, *arrays)
 
     return fused
+
+
+def _called(jitted: Any, arrays: list[Any]) -> Any:
+    """A loss is written into its caller, where a lowering can see that its logits are spent.
+
+    `jit`'s own inlining would give every equation the caller's source line.
+    """
+    if any(isinstance(x, jax.core.Tracer) and is_large(x.shape) for x in arrays):
+        traced = jitted.trace(arrays)
+        results, tree = jax.tree.flatten(traced.out_info)
+        if not any(is_large(result.shape) for result in results):
+            return tree.unflatten(jaxpr_as_fun(traced.jaxpr)(*map(_array, arrays)))
+    return jitted(arrays)
 
 
 def _constants(closed: Any) -> Iterator[Any]:
