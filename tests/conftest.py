@@ -58,7 +58,7 @@ def emulated_cpu():
 @pytest.fixture
 def every_region(monkeypatch):
     """Makes a kernel of every region, whether or not it is worth one."""
-    monkeypatch.setattr(regions, "refusal", lambda *_: None)
+    monkeypatch.setattr(regions, "is_demanded", lambda region: True)
 
 
 @pytest.fixture(params=["xla", "cuda"])

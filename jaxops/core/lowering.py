@@ -16,7 +16,9 @@ from jaxops.core.passes import Direction, Pass, UnsupportedError
 from jaxops.core.space import mesh_of
 from jaxops.cuda import runtime
 
-_LINEAR = {f"stablehlo.{name}" for name in ("dot_general", "add", "convert", "transpose")}
+_LINEAR = {
+    f"stablehlo.{name}" for name in ("dot_general", "add", "multiply", "convert", "transpose")
+}
 
 Runner = Callable[[Pass, Sequence[Array]], Sequence[Array]]
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from jaxops.core import rows
 from jaxops.cuda.dtypes import RECORD, register
 from jaxops.cuda.graph import Dims, Graph, Load, Shape, Store, shape_along
-from jaxops.cuda.plan_rows import Rows, can_plan
+from jaxops.cuda.plan_rows import ByRows, can_plan
 from jaxops.cuda.sweeps import along_row
 
 
@@ -24,7 +24,7 @@ class Part(NamedTuple):
     operands: tuple[Store, ...]  # One for each load.
     results: tuple[Store, ...]
     is_kernel: bool
-    rows: Rows | None = None
+    rows: ByRows | None = None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -34,7 +34,7 @@ def split(graph: Graph, shard: Shape, clusters: bool) -> tuple[Graph, list[Part]
     is_local = shape_along(shard, row) == shape_along(graph.space, row)
     if row and is_local and (arranged := rows.arranged(graph, row)):
         parts = [
-            part._replace(rows=Rows(row, clusters))
+            part._replace(rows=ByRows(row, clusters))
             if part.is_kernel and along_row(part.graph, row)
             else part
             for part in _parts(arranged, row)

@@ -31,7 +31,8 @@ def row_dims(graph: Graph) -> Dims:
         return 0
     whole = [arg for node in graph.nodes if node.domain == graph.every for arg in node.args]
     used = graph.ancestors([*whole, *(n for n, _, dims in graph.stores if dims == graph.every)])
-    for n, (_, over) in ((n, (op.reducer, op.over)) for n, op in graph.reductions.items()):
+    for n, reduction in graph.reductions.items():
+        over = reduction.over
         is_innermost = graph.every & ~over < over & -over
         if is_innermost and n in used and graph.nodes[n].domain == graph.every:
             return over
@@ -80,10 +81,12 @@ def shifted_exponentials(graph: Graph) -> dict[int, int]:
 def _with_running_maxima(graph: Graph, row: Dims) -> Graph:
     """sum(exp(x - shift) * weight) = sum(exp(x - max(x)) * weight) * exp(max(x) - shift).
 
-    The sum on the right needs no round of its own.
+    The sum on the right needs no round of its own. Its exponentials are rough, so those must be.
     """
     shifted = {
-        n: m for n, m in shifted_exponentials(graph).items() if graph.reductions[m].over == row
+        n: m
+        for n, m in shifted_exponentials(graph).items()
+        if graph.reductions[m].over == row and graph.nodes[n].op is scalar.exponential(BF16)
     }
     copies: list[Value] = []
 
@@ -103,7 +106,8 @@ def _with_running_maxima(graph: Graph, row: Dims) -> Graph:
 
     def rule(builder: Builder, n: int, args: Sequence[Value]) -> Value:
         node = graph.nodes[n]
-        value = merged(builder, node.args[0]) if node.op == Reduce(scalar.SUM, row) else None
+        is_kernels = node.op == Reduce(scalar.SUM, row) and node.domain == graph.every
+        value = merged(builder, node.args[0]) if is_kernels else None
         copies.append(value or builder.copy(node, args))
         return copies[-1]
 

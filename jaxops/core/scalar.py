@@ -37,11 +37,11 @@ MAX, MIN = (
 ADD = Op("add", "plus({args})", jnp.add, positive=(0, 1))
 SUB = Op("sub", "minus({args})", lax.sub)
 MUL = Op("mul", "times({args})", lax.mul)
-NEG = Op("neg", "negate({0})", lax.neg, rounds=False)
+NEG = Op("neg", "negate({0})", lax.neg, inexact=False)
 EQUAL = Op("eq", "{0} == {1}", jnp.equal, decides=True)
 AND_NOT = Op("", "{0} && !{1}", lambda a, b: a & ~b)
 OR = Op("or", "decltype({0})({0} | {1})", jnp.bitwise_or)
-WHERE = Op("where", "{0} ? {1} : {2}", jnp.where, rounds=False)
+WHERE = Op("where", "{0} ? {1} : {2}", jnp.where, inexact=False)
 
 
 @functools.cache
@@ -63,7 +63,7 @@ def exponential(dtype: DType) -> Op:
 def conversion(dtype: DType, name: str = "convert") -> Op:
     xla = functools.partial(_round if dtype in HALVES else _cast, dtype=dtype)
     cuda, decides = f"convert<{spell(dtype)}>({{0}})", dtype not in FLOATS
-    return Op(name, cuda, xla, cost=2, positive=(0,), decides=decides, rounds=False)
+    return Op(name, cuda, xla, cost=2, positive=(0,), decides=decides, inexact=False)
 
 
 def convert(value: Value, dtype: DType) -> Value:

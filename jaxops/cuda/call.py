@@ -16,7 +16,7 @@ from jaxops.cuda.layout import Layout
 from jaxops.cuda.plan import Plan
 from jaxops.cuda.plan_map import plan_map
 from jaxops.cuda.plan_reduce import plan_reduce
-from jaxops.cuda.plan_rows import Rows, plan_rows
+from jaxops.cuda.plan_rows import ByRows, long_rows, plan_rows
 from jaxops.cuda.program import Program
 from jaxops.cuda.row_program import RowProgram
 from jaxops.cuda.source import source
@@ -30,27 +30,16 @@ class Call(NamedTuple):
     results: list[jax.ShapeDtypeStruct]  # The kernel's outputs, and then its scratch space.
 
 
-def _long_rows(graph: Graph, layout: Layout) -> Rows | None:
-    """With no reduction, rows still pay if they are long and several inputs are broadcast: a
-    thread then finds its row once, and not for each pack or lane."""
-    last, width = layout.inner(layout.rank - 1), layout.extents[-1]
-    gathers = width % 8 != 0 and any(along & last for along in layout.broadcasts)
-    suits = width >= 4096 and len(layout.broadcasts) >= 3 and min(layout.streams, default=0) >= 16
-    if suits and layout.rank > 1 and layout.is_large and not layout.sums and not gathers:
-        return Rows(graph.every >> layout.origins[-1] << layout.origins[-1], clusters=False)
-    return None
-
-
-def plan(graph: Graph, layout: Layout, rows: Rows | None = None) -> Plan:
+def plan(graph: Graph, layout: Layout, rows: ByRows | None = None) -> Plan:
     if rows:
         return plan_rows(graph, layout, rows)
     return (plan_reduce if layout.sums else plan_map)(layout, graph.cost)
 
 
 @functools.lru_cache(maxsize=1024)
-def describe(name: str, graph: Graph, rows: Rows | None = None) -> Call:
+def describe(name: str, graph: Graph, rows: ByRows | None = None) -> Call:
     layout = Layout.of(graph)
-    rows = rows or _long_rows(graph, layout)
+    rows = rows or long_rows(graph, layout)
     program = RowProgram(graph, layout, rows.dims) if rows else Program(graph, layout)
     return describe_plan(name, program, plan(graph, layout, rows))
 
@@ -92,7 +81,7 @@ def launch(
     name: str,
     graph: Graph,
     operands: Sequence[jax.Array],
-    rows: Rows | None = None,
+    rows: ByRows | None = None,
     overwrites: tuple[tuple[int, int], ...] = (),
     prefetch: bool = False,
 ) -> list[jax.Array]:
@@ -115,7 +104,7 @@ def launch(
 # As a function of the module, a kernel's source stands there once, however often it is launched.
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _custom_call(
-    name: str, graph: Graph, rows: Rows | None, overwrites: Any, *operands: jax.Array
+    name: str, graph: Graph, rows: ByRows | None, overwrites: Any, *operands: jax.Array
 ) -> list[jax.Array]:
     attributes, results = describe(name, graph, rows)
     # Inside shard_map, the results vary over the same mesh axes as the operands.

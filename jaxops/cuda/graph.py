@@ -56,7 +56,7 @@ class Op:
             is. `{positive[0]}` passes the hint on. A wrong one costs time, and changes no result.
         decides: Whether the last bit of an argument can change the result, or its derivative, by a
             whole step.
-        rounds: Whether the result may need more bits than its arguments have.
+        inexact: Whether the result may need more bits than its arguments have.
         rough: A cheaper function that is a few float32 roundings further from the truth.
     """
 
@@ -68,7 +68,7 @@ class Op:
     hasty: bool = False
     positive: bool | tuple[int, ...] = ()
     decides: bool = False
-    rounds: bool = True
+    inexact: bool = True
     rough: Op | None = None
 
     def __call__(self, *args: Value, dtype: DType | None = None) -> Value:

@@ -6,7 +6,7 @@ from math import gcd
 from typing import NamedTuple
 
 from jaxops.cuda.graph import Dims, Graph
-from jaxops.cuda.layout import WARP, Layout, ceil_div, size_along
+from jaxops.cuda.layout import WARP, Layout, ceil_div, power_of_two, size_along
 from jaxops.cuda.plan import MULTIPROCESSORS, SHARED_BYTES, VECTOR_BITS, Plan, Stage
 from jaxops.cuda.sweeps import along_row, sweeps
 
@@ -18,11 +18,12 @@ CLUSTERED_MULTIPROCESSORS = 120
 
 SCHEDULERS, LANE_REGISTERS = 4, 512  # Of a multiprocessor; and of each lane of a scheduler.
 SPARE_REGISTERS, LONG_SPARE_REGISTERS = 52, 72  # What a walking thread needs besides its elements.
-LONG_PROGRAM = 60  # From this cost on, a program needs the second.
+COSTLY = 60  # From this cost on, a program needs the second.
+WIDEST = 2**30  # Columns are counted in 32 bits.
 USUAL_ELEMENTS = 32  # Of a thread.
 
 
-class Rows(NamedTuple):
+class ByRows(NamedTuple):
     """Asks for this template."""
 
     dims: Dims  # Those of the graph that make a row: its innermost.
@@ -35,7 +36,7 @@ class Team:
 
     lanes: int
     packs: int
-    team: int
+    threads: int  # In one block.
     blocks: int = 1
     chunks: int = 1
     teams: int = 1  # In one block.
@@ -52,13 +53,14 @@ class Team:
 
 
 class RowPlanner:
-    def __init__(self, graph: Graph, layout: Layout, rows: Rows) -> None:
+    def __init__(self, graph: Graph, layout: Layout, rows: ByRows) -> None:
         self.layout, self.clusters = layout, CLUSTERS if rows.clusters else ()
         self.row = layout.merged(rows.dims)
         self.width = size_along(layout.extents, self.row)
         self.rows = layout.size // self.width
-        self.sums = [along for _, along in layout.sums if along & self.row]
-        self.run = layout.every & ~self.row & ~(self.sums[0] if self.sums else 0)
+        self.columns = [along for _, along in layout.sums if along & self.row]  # Their sums.
+        self.run = layout.every & ~self.row & ~(self.columns[0] if self.columns else 0)
+        self.length = size_along(layout.extents, self.run)
         self.sweeps, self.combines = (
             len(sweeps(graph, rows.dims)),
             bool(along_row(graph, rows.dims)),
@@ -70,7 +72,9 @@ class RowPlanner:
 
     def choose(self) -> Team | None:
         """None if rounds of other kernels are better."""
-        can_skew = self.row.bit_count() == 1 and (self.run.bit_count() <= 1 or not self.sums)
+        if self.width >= WIDEST:
+            return None
+        can_skew = self.row.bit_count() == 1 and (self.run.bit_count() <= 1 or not self.columns)
         is_awkward = 2 * self.aligned < self.vector
         lanes = (
             self.vector
@@ -81,21 +85,23 @@ class RowPlanner:
             return Team(lanes, 2, 256, blocks=ceil_div(self.width // lanes, 2 * 256))
         if is_awkward and (team := next(self.tiled(), None)):
             return team
-        if self.sweeps == 1 and not self.sums and self.width > 256 * USUAL_ELEMENTS:
+        if self.sweeps == 1 and not self.columns and self.width > 256 * USUAL_ELEMENTS:
             return self.streaming(lanes)
         teams = [team for n in (1, *self.clusters) for team in self.resident(lanes, n)]
         if team := self.best_for_one_row([each for each in teams if not each.jobs]):
             return team
         if walkers := [each for each in teams if each.jobs]:
             return max(walkers, key=self.merit)
-        return None if self.sums else self.streaming(lanes)
+        return None if self.columns else self.streaming(lanes)
 
     def best_for_one_row(self, teams: list[Team]) -> Team | None:
         """Blocks must be small enough that some load while others compute, and the fewest serve."""
-        usual = [x for x in teams if x.team <= (512 if self.weights else 256) and x.elements <= 40]
+        usual = [
+            x for x in teams if x.threads <= (512 if self.weights else 256) and x.elements <= 40
+        ]
         # Two blocks of 512 fit a multiprocessor only with a single array to read.
         large = [
-            x for x in teams if x.team <= 512 and len(self.layout.read) == 1 and not self.weights
+            x for x in teams if x.threads <= 512 and len(self.layout.read) == 1 and not self.weights
         ]
         return min(
             usual or large,
@@ -106,24 +112,24 @@ class RowPlanner:
     def merit(self, team: Team) -> tuple[float, ...]:
         """Of a team that walks. Threads hide the latency of arithmetic, which a long program has
         more of; blocks, that of a barrier; and the rows in flight, that of memory."""
-        threads = team.occupancy * team.teams * team.team * self.used(team)
-        enough = 640 if self.cost >= LONG_PROGRAM else 256
+        threads = team.occupancy * team.teams * team.threads * self.used(team)
+        enough = 640 if self.cost >= COSTLY else 256
         return min(threads, enough), min(team.occupancy, 3), team.jobs * team.teams, team.occupancy
 
     def used(self, team: Team) -> float:
-        return self.width / (team.elements * team.team * team.blocks)
+        return self.width / (team.elements * team.threads * team.blocks)
 
     def registers(self, team: Team) -> float:
         """Those that a thread's elements take."""
         read = team.packs * sum(max(n * team.lanes / 32, 1) for n in self.layout.read)
-        kept = len(self.sums) * self.layout.total_bytes / 4 + team.holds * self.weights
+        kept = len(self.columns) * self.layout.total_bytes / 4 + team.holds * self.weights
         return read + kept * team.elements
 
     def walking(self, team: Team) -> Team:
         """With as many blocks as the GPU holds at once."""
-        spare = LONG_SPARE_REGISTERS if self.cost >= LONG_PROGRAM else SPARE_REGISTERS
+        spare = LONG_SPARE_REGISTERS if self.cost >= COSTLY else SPARE_REGISTERS
         warps = SCHEDULERS * int(LANE_REGISTERS / (self.registers(team) + spare))
-        occupancy = min(warps * WARP // (team.team * team.teams), 16)
+        occupancy = min(warps * WARP // (team.threads * team.teams), 16)
         usable = MULTIPROCESSORS if team.blocks <= 2 else CLUSTERED_MULTIPROCESSORS
         team = replace(
             team, keeps=True, occupancy=occupancy, jobs=usable * occupancy // team.blocks
@@ -133,19 +139,21 @@ class RowPlanner:
         return staged if can_copy and self.shared_bytes(staged) <= SHARED_BYTES else team
 
     def shared_bytes(self, team: Team) -> int:
-        layout, threads = self.layout, team.team * team.teams
+        layout, threads = self.layout, team.threads * team.teams
         if team.tiled:
             total = team.teams * self.width * sum(layout.streams) // 8
         else:
             total = team.staged * threads * team.elements * sum(layout.read) // 8
-        if self.sums and team.teams > 1:
+        if self.columns and team.teams > 1:
             total += team.teams * self.width * layout.total_bytes
         return total + 16 * self.exchanged * threads * team.blocks // WARP + 16
 
     def fits(self, team: Team, walks: bool) -> bool:
         registers = 100 if walks else 64 if team.tiled else 32
-        elements = USUAL_ELEMENTS if self.sums or team.tiled else 2 * USUAL_ELEMENTS
-        is_small = self.registers(team) <= registers and team.elements <= elements
+        elements = USUAL_ELEMENTS if self.columns or team.tiled else 2 * USUAL_ELEMENTS
+        is_small = team.packs == 1 or (
+            self.registers(team) <= registers and team.elements <= elements
+        )
         return is_small and self.shared_bytes(team) <= SHARED_BYTES and bool(team.jobs) == walks
 
     def tiled(self) -> Iterator[Team]:
@@ -163,9 +171,9 @@ class RowPlanner:
                 keeps=True,
                 staged=True,
             )
-            team = self.walking(team) if self.sums else team
+            team = self.walking(team) if self.columns else team
             is_whole = team.teams * self.width * min(self.layout.streams) % VECTOR_BITS == 0
-            if is_whole and self.fits(team, bool(self.sums)):
+            if is_whole and self.fits(team, bool(self.columns)):
                 yield team
 
     def resident(self, lanes: int, blocks: int) -> Iterator[Team]:
@@ -173,14 +181,15 @@ class RowPlanner:
         packs, skewed = self.width // lanes, self.width % lanes != 0
         # Otherwise the weights would be gathered for each row, or come from L2.
         changing = any(a & self.row and a & ~self.row for a in self.layout.broadcasts)
-        holds = bool(self.weights) and (skewed or blocks > 1 or (changing and bool(self.sums)))
+        holds = bool(self.weights) and (skewed or blocks > 1 or (changing and bool(self.columns)))
         least = 2 * WARP if blocks > 1 else 2 * lanes if skewed else min(packs, 4)
         for threads in (n for n in TEAMS if n >= least):
-            teams = max(BLOCK // threads, 1) if blocks == 1 else 1
+            block = min(BLOCK, max(threads * power_of_two(self.length), WARP))
+            teams = max(block // threads, 1) if blocks == 1 else 1
             team = Team(
                 lanes, ceil_div(packs, threads * blocks), threads, blocks, 1, teams, holds=holds
             )
-            team = self.walking(team) if (walks := bool(self.sums) or holds) else team
+            team = self.walking(team) if (walks := bool(self.columns) or holds) else team
             if self.fits(team, walks):
                 yield team
 
@@ -189,8 +198,9 @@ class RowPlanner:
         That is no gain to a program that waits for its own arithmetic."""
         rereads = self.sweeps > 1 and self.cost < 1.5 * sum(self.layout.streams)
         wanted = 8 if rereads else ceil_div(2 * MULTIPROCESSORS, self.rows)
-        blocks = max(n for n in (1, *self.clusters) if n <= wanted)
-        if self.rows * blocks < MULTIPROCESSORS:
+        most = max(min(wanted, self.width // (512 * 16)), 1)
+        blocks = max(n for n in (1, *self.clusters) if n <= most)
+        if self.rows * blocks < MULTIPROCESSORS or self.width < 256 * lanes:
             return None
         packs, threads = max(16 // lanes, 2), 256 if blocks == 1 else 512
         return Team(
@@ -199,36 +209,53 @@ class RowPlanner:
 
     def plan(self, team: Team) -> Plan:
         layout, skewed = self.layout, self.width % team.lanes != 0
-        length = size_along(layout.extents, self.run)
-        runs, shares = self.rows // length, ceil_div(length, team.teams)
+        runs, shares = self.rows // self.length, ceil_div(self.length, team.teams)
         if team.jobs:
             alike = team.lanes // gcd(team.lanes, team.teams) if skewed else 1
             shares = min(shares, max(team.jobs // runs // alike, 1) * alike)
         spec = {
             name: n
             for name, n in asdict(team).items()
-            if name not in ("teams", "occupancy", "jobs")
+            if name not in ("threads", "teams", "occupancy", "jobs")
         }
         spec |= {
             "fixed": True,
-            "threads": team.team * team.teams,
+            "team": team.threads,
+            "threads": team.threads * team.teams,
             "cluster": team.blocks if self.combines else 1,
             "width": self.width,
             "row_dims": self.row,
             "run_dims": self.run,
             "skewed": skewed,
         }
-        stage = Stage(shares * runs * team.blocks, team.team * team.teams)
+        stage = Stage(shares * runs * team.blocks, team.threads * team.teams)
         geometry = *layout.divisors(layout.extents), shares
         plan = Plan("Rows", spec, (stage,), geometry, occupancy=team.occupancy)
-        return plan.finished([(size_along(layout.extents, along), shares) for along in self.sums])
+        return plan.finished(
+            [(size_along(layout.extents, along), shares) for along in self.columns]
+        )
 
 
-def can_plan(graph: Graph, rows: Rows) -> bool:
+def long_rows(graph: Graph, layout: Layout) -> ByRows | None:
+    """With no reduction, rows still pay if they are long and several inputs are broadcast: a
+    thread then finds its row once, and not for each pack or lane."""
+    last, width = layout.inner(layout.rank - 1), layout.extents[-1]
+    gathers = width % 8 != 0 and any(along & last for along in layout.broadcasts)
+    suits = (
+        4096 <= width < WIDEST
+        and len(layout.broadcasts) >= 3
+        and min(layout.streams, default=0) >= 16
+    )
+    if suits and layout.rank > 1 and layout.is_large and not layout.sums and not gathers:
+        return ByRows(graph.every >> layout.origins[-1] << layout.origins[-1], clusters=False)
+    return None
+
+
+def can_plan(graph: Graph, rows: ByRows) -> bool:
     return RowPlanner(graph, Layout.of(graph), rows).choose() is not None
 
 
-def plan_rows(graph: Graph, layout: Layout, rows: Rows) -> Plan:
+def plan_rows(graph: Graph, layout: Layout, rows: ByRows) -> Plan:
     planner = RowPlanner(graph, layout, rows)
     team = planner.choose()
     assert team is not None

@@ -10,6 +10,7 @@ from jaxops.core import scalar
 from jaxops.cuda.dtypes import F32, FLOATS, register
 from jaxops.cuda.graph import Builder, Dims, Graph, Load, Op, Reduce, Value
 from jaxops.cuda.layout import size_along
+from jaxops.fusion import scalar_ops
 
 FMA = Op("", "fma({args})", lambda a, b, c: lax.add(lax.mul(a, b), c))
 
@@ -73,9 +74,13 @@ def with_reciprocals(graph: Graph, linear: Collection[int]) -> Graph:
             or args[1].dims == dims
         ):
             return None
-        return scalar.MUL(
-            args[0], scalar.divide(F32)(args[1].constant(1, F32), args[1]), dtype=dtype
-        )
+        divisor, one = args[1], args[1].constant(1, F32)
+        # The reciprocal of a subnormal would overflow.
+        size = scalar_ops.apply("abs", {}, [divisor])
+        is_tiny = scalar_ops.apply("lt", {}, [size, one.constant(2.0**-100)])
+        scale = scalar.WHERE(is_tiny, one.constant(2.0**64), one, dtype=F32)
+        reciprocal = scalar.divide(F32)(one, scalar.MUL(scale, divisor))
+        return scalar.MUL(scalar.MUL(args[0], reciprocal, dtype=dtype), scale)
 
     return graph.rewritten(rule)
 

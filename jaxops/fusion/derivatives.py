@@ -1,7 +1,6 @@
 """A region's primitives, and their derivatives: JAX's own, of the region's jaxpr."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -61,8 +60,13 @@ def _jvp(primals: Any, tangents: Any, *, call: RegionPass) -> tuple[Any, Any]:
         outputs = call.primitive.bind(*primals, call=call)
         return outputs, list(map(zero_tangent, outputs))
 
-    if call.awaits_sums and any(avals[i].shape != call.space.shape for i in moving):
-        call = replace(call, implementation=None, awaits_sums=False)
+    call = call.woken(sums=any(avals[i].shape != call.space.shape for i in moving))
+    if call.implementation == "xla":
+        given = dict(zip(both.inputs, [*primals, *(tangents[i] for i in moving)], strict=True))
+        values = flat.compute(both.outputs, given)
+        outputs = values[: -len(moved)]
+        return outputs, replacing(list(map(zero_tangent, outputs)), moved, values[-len(moved) :])
+
     inputs, linear = both.inputs[: len(avals)], both.inputs[len(avals) :]
     results, pushed = both.outputs[: -len(moved)], both.outputs[-len(moved) :]
     saved = _Saved(call, both, inputs, results, pushed)

@@ -192,9 +192,11 @@ def _weigh(member: Member, graph: Graph) -> None:
 
 
 def _hashable(params: dict[str, Any]) -> tuple[Any, ...]:
-    """No elementwise primitive has a parameter that is not."""
+    """Of the others, it matters only that they are given."""
     plain = int | str | np.dtype | None
-    return tuple((key, value) for key, value in params.items() if isinstance(value, plain))
+    return tuple(
+        (key, value if isinstance(value, plain) else True) for key, value in params.items()
+    )
 
 
 @functools.lru_cache(maxsize=4096)

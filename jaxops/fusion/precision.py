@@ -50,7 +50,7 @@ def settle(graph: Graph, linear: Collection[int], has_statistics: bool) -> Graph
             value = node.op.rough(*args, dtype=node.dtype)
         else:
             value = builder.copy(node, args)
-        inexact = isinstance(node.op, Reduce) or (isinstance(node.op, Op) and node.op.rounds)
+        inexact = isinstance(node.op, Reduce) or (isinstance(node.op, Op) and node.op.inexact)
         return scalar.rounded(value) if inexact and (n in exact or n in primal) else value
 
     return _rounding_once(graph.rewritten(rule))

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any, Self
 
 import jax
@@ -22,20 +23,27 @@ from jaxops.core.operator import show_to_checkify
 from jaxops.core.operator_pass import OperatorPass
 from jaxops.core.passes import Direction, Masks, Pass, UnsupportedError, kept_masks
 from jaxops.core.space import Space
-from jaxops.cuda.graph import Graph
+from jaxops.cuda.graph import Graph, Shape
 from jaxops.fusion import algebra, flat, precision
 from jaxops.fusion.flat import Flat
 from jaxops.fusion.translate import translate
 
+SMALL = 2**21  # Elements. Below this a kernel takes a few microseconds, whoever made it.
+
+
+def is_large(shape: Shape) -> bool:
+    return not any(map(jax.export.is_symbolic_dim, shape)) and prod(shape) >= SMALL
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class RegionPass(Pass):
-    """
+    """With the implementation "xla" it is dormant: it stands for its own operations, unless a batch
+    or a parameter's gradient makes a kernel pay.
+
     Attributes:
         taken, kept: The jaxpr's inputs that are operands, and its outputs that are wanted.
         linear: How many of its last inputs are tangents or cotangents.
         has_statistics: Whether the region uses the result of a reduction again.
-        awaits_sums: Whether it is XLA's only until a broadcast operand is differentiated.
         primal: The pass that this one is a derivative of.
         notes: What `explain` says of where the region ends.
     """
@@ -45,7 +53,6 @@ class RegionPass(Pass):
     kept: tuple[int, ...] = ()
     linear: int = 0
     has_statistics: bool = False
-    awaits_sums: bool = False
     primal: RegionPass | None = None
     notes: tuple[str, ...] = ()
 
@@ -66,6 +73,11 @@ class RegionPass(Pass):
         is_staged = any(isinstance(x, partial_eval.DynamicJaxprTracer) for x in operands)
         if is_staged and not self.masks_read:
             jax.jit(self._operations)(*operands)
+
+    def woken(self, sums: bool = False) -> Self:
+        """`sums` says that a broadcast operand is differentiated."""
+        pays = (self.has_statistics or sums) and is_large(self.space.shape)
+        return replace(self, implementation=None) if pays and self.implementation == "xla" else self
 
     def _flatten(self, body_of: Callable[[JaxprEqn], Any]) -> Flat:
         inputs, outputs, _ = flat.flatten(self.jaxpr, body_of)
@@ -115,6 +127,8 @@ class RegionPass(Pass):
         return [self.jaxpr.out_avals[j] for j in self.kept]
 
     def by_xla(self, operands: Sequence[Array]) -> list[Array]:
+        if self.implementation == "xla":
+            return self._operations(*operands)
         try:
             graph = self._graph
         except UnsupportedError:
@@ -149,9 +163,8 @@ class RegionPass(Pass):
             avals[i] = avals[i].update(shape=shape, sharding=sharding)
         first = len(self.jaxpr.in_avals) - self.linear
         linear = sum(i >= first for i in self.taken)
-        return self.tracing(mapped, avals, space=space.on_mesh_of(operands), linear=linear)(
-            *operands
-        )
+        call = self.tracing(mapped, avals, space=space.on_mesh_of(operands), linear=linear)
+        return call.woken()(*operands)
 
     def derived(self, direction: Direction, linear: int, read: Masks, written: Masks = ()) -> Any:
         """What `tracing` changes for a derivative."""

@@ -5,9 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import starmap
-from math import prod
-
-import jax
 
 from jaxops.cuda.dtypes import FLOATS
 from jaxops.cuda.graph import Axes
@@ -15,13 +12,13 @@ from jaxops.fusion import flat
 from jaxops.fusion.flat import Equation, Var
 from jaxops.fusion.groups import Groups
 from jaxops.fusion.members import MOST_COST, Member, Members, View
+from jaxops.fusion.region_pass import is_large
 from jaxops.fusion.translate import keeps_elements_in_place
 
 # Beyond these a kernel runs out of registers or takes long to compile, and the region is split.
 MOST_MEMBERS, MOST_INPUTS = 96, 12
 # How many cheap operations a region repeats so as to read a narrower array.
 MOST_REPEATED = 3
-SMALL = 2**21  # Elements. Below this a kernel takes a few microseconds, whoever made it.
 EPILOGUE_COST = 8  # A bias, a cast and a ReLU.
 
 # A source, and the dimensions of the region's space that its long axes lie along.
@@ -60,7 +57,6 @@ class Region:
         self.members: list[Member] = []
         self.operands: dict[tuple[Member, Var], Operand] = {}
         self.dimensions: dict[Var, Axes] = {}
-        self.awaits_sums = False
         self.cost, self.repeated, self.is_full, self.has_statistics = 0, 0, False, False
 
     @property
@@ -126,35 +122,40 @@ def _cut(members: Sequence[Member]) -> Iterator[Region]:
     yield region
 
 
-def refusal(region: Region, readers: Readers) -> str | None:
-    """Why XLA would run the region as fast, unless it would not."""
-    members = region.members
-    implementations = {each for member in members for each in member.implementations}
-    if "cuda" in implementations or any(member.has_power for member in members):
-        return None
-    has_parameter = any(
+def is_demanded(region: Region) -> bool:
+    """Whether it is a kernel at any size, for an operator or a power in it."""
+    implementations = {each for member in region.members for each in member.implementations}
+    if "cuda" in implementations or any(member.has_power for member in region.members):
+        return True
+    # XLA can merge a lone operator's definition with a matrix product.
+    return None in implementations and (len(region.members) > 1 or _has_parameter(region))
+
+
+def _has_parameter(region: Region) -> bool:
+    return any(
         source.aval.dtype in FLOATS and len(dimensions) < len(region.like.long_axes)
         for source, dimensions in region.inputs
     )
-    if None in implementations:
-        # XLA can merge a lone operator's definition with a matrix product.
-        return None if len(members) > 1 or has_parameter else "it is a single operator"
 
-    shape = region.like.aval.shape
-    if any(map(jax.export.is_symbolic_dim, shape)) or prod(shape) < SMALL:
-        return "its arrays are small"
-    if not region.has_statistics and not has_parameter:
-        return "XLA makes one pass of it each way too"
+
+def refusal(region: Region, readers: Readers) -> str | None:
+    """Why XLA would run the region as fast under any transformation, unless it might not."""
+    if is_demanded(region):
+        return None
+    if not region.has_statistics:
+        cost = sum(member.cost for member in region.members)
+        if not is_large(region.like.aval.shape):
+            return "its arrays are small"
+        if any(member.equation.name == "gather" for member in region.members):
+            return "XLA reads only the elements that it picks"
+        if not _has_parameter(region):
+            return "XLA makes one pass of it each way too"
+        if cost <= EPILOGUE_COST and any(map(_is_product, region.inputs)):
+            return "XLA can do it at the end of the product before it"
     # A copy costs about as many passes as each reduction along rows, after the first, saves.
     moves = _moves_beside(region, readers)
     if sum(moves.values()) > max(_reductions_along_rows(region) - 1, 0):
         return f"XLA merges it with the {next(iter(moves)).name} beside it, which no kernel has"
-    if region.has_statistics:
-        return None
-    cost = sum(member.cost for member in members)
-    if cost <= EPILOGUE_COST and any(map(_is_product, region.inputs)):
-        return "XLA can do it at the end of the product before it"
-    region.awaits_sums = True
     return None
 
 
@@ -220,7 +221,6 @@ def _reading_narrower(region: Region, left_to_xla: dict[Equation | None, Member]
     members = [*sorted(repeated, key=lambda member: member.equation.position), *region.members]
     if not repeated or not all(map(wider.add, members)):
         return region
-    wider.awaits_sums = region.awaits_sums
     wider.repeated, wider.is_full = len(repeated), region.is_full
     return wider
 

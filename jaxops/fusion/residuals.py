@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from math import prod
 
 from jaxops.core.operator_pass import MASK, OperatorPass
+from jaxops.core.passes import Direction
 from jaxops.cuda.dtypes import DType, bits
 from jaxops.fusion import flat
 from jaxops.fusion.flat import Equation, Var
@@ -44,7 +45,7 @@ def masks(known: Sequence[Equation]) -> dict[Var, DType]:
         for equation in known
         if isinstance(call := equation.eqn.params.get("call"), OperatorPass)
         and call.function.mask_type is not None
-        and call.direction == 0
+        and call.direction is Direction.FORWARD
         and call.wanted[-1].number == MASK
     }
 

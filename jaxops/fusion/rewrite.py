@@ -19,7 +19,7 @@ from jaxops.fusion import flat, notes, picking, regions
 from jaxops.fusion.derivatives import FUSED
 from jaxops.fusion.flat import Equation, Var
 from jaxops.fusion.members import Member, Members
-from jaxops.fusion.region_pass import RegionPass, bind_for_xla
+from jaxops.fusion.region_pass import RegionPass, bind_for_xla, is_large
 from jaxops.fusion.regions import Region
 
 # Primitives whose bodies are rewritten too.
@@ -27,7 +27,7 @@ _CONTROL_FLOW = {"jit", "closed_call", "scan", "while", "cond", "checkpoint", "r
 # Their derivatives hold constants that JAX would round to 16 bits.
 _IRRATIONAL = {"erf", "erfc", "exp2"}
 
-Readers = dict[Var, Equation | None]  # The first to read each value. None is the caller.
+FirstReaders = dict[Var, Equation | None]  # The first to read each value. None is the caller.
 
 
 def run(closed: Any, *args: Any) -> list[Any]:
@@ -36,8 +36,8 @@ def run(closed: Any, *args: Any) -> list[Any]:
     members = Members(equations)
 
     # Backwards, to learn what each unit must produce, and which are needed at all.
-    readers: Readers = {var.origin: None for var in results}
-    units: list[tuple[Region | Equation, Readers]] = []
+    readers: FirstReaders = {var.origin: None for var in results}
+    units: list[tuple[Region | Equation, FirstReaders]] = []
     for unit in reversed(list(regions.schedule(equations, members))):
         if isinstance(unit, Equation):
             _note_refusal(unit, members)
@@ -77,7 +77,9 @@ def _inlined(eqn: JaxprEqn) -> Any:
     return flat.jit_body(eqn)
 
 
-def _call(region: Region, results: Readers, values: dict[Var, Any], members: Members) -> list[Any]:
+def _call(
+    region: Region, results: FirstReaders, values: dict[Var, Any], members: Members
+) -> list[Any]:
     like, inputs = region.like.aval, region.inputs
     partitions = partitions_of(like)
     space = Space(like.shape, partitions, like.sharding.mesh if any(partitions) else None)
@@ -106,14 +108,17 @@ def _call(region: Region, results: Readers, values: dict[Var, Any], members: Mem
     endings = [_ending(var, reader, members) for var, reader in results.items()]
     endings += ["the rest would not fit in one kernel"] * region.is_full
     demands = any("cuda" in member.implementations for member in region.members)
-    call = RegionPass(
-        primitives=FUSED,
-        implementation="cuda" if demands else "xla" if region.awaits_sums else None,
-        awaits_sums=region.awaits_sums,
-        space=space,
-        has_statistics=region.has_statistics,
-        notes=tuple(dict.fromkeys(endings)),
-    ).tracing(body, [jax.typeof(x) for x in operands])
+    call = (
+        RegionPass(
+            primitives=FUSED,
+            implementation="cuda" if demands else None if regions.is_demanded(region) else "xla",
+            space=space,
+            has_statistics=region.has_statistics,
+            notes=tuple(dict.fromkeys(endings)),
+        )
+        .tracing(body, [jax.typeof(x) for x in operands])
+        .woken()
+    )
     call.show_to_checkify(*operands)
     return [lax.reshape(y, var.aval.shape) for y, var in zip(call(*operands), results, strict=True)]
 
@@ -152,7 +157,7 @@ def _ending(var: Var, reader: Equation | None, members: Members) -> str:
 
 def _note(members: Sequence[Member], reason: str) -> None:
     largest = max((member.space.aval for member in members), key=_elements)
-    if _elements(largest) >= regions.SMALL:
+    if is_large(largest.shape):
         names = tuple(member.equation.name for member in members)
         notes.left_to_xla(members[0].equation.eqn, names, largest, reason)
 
@@ -163,12 +168,7 @@ def _note_refusal(equation: Equation, members: Members) -> None:
     is_body = (
         equation.name in _CONTROL_FLOW or equation.name == "iota" or "call" in equation.eqn.params
     )
-    if (
-        largest
-        and _elements(largest) >= regions.SMALL
-        and equation in members.refusals
-        and not is_body
-    ):
+    if largest and is_large(largest.shape) and equation in members.refusals and not is_body:
         notes.left_to_xla(equation.eqn, (equation.name,), largest, members.refusals[equation])
 
 

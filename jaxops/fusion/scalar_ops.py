@@ -16,7 +16,7 @@ def _op(name: str, cuda: str, cost: int = 1, **traits: Any) -> Op:
     return Op(name, cuda, getattr(lax, name), cost=cost, **traits)
 
 
-_STEPS: dict[str, Any] = {"decides": True, "rounds": False}
+_STEPS: dict[str, Any] = {"decides": True, "inexact": False}
 
 _OF_NUMBERS = {
     op.name: op
@@ -43,17 +43,16 @@ _OF_FLOATS = _OF_NUMBERS | {
 }
 _TESTS = {
     name: _op(name, f"{{0}} {sign} {{1}}", **_STEPS)
-    for name, sign in {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}.items()
-} | {"is_finite": _op("is_finite", "is_finite({0})", **_STEPS)}
+    for name, sign in {"ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}.items()
+} | {"eq": scalar.EQUAL, "is_finite": _op("is_finite", "is_finite({0})", **_STEPS)}
 _BITWISE = {
     name: Op(name, cuda, getattr(lax, f"bitwise_{name}"))
     for name, cuda in {
         "and": "decltype({0})({0} & {1})",
-        "or": "decltype({0})({0} | {1})",
         "xor": "decltype({0})({0} ^ {1})",
         "not": "invert({0})",
     }.items()
-}
+} | {"or": scalar.OR}
 _ROUNDINGS = {
     method: Op(
         "round", cuda, functools.partial(lax.round, rounding_method=method), cost=2, **_STEPS
@@ -99,7 +98,7 @@ _BY_TYPE = {
 
 def apply(name: str, params: Mapping[str, Any], args: Sequence[Value]) -> Value:
     """Records the primitive."""
-    if params.get("out_dtype") is not None or not args:
+    if any(params.get(key) is not None for key in ("out_dtype", "accuracy")) or not args:
         raise UnsupportedError(f"no kernel has {name}")
     x, is_float = args[0], args[0].dtype in FLOATS
 

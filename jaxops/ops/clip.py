@@ -98,7 +98,7 @@ _VALUE = Op(
     cost=2,
     positive=(1,),
     decides=True,
-    rounds=False,
+    inexact=False,
 )
 
 
@@ -119,7 +119,7 @@ def _gradient(receiver: int) -> Op:
     def xla(g: Array, mask: Array) -> Array:
         return jnp.where(mask == receiver, g, 0)
 
-    return Op("", f"clip::gradient<{receiver}>({{args}})", xla, _HEADER, cost=2, rounds=False)
+    return Op("", f"clip::gradient<{receiver}>({{args}})", xla, _HEADER, cost=2, inexact=False)
 
 
 def _gradients(g: Value, mask: Value) -> list[Value]:

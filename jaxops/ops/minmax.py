@@ -102,7 +102,7 @@ def _value(largest: bool, count: int) -> Op:
 
     cuda = f"minmax::value<{largest:d}>({{args}})"
     name, positive = ("maximum", tuple(range(count))) if largest else ("minimum", ())
-    return Op(name, cuda, xla, _HEADER, count, positive=positive, decides=True, rounds=False)
+    return Op(name, cuda, xla, _HEADER, count, positive=positive, decides=True, inexact=False)
 
 
 def extreme_of_two(largest: bool, a: Array, b: Array) -> Array:

@@ -17,42 +17,11 @@
 //   kStaged     whether the next row is copied to shared memory while this one is at work
 #pragma once
 
-#include "kernels/team.cuh"
+#include "kernels/columns.cuh"
 #include "kernels/tile.cuh"
+#include "kernels/visit.cuh"
 
 namespace jaxops {
-
-template <class Sink, int N>
-struct Terms {
-  Sink& sink;
-  Lanes<typename Sink::Value, N> lanes;
-};
-
-template <int N, class Sink>
-JAXOPS_FN Terms<Sink, N> terms_for(Sink& sink) {
-  return {sink};
-}
-
-// Runs a sweep's body on N elements, and hands the terms to their sinks. There is no barrier in it,
-// so a thread may run it again with care, alone.
-template <class Spec, int N, class... Values>
-struct Visit {
-  template <class Body, class... Each>
-  static JAXOPS_FN void run(int p, u32 column, Body& body, const Values&... values, Each... terms) {
-    Haste haste;
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      body.template at<Spec::kHasty>(haste, values[i]..., terms.lanes[i]...);
-    }
-    if (Spec::kHasty && !__builtin_expect(haste.sure, true)) {
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        body.template at<false>(haste, pinned(values[i])..., terms.lanes[i]...);
-      }
-    }
-    (terms.sink.take(p, column, terms.lanes), ...);
-  }
-};
 
 template <class Spec, class = typename Spec::Inputs, class = typename Spec::Sums>
 struct Rows;
@@ -115,7 +84,7 @@ struct Rows<Spec, List<Inputs...>, List<Sums...>> : Team<Spec> {
 
   // What a thread has of a row. The rest of its operands, and their unused members, cost nothing.
   template <class Operand, class Packed>
-  struct Share {
+  struct Part {
     Packed pack[kPacks];
     typename Operand::Value single, next_single;  // Of the row's edge, or the row's only one.
   };
@@ -124,22 +93,20 @@ struct Rows<Spec, List<Inputs...>, List<Sums...>> : Team<Spec> {
   using Packed =
       If<kStream<In> || (!kSkewed && (In::kAlong & kLast)),
          decltype(In::template load<kLanes>(nullptr, 0u)), Lanes<typename In::Value, kLanes>>;
-  template <class S>
-  using Totals = Share<S, Lanes<typename S::Value, kLanes>>;
 
   void* const* buffers;
   const Geometry& geometry;
   Index step;  // Along the run, of the block's first team.
   Row row;
-  struct : Share<Inputs, Packed<Inputs>>..., Totals<Sums>... {
-  } shares;
+  struct : Part<Inputs, Packed<Inputs>>..., ColumnTotals<Spec, Sums>... {
+  } held;
 
   JAXOPS_FN Rows(void* const* buffers, const Geometry& geometry)
       : buffers(buffers), geometry(geometry) {}
 
   template <class In>
-  JAXOPS_FN Share<In, Packed<In>>& share_of() {
-    return shares;
+  JAXOPS_FN Part<In, Packed<In>>& part_of() {
+    return held;
   }
 
   template <Dims Along>
@@ -174,15 +141,15 @@ struct Rows<Spec, List<Inputs...>, List<Sums...>> : Team<Spec> {
 #pragma unroll
       for (int p = 0; p < kPacks; ++p) {
         if constexpr (kStaged<In>) {
-          share_of<In>().pack[p] = Packed<In>::load(staging<In>(p), 0u);
+          part_of<In>().pack[p] = Packed<In>::load(staging<In>(p), 0u);
         } else if constexpr (Spec::kTiled && kStream<In>) {
-          share_of<In>().pack[p] =
+          part_of<In>().pack[p] =
               Packed<In>::load(Tile<Spec, In>::memory(), in_tile(row.column(0, p)));
         } else {
-          share_of<In>().pack[p] = load<In>(row.column(chunk, p));
+          part_of<In>().pack[p] = load<In>(row.column(chunk, p));
         }
       }
-      if (kSkewed && kHeld<In>) share_of<In>().single = element<In>(row, row.edge());
+      if (kSkewed && kHeld<In>) part_of<In>().single = element<In>(row, row.edge());
     }
   }
 
@@ -219,18 +186,18 @@ struct Rows<Spec, List<Inputs...>, List<Sums...>> : Team<Spec> {
 
   template <class In>
   JAXOPS_FN void fetch_single(const Row& next) {
-    if constexpr (kSingle<In>) share_of<In>().next_single = element<In>(next, next.edge());
+    if constexpr (kSingle<In>) part_of<In>().next_single = element<In>(next, next.edge());
   }
 
   template <class In>
   JAXOPS_FN void advance() {
-    if constexpr (kSingle<In>) share_of<In>().single = share_of<In>().next_single;
+    if constexpr (kSingle<In>) part_of<In>().single = part_of<In>().next_single;
   }
 
   // Of an input that has one element a row.
   template <class In>
   JAXOPS_FN typename In::Value statistic() {
-    return share_of<In>().single;
+    return part_of<In>().single;
   }
 
   // Where a sweep's values go: into an array, or into the sum of their column.
@@ -243,12 +210,7 @@ struct Rows<Spec, List<Inputs...>, List<Sums...>> : Team<Spec> {
     JAXOPS_FN void take(int p, u32 column, const Lanes<Value, N>& lanes) const {
       if (!rows.row.present) return;
       if constexpr (Out::kSummed) {
-        Totals<Out>& totals = rows.shares;
-#pragma unroll
-        for (int i = 0; i < N; ++i) {
-          Value& total = p == kEdge ? totals.single : totals.pack[p % kPacks][i];
-          total = Out::Reducer::of(total, lanes[i]);
-        }
+        static_cast<ColumnTotals<Spec, Out>&>(rows.held).add(p, lanes);
       } else if constexpr (Spec::kTiled) {
         Pack<typename Out::Element, N>::store(Tile<Spec, Out>::memory(), rows.in_tile(column),
                                               lanes);
@@ -310,7 +272,7 @@ struct Rows<Spec, List<Inputs...>, List<Sums...>> : Team<Spec> {
   JAXOPS_FN void recompute_from() {
     if constexpr (kStream<In> && kResident && !Spec::kKeeps) {
 #pragma unroll
-      for (auto& pack : share_of<In>().pack) {
+      for (auto& pack : part_of<In>().pack) {
 #pragma unroll
         for (auto& word : pack.words.word) hardware::forget(word);
       }
@@ -320,7 +282,7 @@ struct Rows<Spec, List<Inputs...>, List<Sums...>> : Team<Spec> {
   template <class In>
   JAXOPS_FN Packed<In> pack_of(int p, u32 column) {
     if constexpr (kStream<In> || kHeld<In>) {
-      return share_of<In>().pack[p];
+      return part_of<In>().pack[p];
     } else {
       return load<In>(column);
     }
@@ -329,63 +291,13 @@ struct Rows<Spec, List<Inputs...>, List<Sums...>> : Team<Spec> {
   template <class In>
   JAXOPS_FN Lanes<typename In::Value, 1> edge_of() {
     const bool kept = kResident && (kStream<In> || kHeld<In>);
-    return {kept ? share_of<In>().single : element<In>(row, row.edge())};
+    return {kept ? part_of<In>().single : element<In>(row, row.edge())};
   }
 
-  template <class S>
-  JAXOPS_FN void clear() {
-    Totals<S>& totals = shares;
-    totals.single = S::Reducer::template none<typename S::Value>();
-#pragma unroll
-    for (auto& pack : totals.pack) pack = Lanes<typename S::Value, kLanes>::filled(totals.single);
-  }
-
-  template <class S, class Put>
-  JAXOPS_FN void for_each_total(Put put) const {
-    const Totals<S>& totals = shares;
-#pragma unroll
-    for (int k = 0; k < kPacks * kLanes; ++k) {
-      const int p = k / kLanes, i = k % kLanes;
-      if (row.has(0, p)) put(row.column(0, p) + i, totals.pack[p][i]);
-    }
-    if (row.has_edge()) put(row.edge(), totals.single);
-  }
-
-  // The sums take turns in it.
-  static JAXOPS_FN void* columns_of_teams() {
-    using Widest = If<((sizeof(typename Sums::Value) == 8) || ...), f64, f32>;
-    __shared__ Widest memory[kTeams * kWidth];
-    return memory;
-  }
-
-  // Writes the block's part of a sum of columns, having added up its teams' in shared memory.
   template <class S>
   JAXOPS_FN void conclude(Index share) {
-    using V = typename S::Value;
-    using R = typename S::Reducer;
-    const auto sum = S::in(buffers);
-    const auto write = [&](u32 column, V total) {
-      const Index at = offset<S::kAlong>(row, column);
-      total = R::of(R::template start<V>(), total);
-      if (geometry.shares == 1) return sum.store(at, total);
-      sum.parts[share * geometry.space.template size<S::kAlong>() + at] = total;
-    };
-
-    if constexpr (kTeams == 1) {
-      for_each_total<S>(write);
-    } else {
-      V* const memory = static_cast<V*>(columns_of_teams());
-      __syncthreads();
-      for_each_total<S>(
-          [&](u32 column, V total) { memory[this->team() * kWidth + column] = total; });
-      __syncthreads();
-      for (u32 column = threadIdx.x; column < kWidth; column += Spec::kThreads) {
-        V total = memory[column];
-        for (u32 team = 1; team < kTeams; ++team)
-          total = R::of(total, memory[team * kWidth + column]);
-        write(column, total);
-      }
-    }
+    const Index first = offset<S::kAlong>(row, 0);
+    static_cast<ColumnTotals<Spec, S>&>(held).conclude(S::in(buffers), geometry, row, first, share);
   }
 
   JAXOPS_FN Row row_at(Point point, Index step) const {
@@ -412,7 +324,6 @@ struct Rows<Spec, List<Inputs...>, List<Sums...>> : Team<Spec> {
     }
     (fetch_single<Inputs>(first), ...);
     (fetch_if<kHeld<Inputs>, Inputs>(), ...);
-    (clear<Sums>(), ...);
 #pragma unroll 1
     for (;; step += stride) {
       const bool is_last = stride >= length || step + stride >= length;

@@ -13,7 +13,7 @@ from jaxops.cuda import call
 from jaxops.cuda.dtypes import BF16, F16, F32, F64, I32, DType, register
 from jaxops.cuda.graph import Axes, Builder, Op, Shape, dims_of, shape_along
 from jaxops.cuda.layout import Layout
-from jaxops.cuda.plan_rows import RowPlanner, Rows, Team
+from jaxops.cuda.plan_rows import ByRows, RowPlanner, Team
 from jaxops.cuda.row_program import RowProgram
 
 # Wrong for one value, so its pack must run again.
@@ -60,7 +60,7 @@ class RowCase:
 
     @functools.cached_property
     def plan(self):
-        rows = Rows(self.dims(self.row), self.clusters)
+        rows = ByRows(self.dims(self.row), self.clusters)
         planner = RowPlanner(self.graph, Layout.of(self.graph), rows)
         return planner.plan(self.team or planner.choose())
 
@@ -109,7 +109,7 @@ KINDS = [
     RowCase((5, 760), F16, Team(8, 3, 32, teams=2)),
     RowCase((3, 1100), F64, Team(2, 3, 192, keeps=True)),
     RowCase((1, 40), I32, Team(4, 2, 8, teams=4)),
-    # Rows that start anywhere in a pack.
+    # ByRows that start anywhere in a pack.
     RowCase((75, 19), BF16, Team(1, 10, 2, teams=16, tiled=True, staged=True)),
     RowCase((99, 42), F32, _walking(2, 6, 4, teams=8, tiled=True, staged=True), summed=(0,)),
     RowCase((11, 131), BF16, Team(8, 1, 16, teams=2)),
@@ -123,7 +123,7 @@ KINDS = [
     # A row of two dimensions, along one of which the weight is broadcast.
     RowCase((4, 3, 5, 8), F32, Team(4, 2, 8, teams=4), row=(2, 3), weight=(1, 2)),
     RowCase((6, 7, 9), BF16, Team(1, 8, 8, teams=4), row=(1, 2), weight=(2,)),
-    # Rows that are read at each sweep.
+    # ByRows that are read at each sweep.
     RowCase((3, 2056), BF16, Team(8, 2, 64, chunks=3)),
     RowCase((9, 1499), F32, Team(4, 2, 32, chunks=6)),
 ]

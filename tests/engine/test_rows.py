@@ -1,12 +1,16 @@
 """Every plan for rows gives the right answer, and the planner's own are within the GPU's limits."""
 
+import functools
 import random
 
 import pytest
 
+from jaxops.core import scalar
 from jaxops.cuda import runtime
 from jaxops.cuda.dtypes import BF16, F32, F64
-from jaxops.cuda.plan_rows import Rows, can_plan
+from jaxops.cuda.graph import Builder
+from jaxops.cuda.layout import Layout
+from jaxops.cuda.plan_rows import ByRows, can_plan, plan_rows
 from tests.conftest import GPU
 from tests.engine import row_kinds
 from tests.engine.cases import check_through_the_handler
@@ -25,7 +29,7 @@ def planned(seed, count, most, clusters):
         space = max(int(most / width * rng.uniform(0.1, 1)), 9), width
         dtype, summed = rng.choice([BF16, BF16, F32, F64]), rng.choice([(), (0,)])
         case = RowCase(space, dtype, summed=summed, clusters=clusters)
-        if can_plan(case.graph, Rows(0b10, clusters)):
+        if can_plan(case.graph, ByRows(0b10, clusters)):
             count -= 1
             yield case
 
@@ -36,6 +40,14 @@ def test_every_kind_agrees_with_numpy(case):
     if GPU and case in row_kinds.IN_CLUSTERS and not runtime.has_clusters():
         pytest.skip("needs a GPU with clusters")
     check_through_the_handler([case])
+
+
+def test_a_short_row_of_many_arrays_takes_few_threads():
+    builder = Builder((2**16, 64))
+    x = functools.reduce(scalar.ADD, (builder.load(i, F32, 0b11) for i in range(12)))
+    graph = builder.finish([(scalar.SUB(x, builder.reduce(scalar.SUM, 0b10, x)), F32, 0b11)])
+    spec = plan_rows(graph, Layout.of(graph), ByRows(0b10, True)).spec
+    assert spec["team"] * spec["blocks"] * spec["lanes"] * spec["packs"] == 64
 
 
 @pytest.mark.gpu

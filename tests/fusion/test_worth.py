@@ -41,6 +41,28 @@ def test_small_arrays_stay_with_xla():
     assert hlo.kernels(jaxops.fuse(rms), abstract(2047, 1024), W) == []
 
 
+def test_a_batch_of_small_arrays_is_a_large_one():
+    def batched(count):
+        mapped = jax.vmap(jaxops.fuse(rms), (0, None))
+        return hlo.kernels(with_gradients(mapped), abstract(count, 1024), W)
+
+    assert (batched(2047), batched(2048)) == ([], ["jaxops_fused", "jaxops_fused_backward"])
+
+
+def test_a_lone_pick_stays_a_gather():
+    fused = jaxops.fuse(lambda x, w, i: jnp.take_along_axis(x + w, i, -1))
+    lowered = hlo.lower(fused, X, W, abstract(len(X), 1, dtype="int32"))
+    assert "stablehlo.gather" in {op.name for op in hlo.operations(lowered)}
+
+
+def test_an_unbatched_long_row_beside_a_batched_one():
+    def entropy(x, teacher):
+        return (jax.nn.softmax(teacher) * jax.nn.log_softmax(x)).sum(-1)
+
+    mapped = jax.vmap(jaxops.fuse(entropy), (0, None))
+    assert "jaxops_fused" in hlo.kernels(mapped, abstract(4, 256, 2**15), abstract(256, 2**15))
+
+
 def test_elementwise_work_is_a_kernel_only_for_the_sum_in_a_parameters_gradient():
     fused = jaxops.fuse(lambda x, w: jax.nn.gelu(x + w))
     frozen = with_gradients(lambda x: fused(x, jnp.ones(W.shape)))

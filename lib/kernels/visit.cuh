@@ -1,0 +1,41 @@
+// One step of a sweep along a row. A sink is whatever takes a term for each element: a running
+// reduction, an output, or the sums of the columns.
+#pragma once
+
+#include "kernels/operand.cuh"
+
+namespace jaxops {
+
+template <class Sink, int N>
+struct Terms {
+  Sink& sink;
+  Lanes<typename Sink::Value, N> lanes;
+};
+
+template <int N, class Sink>
+JAXOPS_FN Terms<Sink, N> terms_for(Sink& sink) {
+  return {sink};
+}
+
+// Runs a sweep's body on N elements, and hands the terms to their sinks. There is no barrier in it,
+// so a thread may run it again with care, alone.
+template <class Spec, int N, class... Values>
+struct Visit {
+  template <class Body, class... Each>
+  static JAXOPS_FN void run(int p, u32 column, Body& body, const Values&... values, Each... terms) {
+    Haste haste;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      body.template at<Spec::kHasty>(haste, values[i]..., terms.lanes[i]...);
+    }
+    if (Spec::kHasty && !__builtin_expect(haste.sure, true)) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        body.template at<false>(haste, pinned(values[i])..., terms.lanes[i]...);
+      }
+    }
+    (terms.sink.take(p, column, terms.lanes), ...);
+  }
+};
+
+}  // namespace jaxops
