@@ -2,8 +2,8 @@
 
 from jaxops.cuda import runtime as _runtime
 from jaxops.cuda.runtime import export_checks
-from jaxops.fusion.explain import explain
-from jaxops.fusion.fuse import fuse
+from jaxops.frontend.explain import explain
+from jaxops.frontend.fuse import fuse
 from jaxops.ops.add import add
 from jaxops.ops.clip import clip
 from jaxops.ops.linspace import linspace

@@ -1,1 +1,1 @@
-"""Finds elementwise regions in a traced function, and hands each to the kernel engine."""
+"""Finds regions in a jaxpr, differentiates them, and hands each to the kernel engine."""

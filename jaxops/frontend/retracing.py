@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jaxops.fusion.objects import contents
+from jaxops.frontend.objects import contents
 
 # A model's layers differ in a few ways, and a loop's steps in many.
 _PATIENCE = 10

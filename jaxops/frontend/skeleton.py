@@ -8,8 +8,8 @@ from typing import Any
 
 import jax
 
-from jaxops.fusion import libraries
-from jaxops.fusion.objects import ATOMS, contents, is_array
+from jaxops.frontend import libraries
+from jaxops.frontend.objects import ATOMS, contents, is_array
 
 _RECORDS = tuple, list, dict, set, SimpleNamespace, Namespace
 _DEEPEST_RECORD = 8

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 from jax.extend.backend import register_backend_cache
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-from jaxops.fusion import libraries, rewrite
-from jaxops.fusion.call import Call, Outcome, split_arguments, surroundings_of
+from jaxops.frontend import libraries
+from jaxops.frontend.call import Call, Outcome, split_arguments, surroundings_of
+from jaxops.frontend.retracing import Retracing
+from jaxops.frontend.surroundings import Link, Surroundings
+from jaxops.fusion import rewrite
 from jaxops.fusion.region_pass import is_large
-from jaxops.fusion.retracing import Retracing
-from jaxops.fusion.surroundings import Link, Surroundings
 
 # The sets of static values for which a function keeps its traces.
 CAPACITY = 256
@@ -110,7 +111,7 @@ def _called(jitted: Any, arrays: list[Any]) -> Any:
         traced = jitted.trace(arrays)
         results, tree = jax.tree.flatten(traced.out_info)
         if not any(is_large(result.shape) for result in results):
-            return tree.unflatten(jaxpr_as_fun(traced.jaxpr)(*map(_array, arrays)))
+            return jax.tree.unflatten(tree, jaxpr_as_fun(traced.jaxpr)(*map(_array, arrays)))
     return jitted(arrays)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxops.fusion.objects import contents, is_same
+from jaxops.frontend.objects import contents, is_same
 
 # A node, its new contents and the keys that it lost: the arguments of `objects.update`.
 Change = tuple[Any, dict[Any, Any], tuple[Any, ...]]

@@ -14,8 +14,8 @@ from jaxops.core.passes import Direction, UnsupportedError
 from jaxops.core.primitives import PRIMITIVES
 from jaxops.cuda.dtypes import FLOATS, SPELLINGS, size_in_bytes
 from jaxops.cuda.graph import Graph, Iota, Load, Op, Reduce, axes_of, shape_along
+from jaxops.frontend.call import Call
 from jaxops.fusion import flat, notes
-from jaxops.fusion.call import Call
 
 _DERIVATIVES = {Direction.BACKWARD: "gradient", Direction.TANGENT: "tangent"}
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxops.fusion import libraries
-from jaxops.fusion.objects import ATOMS, contents, is_same, overwrite, update
-from jaxops.fusion.skeleton import Split
+from jaxops.frontend import libraries
+from jaxops.frontend.objects import ATOMS, contents, is_same, overwrite, update
+from jaxops.frontend.skeleton import Split
 
 
 class Link(NamedTuple):

@@ -6,19 +6,19 @@ from typing import ParamSpec, TypeVar
 
 import jax
 
-from jaxops.fusion.traces import Traces
+from jaxops.frontend.traces import Traces
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
 def fuse(fn: Callable[P, R]) -> Callable[P, R]:
-    """Returns `fn` with its chains of elementwise operations as one GPU kernel each way.
+    """Returns `fn` with its elementwise work and row reductions as one GPU kernel each way.
 
-    A chain that holds a jaxops operator or a power, and any sums that end it, becomes one kernel
-    forward and one backward. Everything else stays with XLA, so `fn` may be any function that `jit`
-    takes. Results and gradients are those of `fn`, except that 16-bit values inside a chain are not
-    rounded. `jaxops.explain` shows what was fused.
+    A norm, a softmax or a loss becomes one kernel forward and one backward, with the operations
+    around it. What XLA does as well stays with XLA, so `fn` may be any function that `jit` takes.
+    Results and gradients are those of `fn`, except that 16-bit values inside a kernel need not be
+    rounded. `jaxops.explain` shows what was fused, and why the rest was not.
 
     Like `jit`, it traces `fn` once for each set of shapes and types. Arguments that are not arrays,
     Python numbers among them, are static. Unlike `jit`, it carries out what `fn` does to its

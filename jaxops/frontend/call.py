@@ -11,11 +11,11 @@ from typing import Any
 import jax
 from jax.extend.core import find_top_trace
 
-from jaxops.fusion import libraries
-from jaxops.fusion.changes import Watch
-from jaxops.fusion.objects import contents, overwrite, update
-from jaxops.fusion.skeleton import Skeleton, Split
-from jaxops.fusion.surroundings import Slot, Surroundings
+from jaxops.frontend import libraries
+from jaxops.frontend.changes import Watch
+from jaxops.frontend.objects import contents, overwrite, update
+from jaxops.frontend.skeleton import Skeleton, Split
+from jaxops.frontend.surroundings import Slot, Surroundings
 
 # Held while state that other threads can reach holds tracers.
 _LENDING = threading.RLock()
