@@ -32,7 +32,7 @@ def fuse(fn: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(fn)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        if jax.config.jax_disable_jit:
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined, unused-ignore]
             return fn(*args, **kwargs)
         return traces.call(args, kwargs)
 
