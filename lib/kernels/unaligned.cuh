@@ -46,10 +46,11 @@ JAXOPS_FN Vector load(const u8* from) {
 template <class Vector>
 JAXOPS_FN void store(u8* to, const Vector& vector) {
   constexpr int kInner = int(sizeof(Vector) / 4) - 1;
-  if (u64(to) % alignof(Vector) == 0) {  // As most results are, even where an operand is not.
-    *reinterpret_cast<Vector*>(to) = vector;
-  } else if constexpr (kInner < 1) {
+  if constexpr (kInner < 1) {
+    // With no test of the address: NVRTC 13.0 would merge the two cases into the aligned one.
     memcpy(to, &vector, sizeof vector);
+  } else if (u64(to) % alignof(Vector) == 0) {  // As most results are, whatever the operands.
+    *reinterpret_cast<Vector*>(to) = vector;
   } else {
     const u32 head = -u64(to) % 4;
     const auto words = bit_cast<Words<kInner + 1>>(vector);
