@@ -236,8 +236,7 @@ def schedule(
             yield from group
             continue
         for region in _cut([members[each] for each in group]):
-            if reason := refusal(region, readers):
+            reason = refusal(region, readers)
+            yield region if reason else _reading_narrower(region, left_to_xla), reason
+            if reason or not (is_demanded(region) or is_large(region.like.aval.shape)):
                 left_to_xla.update((member.equation, member) for member in region.members)
-                yield region, reason
-            else:
-                yield _reading_narrower(region, left_to_xla), None
