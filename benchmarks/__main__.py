@@ -26,7 +26,7 @@ def _parser() -> argparse.ArgumentParser:
     option("--libraries", metavar="A,B", help="default: jaxops,xla, and torch if it is installed")
     option("--seed", type=int, default=0, help="draws the widths suite's widths")
     option("--json", metavar="PATH", type=Path, help="save the results as they arrive")
-    option("--chart", metavar="PATH", type=Path, help="draw the operators' and layers' steps")
+    option("--chart", metavar="PATH", type=Path, help="draw the operators, layers and blocks")
     option("--workers", metavar="N", type=int, default=os.cpu_count(), help="default: one a core")
     option("--timeout", metavar="SECONDS", type=float, default=90, help="for each case")
     option("--from-json", metavar="PATH", type=Path, nargs="+", help="report on saved results")

@@ -12,7 +12,7 @@ from benchmarks.results import Run, merge
 
 # The legend's name, the variants that go by it, and a colour that colour-blind readers tell apart.
 SERIES = (
-    ("jaxops", ("jaxops", "fuse"), "#0b6fb8"),
+    ("jaxops", ("jaxops", "fuse", "fuse-jnp"), "#0b6fb8"),
     ("jit(jax.numpy)", ("xla",), "#e69f00"),
     ("torch.compile", ("torch",), "#b4b9c0"),
 )
@@ -28,7 +28,7 @@ def _panel(axes: Axes, group: Sequence[Case], names: Sequence[str]) -> None:
         bars = {
             names.index(_row_name(case)) + offset * BAR: ratio
             for case in group
-            for variant in variants
+            for variant in reversed(variants)  # The first that was measured stands.
             for ratio, _ in over_floor([case], variant)
         }
         if bars:
@@ -45,14 +45,15 @@ def _panel(axes: Axes, group: Sequence[Case], names: Sequence[str]) -> None:
 
 def draw(runs: Sequence[Run], path: Path) -> None:
     records = merge(runs)
-    steps = headline_rows(records, "step") + cases(records, suite="layers")
+    layers = cases(records, suite="layers") + cases(records, suite="blocks")
+    steps = headline_rows(records, "step") + layers
     panels = {
         dtype: group
         for dtype in MAIN_FLOATS
         if (group := [case for case in steps if label(case, "dtype") == dtype])
     }
     if not panels:
-        print("No chart: it needs steps from the operators or the layers suite.", file=sys.stderr)
+        print("No chart: it needs steps of the operators, layers or blocks.", file=sys.stderr)
         return
     names = list(dict.fromkeys(map(_row_name, steps)))
     figure = Figure(figsize=(10, 1.6 + 0.38 * len(names)), layout="constrained", facecolor="white")
