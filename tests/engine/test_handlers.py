@@ -115,7 +115,7 @@ def test_a_build_older_than_xla_supports_refuses_only_the_kernels(run):
         jax.ffi.register_ffi_target = None
         importlib.reload(runtime).register()
         with pytest.raises(RuntimeError, match="Upgrade jaxops, or reinstall"):
-            jax.jit(jaxops.add).trace(1.0, 2.0).lower(lowering_platforms=("cuda",))
+            jax.jit(jaxops.add).trace(jax.numpy.ones(2), 2.0).lower(lowering_platforms=("cuda",))
         print(jaxops.add(1.0, 2.0))
     """
     assert run(script) == ["3.0"]
