@@ -1,4 +1,6 @@
+import collections
 import os
+import random
 
 import pytest
 
@@ -20,12 +22,28 @@ def pytest_addoption(parser):
         "--require-gpu-compiler", action="store_true", help="fail without JAX's CUDA plugin"
     )
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption(
+        "--sample", type=int, default=1, metavar="N", help="take one in N of a slow test's cases"
+    )
     parser.addoption("--proofs", action="store_true", help="also run the long checks on the GPU")
 
 
 def pytest_configure(config):
     if config.getoption("--require-gpu") and not GPU:
         raise pytest.UsageError("--require-gpu: JAX found no GPU. `python -m jaxops` says why.")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Takes the sample, which is the same in every run, and has a case of every test."""
+    cases, left_out = collections.defaultdict(list), []
+    for item in items:
+        if item.get_closest_marker("slow"):
+            cases[item.nodeid.partition("[")[0]].append(item)
+    for test, each in cases.items():
+        taken = -(-len(each) // config.getoption("--sample"))
+        left_out += random.Random(test).sample(each, len(each) - taken)
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_runtest_setup(item):
