@@ -12,8 +12,9 @@ from jax import Array, lax
 from jaxops.core import rounds, scalar, xla
 from jaxops.core.space import Space, names_of
 from jaxops.cuda import call
+from jaxops.cuda.dims import axes_of, shape_along
 from jaxops.cuda.dtypes import MASKS, U64, register
-from jaxops.cuda.graph import Builder, Graph, Iota, Load, Reduce, Store, Value, axes_of, shape_along
+from jaxops.cuda.graph import Builder, Graph, Iota, Load, Reduce, Store, Value
 from jaxops.cuda.sweeps import along_row
 
 

@@ -14,8 +14,9 @@ from jaxops.core import scalar, xla
 from jaxops.core.function import Function, Type
 from jaxops.core.passes import Direction, Pass, kept_masks
 from jaxops.core.space import Space
+from jaxops.cuda.dims import Axes, Shape, dims_of, long_dims
 from jaxops.cuda.dtypes import DType
-from jaxops.cuda.graph import Axes, Builder, Graph, Shape, Value, dims_of, long_dims
+from jaxops.cuda.graph import Builder, Graph, Value
 
 MASK = 1  # The number of the output that follows the result.
 

@@ -13,8 +13,9 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 
 from jaxops.core.space import Space
+from jaxops.cuda.dims import Shape
 from jaxops.cuda.dtypes import U8, DType
-from jaxops.cuda.graph import Graph, Shape
+from jaxops.cuda.graph import Graph
 
 Implementation = Literal["cuda", "xla"] | None
 # Which operands, or outputs, are packed masks, each with its type.

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.core.function import Type
+from jaxops.cuda.dims import Shape
 from jaxops.cuda.dtypes import BOOL, FLOATS, INTEGERS, DType
-from jaxops.cuda.graph import Shape
 
 
 def check_type(name: str, role: str, dtype: DType, also: tuple[DType, ...] = ()) -> None:

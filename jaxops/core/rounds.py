@@ -11,8 +11,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from jaxops.core import rows
+from jaxops.cuda.dims import Dims, Shape, shape_along
 from jaxops.cuda.dtypes import RECORD, register
-from jaxops.cuda.graph import Dims, Graph, Load, Shape, Store, shape_along
+from jaxops.cuda.graph import Graph, Load, Store
 from jaxops.cuda.plan_rows import ByRows, can_plan
 from jaxops.cuda.sweeps import along_row
 

@@ -5,8 +5,9 @@ import operator
 from collections.abc import Sequence
 
 from jaxops.core import scalar
+from jaxops.cuda.dims import Dims
 from jaxops.cuda.dtypes import BF16, F32, MASKS
-from jaxops.cuda.graph import Builder, Dims, Graph, Reduce, Reducer, Value
+from jaxops.cuda.graph import Builder, Graph, Reduce, Reducer, Value
 from jaxops.cuda.layout import size_along
 
 # A sum of columns over fewer rows than this would write more than the kernel reads.

@@ -18,8 +18,8 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jaxops.core.kernels import Launcher
 from jaxops.core.passes import Pass
 from jaxops.core.space import Space, names_of, ways
+from jaxops.cuda.dims import Shape, shape_along
 from jaxops.cuda.dtypes import MASKS
-from jaxops.cuda.graph import Shape, shape_along
 
 # Under a mesh with explicit axes JAX annotates each value, which is wrong for a single shard.
 _NO_MESH = AbstractMesh((), ())

@@ -14,8 +14,8 @@ from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxops.core.function import Type
+from jaxops.cuda.dims import Axes, Shape, dims_of, shape_along
 from jaxops.cuda.dtypes import U8, DType, size_in_bytes
-from jaxops.cuda.graph import Axes, Shape, dims_of, shape_along
 
 _MOST_A_BYTE = 4  # Elements of a mask.
 

@@ -9,8 +9,9 @@ from jax import Array, lax
 from jax.sharding import NamedSharding
 
 from jaxops.core.space import Space, mesh_of
+from jaxops.cuda.dims import Dims, axes_of, shape_along
 from jaxops.cuda.dtypes import register
-from jaxops.cuda.graph import Dims, Graph, Iota, Load, Op, Reduce, axes_of, shape_along
+from jaxops.cuda.graph import Graph, Iota, Load, Op, Reduce
 
 
 def evaluate(

@@ -10,8 +10,9 @@ import jax
 import numpy as np
 
 from jaxops.cuda import runtime
+from jaxops.cuda.dims import Dims, shape_along
 from jaxops.cuda.dtypes import MASKS, SPELLINGS, U8, DType, register, size_in_bytes
-from jaxops.cuda.graph import Dims, Graph, shape_along
+from jaxops.cuda.graph import Graph
 from jaxops.cuda.layout import Layout
 from jaxops.cuda.plan import Plan
 from jaxops.cuda.plan_map import plan_map

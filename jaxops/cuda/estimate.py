@@ -8,7 +8,7 @@ import functools
 import heapq
 from math import ceil, hypot, log2, prod
 
-from jaxops.cuda.graph import Shape, long_dims
+from jaxops.cuda.dims import Shape, long_dims
 from jaxops.cuda.layout import Layout, size_along
 from jaxops.cuda.plan import MULTIPROCESSORS
 from jaxops.cuda.tiling import SECTOR, Tiling, tilings

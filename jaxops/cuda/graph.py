@@ -14,28 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxops.cuda.dims import Dims, Shape, long_dims
 from jaxops.cuda.dtypes import DType, register
-
-Shape = tuple[int, ...]
-Axes = tuple[int, ...]
-# A set of dimensions as bits, the outermost lowest, as in lib/kernels/operand.cuh.
-Dims = int
-
-
-def dims_of(axes: Iterable[int]) -> Dims:
-    return sum(1 << d for d in axes)
-
-
-def axes_of(dims: Dims) -> Axes:
-    return tuple(d for d in range(dims.bit_length()) if dims >> d & 1)
-
-
-def long_dims(shape: Sequence[int]) -> Dims:
-    return dims_of(d for d, n in enumerate(shape) if n != 1)
-
-
-def shape_along(space: Shape, dims: Dims) -> Shape:
-    return tuple(n if dims >> d & 1 else 1 for d, n in enumerate(space))
 
 
 @dataclass(frozen=True, eq=False)

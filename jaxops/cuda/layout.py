@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
 
+from jaxops.cuda.dims import Axes, Dims, Shape, axes_of, dims_of
 from jaxops.cuda.dtypes import DType, bits, register
-from jaxops.cuda.graph import Axes, Dims, Graph, Shape, axes_of, dims_of
+from jaxops.cuda.graph import Graph
 
 LARGE = 2**24  # Elements. Below this, constant extents would save only a few microseconds.
 WARP = 32

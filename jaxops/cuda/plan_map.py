@@ -2,8 +2,8 @@
 
 from math import prod
 
+from jaxops.cuda.dims import Dims
 from jaxops.cuda.dtypes import bits
-from jaxops.cuda.graph import Dims
 from jaxops.cuda.layout import THREADS, Layout, ceil_div, power_of_two
 from jaxops.cuda.plan import MOST_BITS_IN_FLIGHT, Plan, Stage, limits
 

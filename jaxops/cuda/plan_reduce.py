@@ -3,7 +3,7 @@
 import functools
 
 from jaxops.cuda import estimate
-from jaxops.cuda.graph import long_dims
+from jaxops.cuda.dims import long_dims
 from jaxops.cuda.layout import Layout
 from jaxops.cuda.plan import Plan, Stage, limits
 from jaxops.cuda.tiling import Tiling

@@ -5,7 +5,8 @@ from dataclasses import asdict, dataclass, replace
 from math import gcd
 from typing import NamedTuple
 
-from jaxops.cuda.graph import Dims, Graph
+from jaxops.cuda.dims import Dims
+from jaxops.cuda.graph import Graph
 from jaxops.cuda.layout import WARP, Layout, ceil_div, power_of_two, size_along
 from jaxops.cuda.plan import MULTIPROCESSORS, SHARED_BYTES, VECTOR_BITS, Plan, Stage
 from jaxops.cuda.sweeps import along_row, sweeps

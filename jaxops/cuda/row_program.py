@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from jaxops.cuda.graph import Dims, Graph
+from jaxops.cuda.dims import Dims
+from jaxops.cuda.graph import Graph
 from jaxops.cuda.layout import Layout
 from jaxops.cuda.program import Program, function
 from jaxops.cuda.sweeps import Sweep, along_row, sweeps

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from jaxops.cuda.graph import Dims, Graph
+from jaxops.cuda.dims import Dims
+from jaxops.cuda.graph import Graph
 
 
 class Sweep(NamedTuple):

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator
 from math import gcd, prod
 
-from jaxops.cuda.graph import Dims, Shape, dims_of, long_dims
+from jaxops.cuda.dims import Dims, Shape, dims_of, long_dims
 from jaxops.cuda.layout import THREADS, WARP, Layout, ceil_div, size_along
 from jaxops.cuda.plan import SHARED_BYTES
 

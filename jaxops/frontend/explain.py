@@ -12,8 +12,9 @@ from jax.interpreters import partial_eval
 from jaxops.core import lowering, rounds, scalar
 from jaxops.core.passes import Direction, UnsupportedError
 from jaxops.core.primitives import PRIMITIVES
+from jaxops.cuda.dims import axes_of, shape_along
 from jaxops.cuda.dtypes import FLOATS, SPELLINGS, size_in_bytes
-from jaxops.cuda.graph import Graph, Iota, Load, Op, Reduce, axes_of, shape_along
+from jaxops.cuda.graph import Graph, Iota, Load, Op, Reduce
 from jaxops.frontend.call import Call
 from jaxops.fusion import flat, notes
 

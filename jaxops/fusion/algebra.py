@@ -7,8 +7,9 @@ from collections.abc import Collection, Iterator, Sequence
 from jax import lax
 
 from jaxops.core import scalar
+from jaxops.cuda.dims import Dims
 from jaxops.cuda.dtypes import F32, FLOATS, register
-from jaxops.cuda.graph import Builder, Dims, Graph, Load, Op, Reduce, Value
+from jaxops.cuda.graph import Builder, Graph, Load, Op, Reduce, Value
 from jaxops.cuda.layout import size_along
 from jaxops.fusion import scalar_ops
 

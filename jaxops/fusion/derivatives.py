@@ -12,8 +12,8 @@ from jax.interpreters import ad
 from jaxops.core import primitives
 from jaxops.core.derivatives import moving_among, replacing, zero_tangent
 from jaxops.core.passes import Direction, UnsupportedError
+from jaxops.cuda.dims import dims_of, shape_along
 from jaxops.cuda.dtypes import FLOATS, MASKS
-from jaxops.cuda.graph import dims_of, shape_along
 from jaxops.fusion import flat, residuals
 from jaxops.fusion.flat import Var
 from jaxops.fusion.region_pass import RegionPass

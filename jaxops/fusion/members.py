@@ -15,8 +15,9 @@ from jaxops.core import power
 from jaxops.core.operator_pass import OperatorPass
 from jaxops.core.passes import Direction, Implementation, UnsupportedError
 from jaxops.core.space import partitions_of
+from jaxops.cuda.dims import Axes, Shape
 from jaxops.cuda.dtypes import BOOL, FLOATS, DType
-from jaxops.cuda.graph import Axes, Builder, Graph, Op, Shape
+from jaxops.cuda.graph import Builder, Graph, Op
 from jaxops.fusion import flat, picking, scalar_ops
 from jaxops.fusion.flat import Equation, Var
 from jaxops.fusion.translate import (

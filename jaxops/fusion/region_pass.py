@@ -23,7 +23,8 @@ from jaxops.core.operator import show_to_checkify
 from jaxops.core.operator_pass import OperatorPass
 from jaxops.core.passes import Direction, Masks, Pass, UnsupportedError, kept_masks
 from jaxops.core.space import Space
-from jaxops.cuda.graph import Graph, Shape
+from jaxops.cuda.dims import Shape
+from jaxops.cuda.graph import Graph
 from jaxops.fusion import algebra, flat, precision
 from jaxops.fusion.flat import Flat
 from jaxops.fusion.translate import translate

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import starmap
 
+from jaxops.cuda.dims import Axes
 from jaxops.cuda.dtypes import FLOATS
-from jaxops.cuda.graph import Axes
 from jaxops.fusion import flat
 from jaxops.fusion.flat import Equation, Var
 from jaxops.fusion.groups import Groups

@@ -13,8 +13,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 from jaxops.core.operator_pass import OperatorPass
 from jaxops.core.passes import Direction
 from jaxops.core.space import Space, partitions_of, varying_over
+from jaxops.cuda.dims import dims_of, shape_along
 from jaxops.cuda.dtypes import F32, HALVES
-from jaxops.cuda.graph import dims_of, shape_along
 from jaxops.fusion import flat, notes, picking, regions
 from jaxops.fusion.derivatives import FUSED
 from jaxops.fusion.flat import Equation, Var

@@ -12,8 +12,9 @@ from jax.extend.core import JaxprEqn, Primitive, primitives
 from jaxops.core import scalar
 from jaxops.core.operator_pass import OperatorPass
 from jaxops.core.passes import Masks, UnsupportedError
+from jaxops.cuda.dims import Axes, Shape, dims_of, long_dims
 from jaxops.cuda.dtypes import BOOL, FLOATS, I32, INTEGERS
-from jaxops.cuda.graph import Axes, Builder, Graph, Reducer, Shape, Value, dims_of, long_dims
+from jaxops.cuda.graph import Builder, Graph, Reducer, Value
 from jaxops.fusion import scalar_ops
 from jaxops.fusion.flat import Equation, Flat, Var
 

@@ -15,8 +15,9 @@ import numpy as np
 
 from jaxops.core import scalar
 from jaxops.cuda import call, estimate, layout, plan, plan_reduce, runtime
+from jaxops.cuda.dims import Axes, Shape, dims_of, long_dims, shape_along
 from jaxops.cuda.dtypes import F32, F64, FLOATS, U32, U64, DType, bits, spell
-from jaxops.cuda.graph import Axes, Builder, Op, Shape, dims_of, long_dims, shape_along
+from jaxops.cuda.graph import Builder, Op
 from jaxops.cuda.layout import Layout
 
 REDUCERS = {"sum": scalar.SUM, "max": scalar.MAX, "min": scalar.MIN}

@@ -15,8 +15,8 @@ from math import log2, prod
 import numpy as np
 
 from jaxops.cuda import plan
+from jaxops.cuda.dims import dims_of
 from jaxops.cuda.dtypes import BF16, F16, F32, F64, U2, U4, U8, bits
-from jaxops.cuda.graph import dims_of
 from jaxops.cuda.layout import THREADS, size_along
 from tests.engine.cases import Case
 

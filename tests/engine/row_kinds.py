@@ -10,8 +10,9 @@ import numpy as np
 
 from jaxops.core import scalar
 from jaxops.cuda import call
+from jaxops.cuda.dims import Axes, Shape, dims_of, shape_along
 from jaxops.cuda.dtypes import BF16, F16, F32, F64, I32, DType, register
-from jaxops.cuda.graph import Axes, Builder, Op, Shape, dims_of, shape_along
+from jaxops.cuda.graph import Builder, Op
 from jaxops.cuda.layout import Layout
 from jaxops.cuda.plan_rows import ByRows, RowPlanner, Team
 from jaxops.cuda.row_program import RowProgram

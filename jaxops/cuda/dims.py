@@ -1,0 +1,24 @@
+"""Sets of an index space's dimensions."""
+
+from collections.abc import Iterable, Sequence
+
+Shape = tuple[int, ...]
+Axes = tuple[int, ...]
+# As bits, the outermost lowest, as in lib/kernels/operand.cuh.
+Dims = int
+
+
+def dims_of(axes: Iterable[int]) -> Dims:
+    return sum(1 << d for d in axes)
+
+
+def axes_of(dims: Dims) -> Axes:
+    return tuple(d for d in range(dims.bit_length()) if dims >> d & 1)
+
+
+def long_dims(shape: Sequence[int]) -> Dims:
+    return dims_of(d for d, n in enumerate(shape) if n != 1)
+
+
+def shape_along(space: Shape, dims: Dims) -> Shape:
+    return tuple(n if dims >> d & 1 else 1 for d, n in enumerate(space))
