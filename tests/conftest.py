@@ -1,6 +1,8 @@
 import collections
+import contextlib
 import os
 import random
+from unittest import mock
 
 import pytest
 
@@ -10,10 +12,20 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 
 import jax
 
-from jaxops.fusion import regions
+from jaxops.fusion import limits, worth
 from tests import emulator
 
 GPU = jax.default_backend() == "gpu"
+
+
+@contextlib.contextmanager
+def kernels_of_every_region():
+    """Whether or not it is worth one, or would be fast."""
+    with (
+        mock.patch.multiple(worth, is_demanded=lambda region: True, NARROWEST=1),
+        mock.patch.multiple(limits, COST=1200, LOADS=32),
+    ):
+        yield
 
 
 def pytest_addoption(parser):
@@ -74,9 +86,9 @@ def emulated_cpu():
 
 
 @pytest.fixture
-def every_region(monkeypatch):
-    """Makes a kernel of every region, whether or not it is worth one."""
-    monkeypatch.setattr(regions, "is_demanded", lambda region: True)
+def every_region():
+    with kernels_of_every_region():
+        yield
 
 
 @pytest.fixture(params=["xla", "cuda"])

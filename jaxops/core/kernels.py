@@ -38,9 +38,9 @@ class Launcher:
                 for n, node in enumerate(graph.nodes)
                 if isinstance(node.op, Load)
             }
-            spent = {
-                each for each in arrays if graph.nodes[each.node].op in set(map(Load, self.spent))
-            }
+            loads = [node.op for node in graph.nodes if isinstance(node.op, Load)]
+            plain = set(map(Load, self.spent - {load.operand for load in loads if load.view}))
+            spent = {each for each in arrays if graph.nodes[each.node].op in plain}
             for part in parts:
                 given = [arrays[each] for each in part.operands]
                 results = self._run(
@@ -86,6 +86,8 @@ class Launcher:
             jnp.reshape(value, shard.mask_shape(dtype))
             if dtype in MASKS
             else conclude(reduction, value).astype(dtype)
+            if reduction
+            else value
             for value, reduction, (_, dtype, _) in zip(
                 values, reductions, graph.stores, strict=True
             )
@@ -99,6 +101,7 @@ def _overwrites(part: rounds.Part, spent: set[Store]) -> tuple[tuple[int, int], 
         for i, operand in enumerate(part.operands)
         for j, result in enumerate(part.results)
         if operand in spent and operand[1:] == result[1:] == (result.dtype, part.graph.every)
+        if not part.graph.view_of(part.graph.stores[j].node)
     )
     return tuple(islice(pairs, 1))
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -119,6 +120,8 @@ def with_kernels(ctx: Any, *values: Any, call: Pass, spent: frozenset[int]) -> A
         return _to_xla(ctx, values, call, "the export of a program with automatic mesh axes")
     if not getattr(jax.config, "jax_use_shardy_partitioner", True):
         return _to_xla(ctx, values, call, "automatic mesh axes under the GSPMD partitioner")
+    if call.implementation is None and sharding.may_gather(call.graph(ctx.avals_in)):
+        return _to_xla(ctx, values, replace(call, implementation="xla"))
     run = functools.partial(sharding.automatic, launch, devices)
     return _lower(sharding.listing_devices(ctx), values, call, run)
 

@@ -10,12 +10,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from jaxops.core import rows
+from jaxops.core import pairs, rows, scalar, short_axes
 from jaxops.cuda.dims import Dims, Shape, shape_along
-from jaxops.cuda.dtypes import RECORD, register
-from jaxops.cuda.graph import Graph, Load, Store
+from jaxops.cuda.dtypes import HALVES, MASKS, RECORD, register
+from jaxops.cuda.graph import Builder, Graph, Load, Store, Value
 from jaxops.cuda.plan_rows import ByRows, can_plan
 from jaxops.cuda.sweeps import along_row
+from jaxops.cuda.view import PLAIN
 
 
 class Part(NamedTuple):
@@ -31,6 +32,7 @@ class Part(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def split(graph: Graph, shard: Shape, clusters: bool) -> tuple[Graph, list[Part]]:
     """An equal graph, and its parts in the order in which they run, on a shard of this shape."""
+    graph = pairs.paired(_copying_views(graph)) if graph.views else graph
     row = rows.row_dims(graph)
     is_local = shape_along(shard, row) == shape_along(graph.space, row)
     if row and is_local and (arranged := rows.arranged(graph, row)):
@@ -42,7 +44,21 @@ def split(graph: Graph, shard: Shape, clusters: bool) -> tuple[Graph, list[Part]
         ]
         if all(can_plan(part.graph.resized(shard), part.rows) for part in parts if part.rows):
             return arranged, parts
-    return graph, _parts(graph, 0)
+    if both := short_axes.mergeable(graph):
+        graph = short_axes.reducing_last(graph, both)
+    return graph, _parts(graph, 0, both)
+
+
+def _copying_views(graph: Graph) -> Graph:
+    """A store of what a view sees must not be taken for the operand that it is a view of."""
+    builder = Builder(graph.space)
+    values = builder.copy_all(graph)
+
+    def stored(n: int) -> Value:
+        is_seen = isinstance(graph.nodes[n].op, Load) and graph.view_of(n)
+        return builder.join({PLAIN: values[n]}) if is_seen else values[n]
+
+    return builder.finish([(stored(n), dtype, dims) for n, dtype, dims in graph.stores])
 
 
 def array_of(graph: Graph, n: int) -> Store:
@@ -51,7 +67,23 @@ def array_of(graph: Graph, n: int) -> Store:
     return Store(n, node.dtype if isinstance(node.op, Load) else register(node.dtype), node.dims)
 
 
-def _parts(graph: Graph, row: Dims) -> list[Part]:
+def _stored(graph: Graph) -> dict[int, Store]:
+    """The nodes that a whole result of the graph holds without loss."""
+    found = {}
+    for store in (each for each in graph.stores if each.dims == graph.every):
+        for n, (op, args, dtype, dims) in enumerate(graph.nodes):
+            is_itself = n == store.node and dtype not in (*HALVES, *MASKS)
+            is_rounded = args == (store.node,) and scalar.is_rounding(op, dtype)
+            if (is_itself or is_rounded) and (dtype, dims) == store[1:]:
+                found[n] = store
+    return found
+
+
+def _bytes_read(part: Part) -> int:
+    return sum(each.dtype.itemsize for each in part.operands if each.dims == part.graph.every)
+
+
+def _parts(graph: Graph, row: Dims, merged: Dims = 0) -> list[Part]:
     """A store that equals an operand needs none."""
     loads = {n for n, node in enumerate(graph.nodes) if isinstance(node.op, Load)}
     heavy = {n for n, node in enumerate(graph.nodes) if node.domain == graph.every} - loads
@@ -69,10 +101,19 @@ def _parts(graph: Graph, row: Dims) -> list[Part]:
 
     kernels: dict[int, dict[Store, None]] = defaultdict(dict)
 
-    def part(results: Iterable[Store], given: set[int], is_kernel: bool) -> Part:
+    def part(results: Iterable[Store], given: dict[int, Store], is_kernel: bool) -> Part:
         results = tuple(results)
-        cut = graph.cut(results, {n: array_of(graph, n).dtype for n in given})
-        return Part(cut, tuple(array_of(graph, n) for n in cut.loads), results, is_kernel)
+        cut = graph.cut(results, given)
+        return Part(cut, tuple(given[n] for n in cut.loads), results, is_kernel)
+
+    def kernel_of(turn: int) -> Part:
+        """It reads what an earlier kernel has written, if that spares it larger operands."""
+        given = {n: array_of(graph, n) for n in passed if ready[n] <= turn}
+        for n, array in given.items():
+            given[n] = array._replace(dims=short_axes.repeated(graph, array.dims, merged))
+        written = {n: x for n, x in _stored(graph).items() if ready[n] < turn} if turn else {}
+        choices = [given, written | given] if written else [given]
+        return min((part(kernels[turn], each, True) for each in choices), key=_bytes_read)
 
     def provide(arrays: Iterable[Store]) -> list[Part]:
         """Asks kernels for the arrays that are theirs, and returns XLA's part for the rest."""
@@ -89,13 +130,13 @@ def _parts(graph: Graph, row: Dims) -> list[Part]:
                 rest.append(array)
         if not rest:
             return []
-        by_xla = part(rest, loads | heavy, False)
+        by_xla = part(rest, {n: array_of(graph, n) for n in loads | heavy}, False)
         provide(by_xla.operands)
         return [by_xla]
 
     parts = provide(graph.stores)
     for turn in reversed(range(max(ready, default=0) + 1)):
         if kernels[turn]:
-            kernel = part(kernels[turn], {n for n in passed if ready[n] <= turn}, True)
+            kernel = kernel_of(turn)
             parts = [*provide(kernel.operands), kernel, *parts]
     return parts

@@ -1,7 +1,10 @@
 """Runs a pass across devices: each launches its kernels on its own shard."""
 
+import functools
 from collections.abc import Sequence
 from itertools import product
+from math import prod
+from operator import or_
 from typing import Any
 
 import jax
@@ -18,11 +21,13 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jaxops.core.kernels import Launcher
 from jaxops.core.passes import Pass
 from jaxops.core.space import Space, names_of, ways
-from jaxops.cuda.dims import Shape, shape_along
+from jaxops.cuda.dims import Dims, Shape, axes_of, long_dims
 from jaxops.cuda.dtypes import MASKS
+from jaxops.cuda.graph import Graph
 
 # Under a mesh with explicit axes JAX annotates each value, which is wrong for a single shard.
 _NO_MESH = AbstractMesh((), ())
+NEVER_SHARDED = 256  # Innermost elements. A device's share of them would be a few packs.
 
 
 def whole(launch: Launcher, call: Pass, operands: Sequence[Array]) -> list[Array]:
@@ -38,21 +43,34 @@ def explicit(launch: Launcher, mesh: AbstractMesh, call: Pass, operands: Sequenc
         (space.mask_spec if i in masks else space.spec)(x.shape) for i, x in enumerate(operands)
     )
     after = [
-        (space.mask_spec if dtype in MASKS else space.spec)(shape_along(space.shape, dims))
-        for _, dtype, dims in graph.stores
+        (space.mask_spec if store.dtype in MASKS else space.spec)(graph.shape_of(store))
+        for store in graph.stores
     ]
     run = space.on_shards(lambda *shards: launch(graph, space, shards, mesh), mesh, before, after)
     return run(*space._replace(mesh=mesh).conform(operands, masks))
+
+
+def may_gather(graph: Graph) -> bool:
+    """Whether a view cuts or reverses an axis that the compiler may yet choose to shard.
+
+    For a kernel it would gather that axis. For its own slices it sends only what has to move.
+    """
+    return any(
+        prod(view.shape(graph.space)[d:]) > NEVER_SHARDED
+        for view in graph.views
+        for d in axes_of(view.unsharded)
+    )
 
 
 def automatic(launch: Launcher, devices: int, call: Pass, operands: Sequence[Array]) -> Any:
     """For a mesh on which the compiler chooses shardings, and then calls `partition` back."""
     graph, space = call.graph(operands), call.space
     in_shapes = [x.shape for x in operands]
-    out_shapes = [shape_along(space.shape, store.dims) for store in graph.stores]
+    out_shapes = list(map(graph.shape_of, graph.stores))
+    shardable = graph.every & ~functools.reduce(or_, (v.unsharded for v in graph.views), 0)
 
     def partition(_: Any, inputs: Any, outputs: Any) -> Any:
-        mesh, chosen = _common_sharding(space.shape, devices, [*outputs, *inputs])
+        mesh, chosen = _common_sharding(space.shape, shardable, devices, [*outputs, *inputs])
 
         def shardings(shapes: Sequence[Shape]) -> tuple[NamedSharding, ...]:
             return tuple(NamedSharding(mesh, chosen.spec(shape)) for shape in shapes)
@@ -64,9 +82,14 @@ def automatic(launch: Launcher, devices: int, call: Pass, operands: Sequence[Arr
         return mesh, on_shard, shardings(out_shapes), shardings(in_shapes)
 
     def factors(shapes: Sequence[Shape], prefix: str) -> tuple[ArrayMapping, ...]:
-        # A broadcast or summed dimension has a factor of its own, which nothing else shares.
+        # A broadcast, summed or viewed dimension has a factor that nothing else shares.
         return tuple(
-            ArrayMapping(*(f"{prefix}{i}_{d}" if n == 1 else f"d{d}" for d, n in enumerate(shape)))
+            ArrayMapping(
+                *(
+                    f"d{d}" if (long_dims(shape) & shardable) >> d & 1 else f"{prefix}{i}_{d}"
+                    for d in range(len(shape))
+                )
+            )
             for i, shape in enumerate(shapes)
         )
 
@@ -80,7 +103,9 @@ def automatic(launch: Launcher, devices: int, call: Pass, operands: Sequence[Arr
         return unpartitioned(*operands)
 
 
-def _common_sharding(shape: Shape, devices: int, arrays: Sequence[Any]) -> tuple[Any, Space]:
+def _common_sharding(
+    shape: Shape, shardable: Dims, devices: int, arrays: Sequence[Any]
+) -> tuple[Any, Space]:
     """Shards each dimension as the largest array that shards it does, so that the least moves."""
     arrays = sorted(arrays, key=lambda array: -array.size)
     mesh, proposals = _as_mesh_axes(np.concatenate([_tiles(x, devices) for x in arrays]))
@@ -90,7 +115,7 @@ def _common_sharding(shape: Shape, devices: int, arrays: Sequence[Any]) -> tuple
         # An uneven shard is padded, and its padding would enter the sums.
         while array.shape[d] % ways(mesh, names):
             names = names[:-1]
-        if names and partitions[d] is None and taken.isdisjoint(names):
+        if names and shardable >> d & 1 and partitions[d] is None and taken.isdisjoint(names):
             partitions[d] = names
     return mesh, Space(shape, tuple(partitions))
 

@@ -9,9 +9,10 @@ from jax import Array, lax
 from jax.sharding import NamedSharding
 
 from jaxops.core.space import Space, mesh_of
-from jaxops.cuda.dims import Dims, axes_of, shape_along
+from jaxops.cuda.dims import Dims, Shape, axes_of, shape_along
 from jaxops.cuda.dtypes import register
-from jaxops.cuda.graph import Graph, Iota, Load, Op, Reduce
+from jaxops.cuda.graph import Graph, Iota, Join, Load, Op, Reduce
+from jaxops.cuda.view import View
 
 
 def evaluate(
@@ -37,8 +38,11 @@ def evaluate(
             match node.op:
                 case Op():
                     value = node.op.xla(*args)
-                case Load(operand):
-                    value = lax.convert_element_type(operands[operand], dtype)
+                case Load(operand, view):
+                    seen = _through(view, operands[operand], space.shape)
+                    value = lax.convert_element_type(seen, dtype)
+                case Join():
+                    value = None
                 case Iota():
                     (axis,) = axes_of(node.dims)
                     value = lax.broadcasted_iota(dtype, dimension=axis, **placed(node.dims))
@@ -50,7 +54,28 @@ def evaluate(
             values.append(value)
 
         # By way of the register, so that float64 rounds to 16 bits as it does in a kernel.
-        return [
-            jnp.broadcast_to(values[n], **placed(dims)).astype(register(dtype)).astype(dtype)
-            for n, dtype, dims in graph.stores
-        ]
+        pieces: list[dict[View, Array]] = [{} for _ in graph.stores]
+        for n, dtype, dims, view, store in graph.writes:
+            piece = jnp.broadcast_to(values[n], **placed(dims))
+            pieces[store][view] = piece.astype(register(dtype)).astype(dtype)
+        return list(map(_joined, pieces))
+
+
+def _through(view: View, array: Array, space: Shape) -> Array:
+    for d, _, start in view.windows:
+        array = lax.slice_in_dim(array, start, start + space[d], axis=d)
+    return lax.rev(array, axes_of(view.flipped)) if view.flipped else array
+
+
+def _joined(pieces: dict[View, Array]) -> Array:
+    """The pieces come in row-major order."""
+    arrays = list(pieces.values())
+    for windows in reversed(list(zip(*(view.windows for view in pieces), strict=True))):
+        (d, length, start), count = windows[0], len(set(windows))
+        arrays = [lax.concatenate(arrays[i : i + count], d) for i in range(0, len(arrays), count)]
+        if missing := length - arrays[0].shape[d]:
+            margins = [
+                (start, missing - start) if e == d else (0, 0) for e in range(arrays[0].ndim)
+            ]
+            arrays = [jnp.pad(array, margins) for array in arrays]
+    return arrays[0]

@@ -3,16 +3,18 @@
 import functools
 import hashlib
 from collections.abc import Sequence
+from itertools import groupby
 from math import prod
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxops.cuda import runtime
-from jaxops.cuda.dims import Dims, shape_along
+from jaxops.cuda.dims import Dims, Shape, shape_along
 from jaxops.cuda.dtypes import MASKS, SPELLINGS, U8, DType, register, size_in_bytes
-from jaxops.cuda.graph import Graph
+from jaxops.cuda.graph import Graph, Write
 from jaxops.cuda.layout import Layout
 from jaxops.cuda.plan import Plan
 from jaxops.cuda.plan_map import plan_map
@@ -21,6 +23,7 @@ from jaxops.cuda.plan_rows import ByRows, long_rows, plan_rows
 from jaxops.cuda.program import Program
 from jaxops.cuda.row_program import RowProgram
 from jaxops.cuda.source import source
+from jaxops.cuda.view import View
 
 # The version of the attributes below. lib/runtime/record.h reads this one and all before it.
 FORMAT_VERSION = 1
@@ -48,18 +51,19 @@ def describe(name: str, graph: Graph, rows: ByRows | None = None) -> Call:
 def describe_plan(name: str, program: Program, chosen: Plan) -> Call:
     graph = program.graph
 
-    def array(dtype: DType, dims: Dims) -> jax.ShapeDtypeStruct:
-        shape = shape_along(graph.space, dims)
+    def array(dtype: DType, dims: Dims, view: View) -> jax.ShapeDtypeStruct:
+        shape = view.shape(shape_along(graph.space, dims))
         if dtype in MASKS:
             return jax.ShapeDtypeStruct((size_in_bytes(prod(shape), dtype),), U8)
-        return jax.ShapeDtypeStruct(shape, dtype)
+        return jax.ShapeDtypeStruct(shape, dtype if view.pairs_of is None else view.pairs_of)
 
-    results = [array(dtype, dims) for _, dtype, dims in graph.stores]
-    totals = [register(graph.nodes[graph.stores[i].node].dtype) for i in program.sums]
+    results = [array(*write[1:4]) for write in _first_writes(graph)]
+    totals = [register(graph.nodes[graph.writes[i].node].dtype) for i in program.sums]
     for size, dtype in zip(chosen.scratch, totals, strict=True):
         results.append(jax.ShapeDtypeStruct((size,), dtype))
 
-    buffers = [*(array(load.dtype, load.dims) for load in graph.loads.values()), *results]
+    loads = zip(graph.loads.values(), graph.views_read, strict=True)
+    buffers = [*(array(load.dtype, load.dims, view) for load, view in loads), *results]
     text = source(name, program, chosen)
     attributes = {
         "version": np.int64(FORMAT_VERSION),
@@ -72,6 +76,11 @@ def describe_plan(name: str, program: Program, chosen: Plan) -> Call:
     }
     attributes["checksum"] = np.int64(runtime.checksum(attributes))
     return Call(attributes, results)
+
+
+def _first_writes(graph: Graph) -> list[Write]:
+    """Of each store."""
+    return [next(writes) for _, writes in groupby(graph.writes, lambda write: write.store)]
 
 
 def _words(numbers: Sequence[Any]) -> np.ndarray:
@@ -111,10 +120,26 @@ def _custom_call(
     # Inside shard_map, the results vary over the same mesh axes as the operands.
     if operands and (like := jax.typeof(operands[0])).manual_axis_type.varying:
         results = [like.update(shape=r.shape, dtype=r.dtype, weak_type=False) for r in results]
-    values = jax.ffi.ffi_call(runtime.TARGET, results, input_output_aliases=dict(overwrites))(
-        *operands, **attributes
-    )
+    # In these layouts, the transposes that XLA has beside the call move nothing.
+    read, written = graph.views_read, [write.view for write in _first_writes(graph)]
+    values = jax.ffi.ffi_call(
+        runtime.TARGET,
+        results,
+        input_layouts=[view.order or None for view in read],
+        output_layouts=[view.order or None for view in written]
+        + [None] * len(results[len(written) :]),
+        input_output_aliases=dict(overwrites),
+    )(*operands, **attributes)
     # XLA would have `x.at[1:].set(f(x[:-1]))` write into x while the kernel still reads it.
-    read = {x.dtype for x in operands}
-    outputs = values[: len(graph.stores)]
-    return [jax.lax.optimization_barrier(y) if y.dtype in read else y for y in outputs]
+    types = {x.dtype for x in operands}
+    outputs = [_with_margins(*each, graph.space) for each in zip(values, written, strict=False)]
+    return [jax.lax.optimization_barrier(y) if y.dtype in types else y for y in outputs]
+
+
+def _with_margins(array: jax.Array, view: View, space: Shape) -> jax.Array:
+    """XLA writes the zeros outside the kernel's windows, in place. Pieces leave no gaps."""
+    for d, length, start in (window for window in view.windows if space[window.dimension] != 1):
+        for first, end in (0, start), (start + space[d], length):
+            zeros = jnp.zeros_like(jax.lax.slice_in_dim(array, first, end, axis=d))
+            array = jax.lax.dynamic_update_slice_in_dim(array, zeros, first, d)
+    return array

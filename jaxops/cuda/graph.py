@@ -1,7 +1,7 @@
 """The one form of a computation, from the front end to a kernel: a graph over an index space.
 
 Each value knows the dimensions that it varies along. Every array that the graph loads or stores has
-the rank of the space, with extent 1 along the others.
+the rank of the space, with extent 1 along the others, unless a view of it says that it is longer.
 """
 
 from __future__ import annotations
@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxops.cuda.dims import Dims, Shape, long_dims
-from jaxops.cuda.dtypes import DType, register
+from jaxops.cuda.dims import Dims, Shape, long_dims, shape_along
+from jaxops.cuda.dtypes import RECORD, DType, register
+from jaxops.cuda.view import PLAIN, View
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +78,7 @@ class Reducer:
 @dataclass(frozen=True)
 class Load:
     operand: int
+    view: View = PLAIN
 
 
 @dataclass(frozen=True)
@@ -95,8 +97,15 @@ class Reduce:
     over: Dims
 
 
+@dataclass(frozen=True)
+class Join:
+    """An array with each argument in one view of it, and zeros elsewhere. It is only stored."""
+
+    views: tuple[View, ...]
+
+
 class Node(NamedTuple):
-    op: Op | Load | Constant | Iota | Reduce
+    op: Op | Load | Constant | Iota | Reduce | Join
     args: tuple[int, ...]  # Earlier nodes, by number.
     dtype: DType  # Nominal: the value is held in `register(dtype)`, and not rounded.
     dims: Dims
@@ -118,6 +127,16 @@ class Store(NamedTuple):
     node: int
     dtype: DType
     dims: Dims  # The array's. It repeats the value along those that the node lacks.
+
+
+class Write(NamedTuple):
+    """A store, or one argument of a `Join` that is stored."""
+
+    node: int
+    dtype: DType
+    dims: Dims
+    view: View
+    store: int
 
 
 @dataclass(frozen=True)
@@ -143,9 +162,38 @@ class Graph:
 
     @functools.cached_property
     def loads(self) -> dict[int, Node]:
-        """By the number of their operands."""
+        """By the number of their operands, which `cut` makes distinct."""
         loads = {node.op.operand: node for node in self.nodes if isinstance(node.op, Load)}
         return dict(sorted(loads.items()))
+
+    @functools.cached_property
+    def writes(self) -> list[Write]:
+        writes = []
+        for j, (n, dtype, dims) in enumerate(self.stores):
+            op, args, _, _ = self.nodes[n]
+            pieces = zip(args, op.views, strict=True) if isinstance(op, Join) else [(n, PLAIN)]
+            writes += [Write(piece, dtype, dims, view, j) for piece, view in pieces]
+        return writes
+
+    @property
+    def views_read(self) -> list[View]:
+        """One for each of `loads`."""
+        return [node.op.view for node in self.loads.values() if isinstance(node.op, Load)]
+
+    @functools.cached_property
+    def views(self) -> list[View]:
+        """Those that are not plain."""
+        read = (node.op.view for node in self.nodes if isinstance(node.op, Load))
+        return list(filter(None, [*read, *(write.view for write in self.writes)]))
+
+    def view_of(self, n: int) -> View:
+        """Of a load; or of a join, the first."""
+        op = self.nodes[n].op
+        return op.view if isinstance(op, Load) else op.views[0] if isinstance(op, Join) else PLAIN
+
+    def shape_of(self, store: Store) -> Shape:
+        view = self.view_of(store.node) if isinstance(self.nodes[store.node].op, Join) else PLAIN
+        return view.shape(shape_along(self.space, store.dims))
 
     @functools.cached_property
     def reductions(self) -> dict[int, Reduce]:
@@ -180,23 +228,22 @@ class Graph:
         In another `space`, whatever varied along a dimension that now has extent 1 does not.
         """
         builder = Builder(self.space if space is None else space)
-        values: list[Value] = []
-        for n, node in enumerate(self.nodes):
-            args = [values[arg] for arg in node.args]
-            values.append(rule(builder, n, args) or builder.copy(node, args))
+        values = builder.copy_all(self, rule)
         return builder.finish([(values[n], dtype, dims) for n, dtype, dims in self.stores])
 
     def resized(self, space: Shape) -> Graph:
         return self.rewritten(lambda *_: None, space)
 
-    def cut(self, stores: Sequence[Store], given: dict[int, DType]) -> Graph:
+    def cut(self, stores: Sequence[Store], given: dict[int, Store]) -> Graph:
         """The part that leads from the given nodes to these stores.
 
-        It loads each of those nodes, in the type given, as the operand of that node's number.
+        It loads each of those nodes from the array given, as the operand of that node's number.
         """
 
         def rule(builder: Builder, n: int, _: Sequence[Value]) -> Value | None:
-            return builder.load(n, given[n], self.nodes[n].dims) if n in given else None
+            if n not in given:
+                return None
+            return builder.load(n, given[n].dtype, given[n].dims, self.view_of(n))
 
         return Graph(self.space, self.nodes, tuple(stores)).rewritten(rule)
 
@@ -240,8 +287,12 @@ class Builder:
             self.nodes.append(node)
         return Value(self, self._numbers[node], dtype)
 
-    def load(self, operand: int, dtype: DType, dims: Dims) -> Value:
-        return self.emit(Load(operand), (), dtype, dims)
+    def load(self, operand: int, dtype: DType, dims: Dims, view: View = PLAIN) -> Value:
+        return self.emit(Load(operand, view), (), dtype, dims)
+
+    def join(self, pieces: dict[View, Value]) -> Value:
+        dims = functools.reduce(operator.or_, (piece.dims for piece in pieces.values()))
+        return self.emit(Join(tuple(pieces)), list(pieces.values()), RECORD, dims)
 
     def constant(self, value: Any, dtype: DType) -> Value:
         bits = np.asarray(value).astype(register(dtype)).tobytes()
@@ -265,7 +316,16 @@ class Builder:
                 return self.reduce(reducer, over, *(x._replace(dtype=node.dtype) for x in args))
             case Iota():
                 return self.iota(node.dims, node.dtype)
+            case Join(views):
+                return self.join(dict(zip(views, args, strict=True)))
         return self.emit(node.op, (), node.dtype, node.dims)
+
+    def copy_all(self, graph: Graph, rule: Rule = lambda *_: None) -> list[Value]:
+        values: list[Value] = []
+        for n, node in enumerate(graph.nodes):
+            args = [values[arg] for arg in node.args]
+            values.append(rule(self, n, args) or self.copy(node, args))
+        return values
 
     def finish(self, stores: Sequence[tuple[Value, DType, Dims]]) -> Graph:
         everything = Graph(self.space, tuple(self.nodes), ())

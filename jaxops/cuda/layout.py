@@ -41,6 +41,7 @@ class Layout:
     inputs: tuple[Array, ...]
     outputs: tuple[Array, ...]
     total_bytes: int = 4  # Of the widest type in which a reduction runs, which may be no array's.
+    longest_viewed: int = 0  # At most so many elements has an array that is seen through a view.
     # For each dimension, the first of the graph's that it was merged from.
     origins: Axes = field(default=(), compare=False)
 
@@ -63,8 +64,9 @@ class Layout:
         return cls(
             tuple(extents or [1]),
             tuple(Array(load.dtype, merged(load.dims)) for load in graph.loads.values()),
-            tuple(Array(store.dtype, merged(store.dims)) for store in graph.stores),
+            tuple(Array(write.dtype, merged(write.dims)) for write in graph.writes),
             max([4, *totals]),
+            max((prod(view.shape(graph.space)) for view in graph.views), default=0),
             tuple(origins),
         )
 
@@ -94,7 +96,7 @@ class Layout:
     @property
     def index_bits(self) -> int:
         """A `Divisor` needs dividends below half of the range, overhanging tiles included."""
-        return 32 if self.size <= 2**31 - 2**16 else 64
+        return 32 if max(self.size, self.longest_viewed) <= 2**31 - 2**16 else 64
 
     # The planner asks these of every tiling that it tries.
     @functools.cached_property

@@ -159,7 +159,8 @@ class RowPlanner:
 
     def tiled(self) -> Iterator[Team]:
         """For short rows that start anywhere in a vector, the smallest teams first."""
-        if self.layout.rank != 2 or self.run != 1 or not self.layout.streams:
+        layout = self.layout
+        if layout.rank != 2 or self.run != 1 or not layout.streams or layout.longest_viewed:
             return
         for threads in (n for n in TEAMS if n < WARP):
             packs = ceil_div(self.width // self.aligned, threads)
@@ -173,7 +174,7 @@ class RowPlanner:
                 staged=True,
             )
             team = self.walking(team) if self.columns else team
-            is_whole = team.teams * self.width * min(self.layout.streams) % VECTOR_BITS == 0
+            is_whole = team.teams * self.width * min(layout.streams) % VECTOR_BITS == 0
             if is_whole and self.fits(team, bool(self.columns)):
                 yield team
 

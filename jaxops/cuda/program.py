@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxops.cuda.dims import Dims, shape_along
 from jaxops.cuda.dtypes import BOOL, FLOATS, RECORD, register, spell
 from jaxops.cuda.graph import Constant, Graph, Iota, Load, Op
 from jaxops.cuda.layout import Layout
+from jaxops.cuda.view import View
 
 
 class Program:
@@ -15,18 +17,18 @@ class Program:
 
     Attributes:
         inputs: The type in lib/kernels/operand.cuh of each load, in order, and then of each iota.
-        outputs: That of each store.
-        sums: The stores whose reduction the template carries out.
+        outputs: That of each write.
+        sums: The writes whose reduction the template carries out.
     """
 
     def __init__(self, graph: Graph, layout: Layout) -> None:
         self.graph, self.layout = graph, layout
-        self.sums = [i for i, store in enumerate(graph.stores) if self.is_sum(store.node)]
-        self.outputs = list(map(self._output, range(len(graph.stores))))
+        self.sums = [i for i, write in enumerate(graph.writes) if self.is_sum(write.node)]
+        self.outputs = list(map(self._output, range(len(graph.writes))))
 
         numbers = {node: n for n, node in enumerate(graph.nodes)}
         self.inputs = {
-            numbers[load]: f"Input<{i}, {spell(load.dtype)}, {layout.merged(load.dims)}>"
+            numbers[load]: self._input(i, numbers[load])
             for i, load in enumerate(graph.loads.values())
         }
         self._constant: list[bool] = []
@@ -45,15 +47,29 @@ class Program:
     def is_sum(self, n: int) -> bool:
         return n in self.graph.reductions
 
+    def _input(self, buffer: int, n: int) -> str:
+        _, _, dtype, dims = self.graph.nodes[n]
+        arguments = f"{buffer}, {spell(dtype)}, {self.layout.merged(dims)}"
+        return self._through("Input", arguments, self.graph.view_of(n), dims)
+
     def _output(self, i: int) -> str:
-        n, dtype, dims = self.graph.stores[i]
+        n, dtype, dims, view, store = self.graph.writes[i]
         first = len(self.layout.inputs)
         types = f"{spell(dtype)}, {self.type_of(n)}"
         if i not in self.sums:
-            return f"Output<{first + i}, {types}>"
+            return self._through("Output", f"{first + store}, {types}", view, dims)
         scratch = first + len(self.graph.stores) + self.sums.index(i)
         reducer = self.graph.reductions[n].reducer.cuda
-        return f"Sum<{first + i}, {scratch}, {types}, {self.layout.merged(dims)}, {reducer}>"
+        return f"Sum<{first + store}, {scratch}, {types}, {self.layout.merged(dims)}, {reducer}>"
+
+    def _through(self, kind: str, arguments: str, view: View, dims: Dims) -> str:
+        if not view:
+            return f"{kind}<{arguments}>"
+        box = shape_along(self.graph.space, dims)
+        start, strides = view.strides(box)
+        backwards = any(step == -1 for _, step in strides[:1])
+        steps = "".join(f", Stride<{extent}, {step}>" for extent, step in strides)
+        return f"{kind}Through<{arguments}, View<{start}, {view.grain(box)}, {backwards:d}{steps}>>"
 
     def type_of(self, n: int) -> str:
         return spell(register(self.graph.nodes[n].dtype))
@@ -84,11 +100,12 @@ class Program:
     def body(self) -> str:
         """The function of one point: from the inputs, to what each output stores or reduces."""
         graph = self.graph
-        terms = [graph.nodes[n].args[0] if self.is_sum(n) else n for n, _, _ in graph.stores]
+        written = [write.node for write in graph.writes]
+        terms = [graph.nodes[n].args[0] if self.is_sum(n) else n for n in written]
         parameters = [
             "Haste& haste",
             *(f"{self.type_of(n)} v{n}" for n in self.inputs),
-            *(f"{self.type_of(n)}& out{i}" for i, (n, _, _) in enumerate(graph.stores)),
+            *(f"{self.type_of(n)}& out{i}" for i, n in enumerate(written)),
         ]
         lines = self.statements(range(len(graph.nodes)))
         lines += [f"out{i} = v{n};" for i, n in enumerate(terms)]

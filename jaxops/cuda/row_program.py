@@ -32,9 +32,9 @@ class RowProgram(Program):
                 body, *calls = self._sweep(f"Sweep{turn}", by_round[turn])
                 bodies.append(body)
                 lines += calls
-        for output, (n, _, dims) in zip(self.outputs, graph.stores, strict=True):
-            if not dims & self.row:
-                lines.append(f"team.template store<{output}>(v{n});")
+        for output, write in zip(self.outputs, graph.writes, strict=True):
+            if not write.dims & self.row:
+                lines.append(f"team.template store<{output}>(v{write.node});")
         return "".join(bodies) + function(
             "template <class Team>", "static", "row(Team& team)", lines
         )
@@ -48,8 +48,8 @@ class RowProgram(Program):
         }
         # Each sink, with its type and the nodes that make its term.
         sinks = [(f"total{n}", running, nodes[n].args) for n, running in totals.items()]
-        for i in sweep.stores:
-            n, output = graph.stores[i].node, self.outputs[i]
+        for i in sweep.writes:
+            n, output = graph.writes[i].node, self.outputs[i]
             term = nodes[n].args if self.is_sum(n) else (n,)
             sinks.append((f"team.template sink<{output}>()", output, term))
 

@@ -1,7 +1,7 @@
 """A kernel's source: the headers of lib/ that it needs, its program, and its instantiation.
 
 The text is self-contained, so an exported or cached program never meets newer headers. It holds
-no text from the user. Unless the plan is fixed it holds no extent, and so serves many shapes.
+no text from the user. Without a view or a fixed plan it holds no extent, and so serves many shapes.
 """
 
 import functools
@@ -55,6 +55,7 @@ def source(name: str, program: Program, plan: Plan) -> str:
         bounds += f" __cluster_dims__({cluster}, 1, 1)"
     entry_points = [(name, f"{plan.template}<jaxops::Spec>", bounds)]
     headers = [f"kernels/{plan.template.lower()}.cuh"]
+    headers += ["kernels/view.cuh"] * bool(graph.views)
     if len(plan.stages) > 1:
         bounds = f"__launch_bounds__({threads[1]})"
         entry_points.append((f"{name}_finish", "Finish<jaxops::Spec, Geometry>", bounds))
@@ -74,7 +75,7 @@ def source(name: str, program: Program, plan: Plan) -> str:
         sums=", ".join(program.outputs[i] for i in program.sums),
         body=program.body(),
         template=plan.template,
-        buffers=len(layout.inputs) + len(layout.outputs) + len(program.sums),
+        buffers=len(layout.inputs) + len(graph.stores) + len(program.sums),
     )
     return text + "".join(
         _ENTRY_POINT.format(name=name, kernel=kernel, bounds=bounds, geometry=geometry)

@@ -9,7 +9,7 @@ from jaxops.cuda.graph import Graph
 
 class Sweep(NamedTuple):
     reductions: list[int]  # Along the row, by node.
-    stores: list[int]  # Of whole arrays and of sums of columns, by their place in the graph.
+    writes: list[int]  # Of whole arrays and of sums of columns, by their place in the graph.
 
 
 def along_row(graph: Graph, row: Dims) -> list[int]:
@@ -22,7 +22,7 @@ def sweeps(graph: Graph, row: Dims) -> dict[int, Sweep]:
     rounds = graph.rounds(along_row(graph, row))
     for n in along_row(graph, row):
         found[rounds[n] - 1].reductions.append(n)
-    for i, (n, _, dims) in enumerate(graph.stores):
-        if dims & row:
-            found[rounds[n]].stores.append(i)
+    for i, write in enumerate(graph.writes):
+        if write.dims & row:
+            found[rounds[write.node]].writes.append(i)
     return dict(found)

@@ -12,9 +12,10 @@ from jax.interpreters import partial_eval
 from jaxops.core import lowering, rounds, scalar
 from jaxops.core.passes import Direction, UnsupportedError
 from jaxops.core.primitives import PRIMITIVES
-from jaxops.cuda.dims import axes_of, shape_along
-from jaxops.cuda.dtypes import FLOATS, SPELLINGS, size_in_bytes
+from jaxops.cuda.dims import Dims, Shape, axes_of, shape_along
+from jaxops.cuda.dtypes import FLOATS, SPELLINGS, DType, size_in_bytes
 from jaxops.cuda.graph import Graph, Iota, Load, Op, Reduce
+from jaxops.cuda.view import View
 from jaxops.frontend.call import Call
 from jaxops.fusion import flat, notes
 
@@ -144,10 +145,9 @@ def _launches_of(eqn: JaxprEqn, repeats: int) -> Iterator[Launch]:
         return
     _, parts = rounds.split(call.graph(operands), call.space.shape, clusters=True)
     for graph in (part.graph for part in parts if part.is_kernel):
-        reads, writes = (
-            [(each.dtype, shape_along(graph.space, each.dims)) for each in arrays]
-            for arrays in (graph.loads.values(), graph.stores)
-        )
+        loads = zip(graph.loads.values(), graph.views_read, strict=True)
+        reads = [_seen(graph, load.dtype, load.dims, view) for load, view in loads]
+        writes = [_seen(graph, *write[1:4]) for write in graph.writes]
         sums = (graph.reductions[n] for n in _final_sums(graph))
         yield Launch(
             eqn.primitive.name,
@@ -161,6 +161,14 @@ def _launches_of(eqn: JaxprEqn, repeats: int) -> Iterator[Launch]:
             flat.source_line(eqn),
             () if call.direction in _DERIVATIVES else getattr(call, "notes", ()),
         )
+
+
+def _seen(graph: Graph, dtype: DType, dims: Dims, view: View) -> tuple[DType, Shape]:
+    """The part of an array that a kernel moves."""
+    shape = shape_along(graph.space, dims)
+    return (
+        (dtype, shape) if view.pairs_of is None else (view.pairs_of, (*shape[:-1], 2 * shape[-1]))
+    )
 
 
 def _final_sums(graph: Graph) -> list[int]:

@@ -18,8 +18,8 @@ FMA = Op("", "fma({args})", lambda a, b, c: lax.add(lax.mul(a, b), c))
 
 def linear_nodes(graph: Graph, linear: Collection[int]) -> set[int]:
     """Those that depend on these operands."""
-    loads = set(map(Load, linear))
-    return graph.descendants(n for n, node in enumerate(graph.nodes) if node.op in loads)
+    ops = enumerate(node.op for node in graph.nodes)
+    return graph.descendants(n for n, op in ops if isinstance(op, Load) and op.operand in linear)
 
 
 class _NotASumError(Exception):

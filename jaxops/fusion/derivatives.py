@@ -4,20 +4,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
 from jaxops.core import primitives
 from jaxops.core.derivatives import moving_among, replacing, zero_tangent
 from jaxops.core.passes import Direction, UnsupportedError
-from jaxops.cuda.dims import dims_of, shape_along
+from jaxops.cuda.dims import long_dims
 from jaxops.cuda.dtypes import FLOATS, MASKS
-from jaxops.fusion import flat, residuals
+from jaxops.fusion import factors, flat, residuals
 from jaxops.fusion.flat import Var
+from jaxops.fusion.placed import Placed
+from jaxops.fusion.placement import Placement
 from jaxops.fusion.region_pass import RegionPass
-from jaxops.fusion.translate import Placement
 
 FUSED = primitives.family("fused")
 
@@ -60,7 +60,9 @@ def _jvp(primals: Any, tangents: Any, *, call: RegionPass) -> tuple[Any, Any]:
         outputs = call.primitive.bind(*primals, call=call)
         return outputs, list(map(zero_tangent, outputs))
 
-    call = call.woken(sums=any(avals[i].shape != call.space.shape for i in moving))
+    call = call.woken(
+        sums=any(long_dims(call.space.shape) & ~long_dims(avals[i].shape) for i in moving)
+    )
     if call.implementation == "xla":
         given = dict(zip(both.inputs, [*primals, *(tangents[i] for i in moving)], strict=True))
         values = flat.compute(both.outputs, given)
@@ -73,7 +75,8 @@ def _jvp(primals: Any, tangents: Any, *, call: RegionPass) -> tuple[Any, Any]:
 
     def forward(*xs: Array) -> list[Array]:
         values = flat.compute([*results, *saved.new], dict(zip(inputs, xs, strict=True)))
-        return [*values[: len(results)], *map(saved.spread, saved.new, values[len(results) :])]
+        new = zip(saved.new, values[len(results) :], strict=True)
+        return [*values[: len(results)], *(saved.placed(var).spread(x) for var, x in new)]
 
     changes = call.derived(call.direction, 0, call.masks_read, saved.masks_written)
     run = call.tracing(forward, avals, space=saved.space, **changes)
@@ -81,7 +84,7 @@ def _jvp(primals: Any, tangents: Any, *, call: RegionPass) -> tuple[Any, Any]:
 
     def tangent(*xs: Array) -> list[Array]:
         values = dict(zip([*inputs, *saved.places, *linear], xs, strict=True))
-        values.update((var, saved.gathered(var, values[var])) for var in saved.places)
+        values.update((v, saved.placed(v).gather(values[v], v.aval.shape)) for v in saved.places)
         return flat.compute(pushed, values)
 
     places = list(saved.places.values())
@@ -120,23 +123,19 @@ class _Saved:
                 known.append(equation)
             else:
                 linear.update(equation.outputs)
-        self.space, extents = call.space, tuple(n for n in call.space.shape if n != 1)
-
-        def is_whole(var: Var) -> bool:
-            return var.long_extents == extents and var.producer is not None
-
-        masks = {var: dtype for var, dtype in residuals.masks(known).items() if is_whole(var)}
-        masks = {} if call.has_statistics else masks
-        whole = {var.origin: var.aval.dtype for var in results if is_whole(var.origin)}
+        self.space = call.space
         try:
-            self._placement = Placement(known, [*inputs, *results])
-            chosen = residuals.statistics(pushed, known, len(extents))
-            chosen += residuals.fewer_bytes(pushed, chosen, whole | masks)
-            chosen = [var for var in chosen if None not in self._dimensions(var)]
+            self._placement = Placement(flat.Flat([*inputs], [*results], known), call.space.shape)
+            masks = {} if call.has_statistics else residuals.masks(known)
+            whole = {y: y.aval.dtype for y in map(_unspread, results)}
+            offers = {var: dtype for var, dtype in (whole | masks).items() if self._is_whole(var)}
+            chosen = residuals.statistics(pushed, known, self._is_small)
+            chosen += residuals.fewer_bytes(pushed, chosen, offers)
+            chosen = [var for var in chosen if self._placement.placed(var)]
         except UnsupportedError:  # This pass is XLA's, which chooses for itself.
             chosen = []
 
-        among = {y.origin: j for j, y in enumerate(results) if y.aval.size == y.origin.aval.size}
+        among = {x: j for j, y in enumerate(results) if y.elements == (x := _unspread(y)).elements}
         self.new = [var for var in chosen if var not in among]
         among.update((var, j) for j, var in enumerate(self.new, len(results)))
         self.places = {var: among[var] for var in chosen}
@@ -147,18 +146,28 @@ class _Saved:
         if packed and space and not call.masks_read and not call.masks_written:
             self.space, self.masks_written = space, packed
 
-    def _dimensions(self, var: Var) -> list[Any]:
-        return [self._placement.dimension(var, axis) for axis in var.long_axes]
+    def _is_small(self, var: Var) -> bool:
+        own = factors.uncut(self._placement.of(var))
+        return len(own) < long_dims(self.space.shape).bit_count()
 
-    def spread(self, var: Var, value: Array) -> Array:
-        dimensions = self._dimensions(var)
-        ordered = lax.transpose(value.reshape(var.long_extents), np.argsort(dimensions).tolist())
-        return ordered.reshape(shape_along(self.space.shape, dims_of(dimensions)))
+    def _is_whole(self, var: Var) -> bool:
+        return (
+            var.producer is not None
+            and not self._is_small(var)
+            and bool(self._placement.placed(var))
+        )
 
-    def gathered(self, var: Var, value: Array) -> Array:
-        order = np.argsort(np.argsort(self._dimensions(var))).tolist()
-        ordered = value.reshape([n for n in value.shape if n != 1])
-        return lax.transpose(ordered, order).reshape(var.aval.shape)
+    def placed(self, var: Var) -> Placed:
+        placed = self._placement.placed(var)
+        assert placed is not None
+        return placed
+
+
+def _unspread(result: Var) -> Var:
+    """What it was before it took the shape of the space."""
+    var = flat.before_reshapes(result)
+    is_transposed = var.producer is not None and var.producer.name == "transpose"
+    return flat.before_reshapes(var.producer.inputs[0]) if var.producer and is_transposed else var
 
 
 def _transpose(cotangents: Any, *operands: Any, call: RegionPass) -> list[Any]:

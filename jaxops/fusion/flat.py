@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
@@ -34,7 +36,11 @@ class Var:
 
     @property
     def long_extents(self) -> tuple[int, ...]:
-        return tuple(n for n in self.aval.shape if n != 1)
+        return _long_extents(self.aval)
+
+    @property
+    def elements(self) -> Any:
+        return prod(self.aval.shape)
 
 
 @dataclass(eq=False)
@@ -102,7 +108,7 @@ def flatten(closed: Any, body_of: Callable[[JaxprEqn], Any] = jit_body) -> Flat:
         def read(atom: Any) -> Var:
             return Var(atom.aval, value=atom.val) if isinstance(atom, Literal) else env[atom]
 
-        for eqn in with_callers_source(jaxpr, caller):
+        for eqn in map(_cropping_by_slice, with_callers_source(jaxpr, caller)):
             operands = list(map(read, eqn.invars))
             body = body_of(eqn)
             if body is not None and len(body.in_avals) == len(operands):
@@ -120,6 +126,20 @@ def flatten(closed: Any, body_of: Callable[[JaxprEqn], Any] = jit_body) -> Flat:
     ordered = [each for each in equations if each.is_ordered]
     live = {*ordered, *needed([*outputs, *(var for each in ordered for var in each.inputs)])}
     return Flat(inputs, outputs, [each for each in equations if each in live])
+
+
+def _cropping_by_slice(eqn: Any) -> JaxprEqn:
+    """The gradient of a pad is a pad with negative margins."""
+    margins = eqn.params["padding_config"] if eqn.primitive is lax.pad_p else ()
+    amounts = [n for each in margins for n in each]
+    if not amounts or any(jax.export.is_symbolic_dim(n) or n > 0 for n in amounts):
+        return eqn
+    starts, shape = tuple(-int(low) for low, _, _ in margins), eqn.outvars[0].aval.shape
+    if 0 in shape:  # It may start beyond the end.
+        return eqn
+    limits = tuple(start + n for start, n in zip(starts, shape, strict=True))
+    params = {"start_indices": starts, "limit_indices": limits, "strides": None}
+    return eqn.replace(primitive=lax.slice_p, invars=eqn.invars[:1], params=params)
 
 
 def needed(targets: Iterable[Var], given: Container[Var] = ()) -> list[Equation]:
@@ -156,14 +176,32 @@ def compute(
 
 
 def _is_view(eqn: Any) -> bool:
-    """Whether it may only repeat its operand's elements, or change nothing but its type."""
+    """Whether it only adds or drops axes, of extent 1 or as a broadcast, or changes just a type."""
     if eqn.primitive.name == "reshard":  # Of a replicated operand, which no device has to send.
         before, after = eqn.invars[0].aval.sharding, eqn.outvars[0].aval.sharding
         moves = any(before.spec.partitions) or before.spec.unreduced or before.spec.reduced
         return not moves and (before.mesh.empty or before.mesh == after.mesh)
     if eqn.primitive.name == "reduce_sum":
         return not eqn.params["axes"] and not eqn.invars[0].aval.sharding.spec.unreduced
-    return eqn.primitive.name in ("broadcast_in_dim", "reshape", "squeeze", "pvary")
+    if eqn.primitive.name == "broadcast_in_dim":
+        return list(axes := eqn.params["broadcast_dimensions"]) == sorted(axes)
+    if eqn.primitive.name == "reshape":
+        before, after = (_long_extents(atom.aval) for atom in (eqn.invars[0], *eqn.outvars))
+        return before == after and eqn.params["dimensions"] is None
+    return eqn.primitive.name in ("squeeze", "pvary")
+
+
+def _long_extents(aval: Any) -> tuple[int, ...]:
+    return tuple(n for n in aval.shape if n != 1)
+
+
+def before_reshapes(var: Var) -> Var:
+    """The value whose memory XLA would use for this one, if it is no broadcast."""
+    while (maker := var.origin.producer) and maker.name == "reshape":
+        if maker.eqn.params["dimensions"] is not None:
+            break
+        var = maker.inputs[0]
+    return var.origin
 
 
 def with_callers_source(jaxpr: Any, caller: JaxprEqn | None) -> Iterator[JaxprEqn]:

@@ -9,34 +9,42 @@ them takes time in proportion to the function. Then neighbours merge wherever no
 from collections import defaultdict
 from collections.abc import Sequence
 from graphlib import TopologicalSorter
+from typing import Any
 
+from jaxops.fusion import cuts
 from jaxops.fusion.flat import Equation, Var
-from jaxops.fusion.members import Member, Members, View, kind_of
-
-Extents = tuple[int, ...]
+from jaxops.fusion.members import Member, Members, kind_of
 
 MOST_SEARCHED = 32  # Groups, for a path between two. Beyond that there is taken to be one.
 
 
-def statistics(members: Members) -> dict[Equation, set[Extents]]:
-    """The reductions whose result meets their own space again, and the small work on the way."""
+def _is_smaller(elements: Any, than: Any) -> bool:
+    """A symbolic extent is taken to be above 1."""
+    return bool(elements != than and than % elements == 0) if elements else False
+
+
+def statistics(members: Members) -> dict[Equation, set[Any]]:
+    """The reductions whose result meets their own space again, and the small work on the way.
+
+    A space is known by the number of its elements, which no reshape changes.
+    """
 
     def makers(member: Member) -> list[Equation]:
         producers = (view.source.producer for view in member.views.values())
         return [each for each in producers if each in members]  # type: ignore[misc]
 
-    reduced_from: dict[Equation, set[Extents]] = {}
+    reduced_from: dict[Equation, set[Any]] = {}
     for equation, member in members.items():
-        own = member.space.long_extents
+        own = member.space.elements
         inherited = {each for maker in makers(member) for each in reduced_from[maker]}
-        smaller = {each for each in inherited if len(each) > len(own)}
-        is_smaller = len(equation.outputs[0].long_extents) < len(own)
+        smaller = {each for each in inherited if _is_smaller(own, each)}
+        is_smaller = bool(member.reduced) and equation.outputs[0].elements != own
         reduced_from[equation] = smaller | {own} if is_smaller else smaller
 
-    returning: dict[Equation, set[Extents]] = defaultdict(set)
+    returning: dict[Equation, set[Any]] = defaultdict(set)
     for equation, member in reversed(members.items()):
         for maker in makers(member):
-            met = {member.space.long_extents, *returning[equation]}
+            met = {member.space.elements, *returning[equation]}
             returning[maker] |= met & reduced_from[maker]
     return {equation: spaces for equation, spaces in returning.items() if spaces}
 
@@ -75,36 +83,36 @@ class Groups:
             member = self._members.get(each)
             edges[each] = []
             for var in each.inputs:
-                view = member.views.get(var) if member else None
                 if producer := var.origin.producer:
-                    edges[each].append(
-                        (producer, bool(member and view and self._holds(view, member)))
-                    )
+                    holds = member and var in member.views and self._holds(var, member)
+                    edges[each].append((producer, bool(holds)))
             if each.is_ordered:
                 edges[each] += [(last_effect, False)] if last_effect else []
                 last_effect = each
         return edges
 
-    def _holds(self, view: View, reader: Member) -> bool:
-        maker = self._members.get(view.source.producer)  # type: ignore[arg-type]
-        if maker is None or maker.kind[-1] != reader.kind[-1]:
+    def _holds(self, var: Var, reader: Member) -> bool:
+        source = reader.views[var].source
+        maker = self._members.get(source.producer)  # type: ignore[arg-type]
+        if maker is None or maker.kind[-1] != reader.kind[-1] or reader.window:
             return False
         spaces = self.statistics.get(maker.equation, set())
         reader_spaces = self.statistics.get(reader.equation, set())
-        if reader.space.long_extents in spaces or spaces & reader_spaces:
+        if reader.space.elements in spaces or spaces & reader_spaces:
             return True
-        is_small = bool(spaces or reader_spaces - {reader.space.long_extents})
-        return not maker.reduced and not is_small and kind_of(view.source) == reader.kind
+        is_small = bool(spaces or reader_spaces - {reader.space.elements})
+        return not maker.reduced and not is_small and kind_of(source) == reader.kind_read(var)
 
     def _siblings(self) -> list[tuple[Equation, Equation]]:
-        """Readers of one whole array, in groups that both reduce it."""
+        """Readers of one whole array, in groups that both reduce it or take pieces of it."""
         reducing = {self._leader(e) for e, member in self._members.items() if member.reduced}
         first: dict[Var, Equation] = {}
         return [
             (first.setdefault(view.source, each), each)
             for each, member in self._members.items()
-            for view in member.views.values()
-            if self._leader(each) in reducing and member.is_whole(view)
+            for var, view in member.views.items()
+            if self._leader(each) in reducing or (each.name in cuts.TAKING and not member.window)
+            if member.is_whole(var)
         ]
 
     def _leader(self, each: Equation) -> Equation:

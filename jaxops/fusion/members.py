@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -18,18 +18,15 @@ from jaxops.core.space import partitions_of
 from jaxops.cuda.dims import Axes, Shape
 from jaxops.cuda.dtypes import BOOL, FLOATS, DType
 from jaxops.cuda.graph import Builder, Graph, Op
-from jaxops.fusion import flat, picking, scalar_ops
+from jaxops.fusion import cuts, factors, flat, limits, picking, scalar_ops
 from jaxops.fusion.flat import Equation, Var
 from jaxops.fusion.translate import (
     REDUCERS,
     check_primitive,
     check_type,
-    keeps_elements_in_place,
     translate,
 )
 
-# Beyond this many instructions an element, a kernel runs out of registers or is slow to compile.
-MOST_COST = 400
 BACKWARD_COST = 3  # How many times its forward pass's cost a backward pass usually has.
 # The largest expression of literals that each kernel using it is left to fold. XLA does the rest.
 MOST_FOLDED = 32
@@ -40,7 +37,6 @@ class View(NamedTuple):
 
     source: Var
     shape: Shape
-    axes: Axes  # Those of the member's space that the source's long axes lie along.
 
 
 @dataclass(eq=False)
@@ -53,13 +49,23 @@ class Member:
     has_power: bool = False
     has_statistics: bool = False  # Of a custom rule: it reduces, and uses the result again.
     implementations: frozenset[Implementation] = frozenset()  # Those of the operators in it.
+    # Of a slice that is no set of pieces, by axis. Only an operand of a region can be sliced so.
+    window: dict[int, cuts.Span] = field(default_factory=dict)
 
     @functools.cached_property
     def kind(self) -> tuple[Any, ...]:
         return kind_of(self.space)
 
-    def is_whole(self, view: View) -> bool:
-        return view.source.long_extents == self.space.long_extents
+    @property
+    def is_movement(self) -> bool:
+        return self.equation.name in factors.MOVEMENTS
+
+    def kind_read(self, var: Var) -> tuple[Any, ...]:
+        """That of an operand which is not broadcast."""
+        return kind_of(var) if self.is_movement else self.kind
+
+    def is_whole(self, var: Var) -> bool:
+        return self.views[var].source.long_extents == self.kind_read(var)[0]
 
 
 def kind_of(var: Var) -> tuple[Any, ...]:
@@ -80,8 +86,6 @@ class Members(dict[Equation, Member]):
         self.refusals: dict[Equation, str] = {}
         self.constants: dict[Var, int] = {}
         for equation in equations:
-            if equation.is_view:
-                continue
             try:
                 member = self._member(equation)
             except UnsupportedError as reason:
@@ -89,10 +93,16 @@ class Members(dict[Equation, Member]):
                 continue
             sizes = [self._constant(var) for var in equation.inputs]
             is_free = all(sizes) and sum(sizes) < MOST_FOLDED and not member.reduced
+            is_free = is_free and equation.name not in cuts.JOINING
             if is_free and "cuda" not in member.implementations:
                 self.constants.update(dict.fromkeys(equation.outputs, sum(sizes) + 1))
             else:
                 self[equation] = member
+
+    def refuse(self, reasons: dict[Equation, str]) -> None:
+        self.refusals |= reasons
+        for equation in reasons:
+            del self[equation]
 
     def _constant(self, var: Var) -> int:
         origin = var.origin
@@ -115,6 +125,8 @@ class Members(dict[Equation, Member]):
             if is_bitwise or eqn.params.get("out_sharding") is not None:
                 raise UnsupportedError(f"no kernel has such a {equation.name}")
             member.space, member.reduced = inputs[0], tuple(eqn.params["axes"])
+        elif member.is_movement:
+            _place_movement(member)
         elif (axis := picking.axis_of(equation)) is not None:
             member.space, member.reduced, member.cost = inputs[0], (axis,), picking.COST
         elif isinstance(call, OperatorPass):
@@ -128,13 +140,15 @@ class Members(dict[Equation, Member]):
         else:
             _weigh(member, _scalar_graph(equation.name, _hashable(eqn.params), dtypes))
 
-        kept = [axis for axis in member.space.long_axes if axis not in member.reduced]
-        for i, var in enumerate(inputs):
+        for var in inputs:
             if not self._constant(var):
                 if var.aval.manual_axis_type != member.space.aval.manual_axis_type:
                     raise UnsupportedError("its operands vary over different mesh axes")
-                view = _view_of(var, kept if member.reduced and i else var.long_axes)
-                if not (view.source.producer and view.source.producer.name == "iota"):
+                view = _view_of(var)
+                is_iota = view.source.producer and view.source.producer.name == "iota"
+                if member.window and (is_iota or view.shape != var.aval.shape):
+                    raise UnsupportedError("XLA slices a broadcast or an iota for nothing")
+                if not is_iota:
                     member.views[var] = view
         return member
 
@@ -181,8 +195,24 @@ class Members(dict[Equation, Member]):
         _weigh(member, forward)
         member.cost = max(member.cost, backward.cost // BACKWARD_COST)
         member.has_statistics = bool(forward.reductions)
-        if member.cost > MOST_COST:
+        if member.cost > limits.COST:
             raise UnsupportedError(f"the custom rule of {name} would not fit in one kernel")
+
+
+def _place_movement(member: Member) -> None:
+    """Its space is the whole array that it cuts."""
+    equation, member.cost = member.equation, 0
+    arrays = (*equation.inputs, *equation.outputs)
+    cuts.check_extents(equation.eqn)
+    if equation.name in cuts.NAMES:
+        first = cuts.cuts_of(equation.eqn)[0]
+        spans = {axis: span for axis, span in enumerate(first.spans) if not span.is_whole}
+        is_window = all(span.step == 1 and span.taken > 1 for span in spans.values())
+        if equation.name == "slice" and is_window and not all(x.has_pieces for x in spans.values()):
+            member.window = spans
+            return
+        member.space = arrays[first.whole]
+    factors.relate(equation, [factors.fresh(var.aval.shape) for var in arrays])
 
 
 def _weigh(member: Member, graph: Graph) -> None:
@@ -218,17 +248,13 @@ def _implementations(eqn: JaxprEqn) -> Iterator[Implementation]:
             yield from _implementations(inner)
 
 
-def _view_of(var: Var, axes: Sequence[int]) -> View:
-    """Looks through broadcasts, and reshapes that only add or drop dimensions of size 1.
-
-    `axes` are those of the member's space that the long axes of `var` lie along.
-    """
+def _view_of(var: Var) -> View:
+    """Looks through broadcasts, and reshapes that only add or drop dimensions of size 1."""
     places, source = var.long_axes, var  # The axes of `var` that the source's long ones are.
-    while source.producer and source.viewed and keeps_elements_in_place(source.producer):
+    while source.producer and source.viewed:
         if (dimensions := source.producer.eqn.params.get("broadcast_dimensions")) is not None:
             place_of = dict(zip(source.long_axes, places, strict=True))
             places = [place_of[dimensions[axis]] for axis in source.viewed.long_axes]
         source = source.viewed
     shape = tuple(n if axis in places else 1 for axis, n in enumerate(var.aval.shape))
-    along = dict(zip(var.long_axes, axes, strict=True))
-    return View(source, shape, tuple(along[axis] for axis in places))
+    return View(source, shape)

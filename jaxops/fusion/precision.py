@@ -6,13 +6,12 @@ That depends on nothing that comes later, so every pass takes the same side.
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from jaxops.core import rows, scalar
-from jaxops.cuda.dtypes import F32, HALVES, register
-from jaxops.cuda.graph import Builder, Graph, Node, Op, Reduce, Value
+from jaxops.cuda.dtypes import F32, HALVES, DType, register
+from jaxops.cuda.graph import Builder, Graph, Join, Node, Op, Reduce, Value
 from jaxops.fusion.algebra import linear_nodes
 
 # An error in an argument of these is no larger in the result than rounding the argument would be.
@@ -66,9 +65,10 @@ def _decides(node: Node) -> bool:
 
 def _hidden_by_rounding(graph: Graph) -> set[int]:
     """The nodes from which every path is linear until it meets a rounding to 16 bits."""
-    seen = {n for n, dtype, _ in graph.stores if dtype not in HALVES}
+    seen = {write.node for write in graph.writes if write.dtype not in HALVES}
     for n, node in reversed(list(enumerate(graph.nodes))):
-        if node.dtype not in HALVES and (n in seen or _function(node) not in _LINEAR):
+        is_linear = _function(node) in _LINEAR or isinstance(node.op, Join)
+        if node.dtype not in HALVES and (n in seen or not is_linear):
             seen.update(node.args)
     return set(range(len(graph.nodes))) - seen
 
@@ -83,15 +83,13 @@ def _reciprocal(node: Node, args: Sequence[Value]) -> Value | None:
 def _rounding_once(graph: Graph) -> Graph:
     """A store rounds by itself."""
 
-    def unrounded(n: int) -> int:
-        op, args, dtype, _ = graph.nodes[n]
-        is_redundant = scalar.is_rounding(op, dtype) and register(graph.nodes[args[0]].dtype) == F32
-        return args[0] if is_redundant else n
+    def unrounded(x: Value, dtype: DType) -> Value:
+        if isinstance(op := x.node.op, Join):
+            pieces = (unrounded(piece, dtype) for piece in x.args)
+            return x.builder.join(dict(zip(op.views, pieces, strict=True)))
+        is_redundant = scalar.is_rounding(op, dtype) and register(x.args[0].dtype) == F32
+        return x.args[0] if is_redundant else x
 
-    stores = tuple(
-        store._replace(node=unrounded(store.node))
-        if store.dtype == graph.nodes[store.node].dtype
-        else store
-        for store in graph.stores
-    )
-    return replace(graph, stores=stores).resized(graph.space)
+    builder = Builder(graph.space)
+    values = builder.copy_all(graph)
+    return builder.finish([(unrounded(values[n], t), t, dims) for n, t, dims in graph.stores])

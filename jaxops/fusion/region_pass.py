@@ -45,6 +45,7 @@ class RegionPass(Pass):
         taken, kept: The jaxpr's inputs that are operands, and its outputs that are wanted.
         linear: How many of its last inputs are tangents or cotangents.
         has_statistics: Whether the region uses the result of a reduction again.
+        is_transposed: Whether some of its arrays lie in memory in another order than the space.
         primal: The pass that this one is a derivative of.
         notes: What `explain` says of where the region ends.
     """
@@ -54,6 +55,7 @@ class RegionPass(Pass):
     kept: tuple[int, ...] = ()
     linear: int = 0
     has_statistics: bool = False
+    is_transposed: bool = False
     primal: RegionPass | None = None
     notes: tuple[str, ...] = ()
 
@@ -77,7 +79,8 @@ class RegionPass(Pass):
 
     def woken(self, sums: bool = False) -> Self:
         """`sums` says that a broadcast operand is differentiated."""
-        pays = (self.has_statistics or sums) and is_large(self.space.shape)
+        shapes = self.space.shape, *(x.shape for x in (*self.jaxpr.in_avals, *self.jaxpr.out_avals))
+        pays = (self.has_statistics or sums) and any(map(is_large, shapes))
         return replace(self, implementation=None) if pays and self.implementation == "xla" else self
 
     def _flatten(self, body_of: Callable[[JaxprEqn], Any]) -> Flat:
@@ -103,7 +106,13 @@ class RegionPass(Pass):
 
     @functools.cached_property
     def _graph(self) -> Graph:
-        graph = translate(self._plain_body, self.space.shape, self.masks_read, self.masks_written)
+        graph = translate(
+            self._plain_body,
+            self.space.shape,
+            self.masks_read,
+            self.masks_written,
+            self.is_transposed,
+        )
         first = len(self.jaxpr.in_avals) - self.linear
         linear = [k for k, i in enumerate(self.taken) if i >= first]
         if self.has_statistics:

@@ -1,6 +1,6 @@
 """What a region's forward pass saves. Its derivative recomputes the rest from the inputs."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from math import prod
 
 from jaxops.core.operator_pass import MASK, OperatorPass
@@ -11,15 +11,14 @@ from jaxops.fusion.flat import Equation, Var
 from jaxops.fusion.translate import REDUCERS
 
 
-def statistics(tangents: Sequence[Var], known: Sequence[Equation], extents: int) -> list[Var]:
-    """The small results of reductions that the tangents need, in a space of so many long axes.
+def statistics(
+    tangents: Sequence[Var], known: Sequence[Equation], is_small: Callable[[Var], bool]
+) -> list[Var]:
+    """The small results of reductions that the tangents need.
 
     One that meets a large array is saved as it meets it. Then both passes use the very same
     number, and the derivative has no work to do on it.
     """
-
-    def is_small(var: Var) -> bool:
-        return len(var.long_extents) < extents
 
     totals: set[Var] = set()
     derived: set[Var] = set()

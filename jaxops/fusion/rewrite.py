@@ -1,5 +1,6 @@
 """Runs a jaxpr with each region as one call, and everything else as it was."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
@@ -7,20 +8,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from jaxops.core.operator_pass import OperatorPass
 from jaxops.core.passes import Direction
-from jaxops.core.space import Space, partitions_of, varying_over
-from jaxops.cuda.dims import dims_of, shape_along
+from jaxops.core.space import partitions_of, varying_over
 from jaxops.cuda.dtypes import F32, HALVES
-from jaxops.fusion import flat, notes, picking, regions
+from jaxops.fusion import flat, notes, picking, worth
 from jaxops.fusion.derivatives import FUSED
 from jaxops.fusion.flat import Equation, Var
 from jaxops.fusion.members import Member, Members
+from jaxops.fusion.placed import reshaped
+from jaxops.fusion.region import Operand, Region
 from jaxops.fusion.region_pass import RegionPass, bind_for_xla, is_large
-from jaxops.fusion.regions import Region
+from jaxops.fusion.schedule import schedule
 
 # Primitives whose bodies are rewritten too.
 _CONTROL_FLOW = {"jit", "closed_call", "scan", "while", "cond", "checkpoint", "remat2"}
@@ -38,7 +40,7 @@ def run(closed: Any, *args: Any) -> list[Any]:
     # Backwards, to learn what each unit must produce, and which are needed at all.
     readers: FirstReaders = {var.origin: None for var in results}
     units: list[tuple[Region | Equation, FirstReaders]] = []
-    for unit in reversed(list(regions.schedule(equations, members))):
+    for unit in reversed(list(schedule(flat.Flat(inputs, results, equations), members))):
         if isinstance(unit, Equation):
             _note_refusal(unit, members)
             singles = [unit]
@@ -80,29 +82,32 @@ def _inlined(eqn: JaxprEqn) -> Any:
 def _call(
     region: Region, results: FirstReaders, values: dict[Var, Any], members: Members
 ) -> list[Any]:
-    like, inputs = region.like.aval, region.inputs
-    partitions = partitions_of(like)
-    space = Space(like.shape, partitions, like.sharding.mesh if any(partitions) else None)
-
-    def spread(x: Array, dimensions: Sequence[int]) -> Array:
-        return lax.reshape(x, shape_along(like.shape, dims_of(dimensions)))
+    like, inputs, space = region.like.aval, region.inputs, region.space
 
     def body(*operands: Array) -> list[Array]:
         given, inside = dict(zip(inputs, operands, strict=True)), dict[Var, Any]()
+
+        @functools.cache
+        def gathered(operand: Operand) -> Array:
+            return operand.placed.in_own_order(given[operand])
+
         for member in region.members:
             args = []
             for var in member.equation.inputs:
                 if (operand := region.operands.get((member, var))) is not None:
-                    args.append(_as(var, lax.reshape(given[operand], member.views[var].shape)))
+                    seen = member.space if member.window else var
+                    shape = seen.aval.shape if member.window else member.views[var].shape
+                    args.append(_as(seen, reshaped(gathered(operand), shape)))
                 else:  # Each use has its own copy of an iota, which may lie along any dimension.
                     args += flat.compute([var], inside if var in member.views else {})
-            inside.update(zip(member.equation.outputs, _bind(member, args), strict=True))
-        return [spread(inside[var], region.dimensions[var]) for var in results]
+            outputs = args if member.window else _bind(member, args)
+            inside.update(zip(member.equation.outputs, outputs, strict=True))
+        return [region.made[var].spread(inside[var]) for var in results]
 
     sources = flat.compute([source for source, _ in inputs], values)
     operands = [
-        varying_over(spread(x, dimensions), like.manual_axis_type.varying)
-        for x, (_, dimensions) in zip(sources, inputs, strict=True)
+        varying_over(placed.spread(x), like.manual_axis_type.varying)
+        for x, (_, placed) in zip(sources, inputs, strict=True)
     ]
     operands = space.conform(operands)
     endings = [_ending(var, reader, members) for var, reader in results.items()]
@@ -111,16 +116,21 @@ def _call(
     call = (
         RegionPass(
             primitives=FUSED,
-            implementation="cuda" if demands else None if regions.is_demanded(region) else "xla",
+            implementation="cuda" if demands else None if worth.always_pays(region) else "xla",
             space=space,
             has_statistics=region.has_statistics,
+            is_transposed=any(
+                placed.order
+                for placed in (*(x.placed for x in inputs), *map(region.made.__getitem__, results))
+            ),
             notes=tuple(dict.fromkeys(endings)),
         )
         .tracing(body, [jax.typeof(x) for x in operands])
         .woken()
     )
     call.show_to_checkify(*operands)
-    return [lax.reshape(y, var.aval.shape) for y, var in zip(call(*operands), results, strict=True)]
+    outputs = zip(call(*operands), results, strict=True)
+    return [region.made[var].gather(y, var.aval.shape) for y, var in outputs]
 
 
 def _as(var: Var, x: Array) -> Array:
@@ -149,9 +159,6 @@ def _ending(var: Var, reader: Equation | None, members: Members) -> str:
     last = var.producer if members[var.producer].reduced else reader
     if last is None:
         return "ends at a result of the function"
-    if last in members and last is reader:  # It could have joined, but for any view on the way.
-        view = next(each for each in last.inputs if each.origin is var)
-        last = next(iter(flat.needed([view], {var})), last)
     return f"ends at {last.name}, {flat.source_line(last.eqn)}"
 
 
@@ -165,9 +172,7 @@ def _note(members: Sequence[Member], reason: str) -> None:
 def _note_refusal(equation: Equation, members: Members) -> None:
     arrays = [v.aval for v in (*equation.inputs, *equation.outputs) if hasattr(v.aval, "shape")]
     largest = max(arrays, key=_elements, default=None)
-    is_body = (
-        equation.name in _CONTROL_FLOW or equation.name == "iota" or "call" in equation.eqn.params
-    )
+    is_body = equation.name in (*_CONTROL_FLOW, "iota", "reshape") or "call" in equation.eqn.params
     if largest and is_large(largest.shape) and equation in members.refusals and not is_body:
         notes.left_to_xla(equation.eqn, (equation.name,), largest, members.refusals[equation])
 

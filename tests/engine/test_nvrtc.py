@@ -16,7 +16,7 @@ from jaxops.cuda.dtypes import F32, F64
 from jaxops.cuda.graph import Builder
 from jaxops.cuda.layout import Layout
 from tests import hlo
-from tests.engine import kinds, row_kinds
+from tests.engine import kinds, row_kinds, view_kinds
 from tests.engine.cases import Case
 
 pytestmark = pytest.mark.slow
@@ -102,6 +102,12 @@ def test_every_kind_of_row_compiles(library, request):
     for cases, capabilities in (row_kinds.KINDS, CAPABILITIES), (row_kinds.IN_CLUSTERS, (90, 120)):
         for case, capability in zip(cases, itertools.cycle(capabilities)):
             assert_compiles(nvrtc, case.launch, capability, aligned)
+
+
+@pytest.mark.parametrize("seed", view_kinds.SEEDS)
+def test_views_compile(nvrtc, seed):
+    for case in view_kinds.of_program(seed):
+        assert_compiles(nvrtc, case.launch, CAPABILITIES[seed % 4], aligned=seed % 2 == 0)
 
 
 def test_every_kind_compiles_under_cuda_12(cuda_12):

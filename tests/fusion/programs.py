@@ -180,6 +180,55 @@ ROWS = {
     ),
     "one_hot": (_one_hot, 10),
 }
+
+
+def _rotated(c, a, b, axes):
+    low, high = jnp.split(a, 2, axes[0])
+    return jnp.concatenate([low * high / 4 - high, low], axes[0]) + b
+
+
+def _alternate(a, axis):
+    return [lax.slice_in_dim(a, start, None, 2, axis) for start in (0, 1)]
+
+
+def _interleaved(c, a, b, axes):
+    even, odd = _alternate(a, axes[0])
+    return jnp.stack([-odd, even * odd / 4], axes[0]).reshape(a.shape) + b
+
+
+def _regrouped(c, a, b, axes):
+    axis = axes[0] % a.ndim
+    groups = a.reshape(*a.shape[:axis], 2, -1, *a.shape[axis + 1 :])
+    return (groups - _kept(jnp.mean, groups, axis + 1)).reshape(a.shape) * b
+
+
+def _restacked(c, a, b, axes):
+    first, *others = jnp.unstack(a)
+    return jnp.stack([*others, first * others[0] / 4]) + b
+
+
+def _shifted(c, a, b, axes):
+    margins = [(0, axis == axes[0]) for axis in range(-a.ndim, 0)]
+    return jnp.pad(jnp.sin(lax.slice_in_dim(a, 1, None, axis=axes[0])), np.int32(margins)) + b
+
+
+def _tiled(c, a, b, axes):
+    low, high = jnp.split(a, 2, axes[0])
+    return jnp.tile(low * high / 4, [1 + (axis == axes[0]) for axis in range(-a.ndim, 0)]) + b
+
+
+# These take axes too, whose extents are even.
+VIEWS = {
+    "halves": (_rotated, 12),
+    "reversal": (lambda c, a, b, axes: jnp.flip(a * b, axes), 16),
+    "alternate elements": (_interleaved, 8),
+    "groups": (_regrouped, 32),
+    "repeat": (lambda c, a, b, axes: jnp.repeat(_alternate(a, axes[0])[1], 2, axes[0]) * a, 16),
+    "unstack": (_restacked, 8),
+    "transposes": (lambda c, a, b, axes: jnp.sin(a.swapaxes(0, 1)).swapaxes(0, 1) * b, 4),
+    "shift": (_shifted, 5),
+    "tile": (_tiled, 8),
+}
 BARRIERS = "sum", "mean", "matmul", "slice"
 NAMES = (*ANCHORS, *ELEMENTWISE, *BARRIERS, "cast", "broadcast")
 
@@ -218,12 +267,14 @@ def _apply(line, context, cast, a, b):
         return jnp.matmul(a, detail.astype(a.dtype), precision="highest")
     if name == "slice":
         return jnp.atleast_2d(a)[..., -1:, ::-1]
+    if name == "transpose":
+        return a.swapaxes(0, 1)
     if name == "cast":
         return cast(a, detail)
     if name == "broadcast":
         return jnp.broadcast_to(a, detail)
-    function, bound = {**ANCHORS, **ELEMENTWISE, **HARD, **ROWS}[name]
-    result = function(context, a, b, detail) if name in ROWS else function(context, a, b)
+    function, bound = {**ANCHORS, **ELEMENTWISE, **HARD, **ROWS, **VIEWS}[name]
+    result = function(context, a, b, *[detail] * (name in ROWS | VIEWS))
     return result if bound <= BOUND else result * (BOUND / 2 ** np.ceil(np.log2(bound))).item()
 
 
@@ -234,10 +285,10 @@ def _pick(rng, options):
     return options[rng.integers(len(options))]
 
 
-def _inputs(rng, widths):
+def _inputs(rng, widths, outer=([2, 3, 5], [3, 4, 7])):
     """The types to draw from, and three arrays: one of the whole shape, and two that broadcast."""
     pick = functools.partial(_pick, rng)
-    shape = pick([2, 3, 5]), pick([3, 4, 7]), pick(widths)
+    shape = *map(pick, outer), pick(widths)
     dtypes = pick([["float32"], ["float32", "float64"], ["float32", "bfloat16", "float16"]])
     shapes = shape, *(tuple(pick([1, n]) for n in shape)[rng.integers(4) :] for _ in range(2))
     return dtypes, [rng.uniform(-2, 2, s).astype(jnp.dtype(pick(dtypes))) for s in shapes]
@@ -302,6 +353,23 @@ def generate_rows(seed):
     results = [n for n in range(len(inputs), last) if rng.random() < 0.15] + [last]
     program = _with_directions(rng, inputs, lines, results)
     return program._replace(second_order=("forward", "reverse")[seed // 2 % 2])
+
+
+def generate_views(seed):
+    """A chain with two views and a reduction. Its result may be transposed."""
+    rng = np.random.default_rng([seed, 2])
+    _, inputs = _inputs(rng, [12, 20, 64, 132], ([2, 4], [4, 6, 10]))
+    names = [list(VIEWS)[(2 * seed + k * (1 + seed // 5)) % len(VIEWS)] for k in range(2)]
+    names += [_pick(rng, list(ROWS)), *(_pick(rng, list(ELEMENTWISE)) for _ in range(2))]
+    rng.shuffle(names)
+    names += ["transpose"] * (seed % 3 == 2)
+    lines, last = [], 0
+    for count, name in enumerate(names, len(inputs)):
+        axes = (-1,) if rng.random() < 0.6 else _axes(rng)
+        lines.append(Line(name, (last, int(rng.integers(count))), axes))
+        last = count
+    program = _with_directions(rng, inputs, lines, [last])
+    return program._replace(second_order=(None, "forward", None, "reverse")[seed % 4])
 
 
 def _with_directions(rng, inputs, lines, results):

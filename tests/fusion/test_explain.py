@@ -20,7 +20,7 @@ def model(x, p):
     y = jaxops.pow(jaxops.clip(x, 0, 1), p)
     z = y @ x.T  # product
     w = jnp.exp(z**1.5)
-    w = w.reshape(-1) + 1  # reshape
+    w = lax.cumsum(w) + 1  # cumsum
     return (w**0.5).sum()  # sum
 
 
@@ -75,7 +75,7 @@ def test_it_names_what_ended_each_region_and_the_users_line():
     endings = [re.findall(r"ends at (\w+), (\S+?):(\d+)", each.notes[0]) for each in launches]
     assert endings == [
         [("dot_general", __file__, str(line_of("product")))],
-        [("reshape", __file__, str(line_of("reshape")))],
+        [("cumsum", __file__, str(line_of("cumsum")))],
         [("reduce_sum", __file__, str(line_of("sum")))],
     ]
     assert launches[0].source.startswith(f"{__file__}:{line_of('product') - 1}:")

@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 
 import jaxops
-from jaxops.fusion import regions
+from jaxops.fusion import limits
 from tests import hlo
 from tests.fusion.checks import cpu_jit, jit, uniform
 
@@ -91,8 +91,8 @@ def on_the_cpu(function, *args):
 
 @pytest.fixture
 def unlimited(monkeypatch):
-    for limit in "MOST_COST", "MOST_MEMBERS", "MOST_INPUTS":
-        monkeypatch.setattr(regions, limit, 10_000)
+    for limit in "COST", "MEMBERS", "LOADS":
+        monkeypatch.setattr(limits, limit, 10_000)
     with jax.enable_x64(True):
         yield
 

@@ -16,6 +16,7 @@ from tests.fusion.checks import jit
 BATCHES, BATCH = (32, 10) if GPU else (3, 10)
 HARD_SEEDS = range(16 if GPU else 8)
 ROW_SEEDS = range(12 if GPU else 8)
+VIEW_SEEDS = range(18 if GPU else 9)
 # A line of a program rounds several times, where the reference disturbs it once.
 ROUNDINGS = 8
 PASSES = {"jaxops_fused", "jaxops_fused_backward", "jaxops_fused_tangent"}
@@ -94,6 +95,14 @@ def test_reductions_have_the_values_and_two_derivatives_of_float64(seed):
     assert not left_to_xla & {"stablehlo.reduce", "stablehlo.gather"}
 
 
+@pytest.mark.slow
+@pytest.mark.emulated
+@pytest.mark.usefixtures("every_region")
+@pytest.mark.parametrize("seed", VIEW_SEEDS)
+def test_views_have_the_values_and_derivatives_of_float64(seed):
+    assert check(programs.generate_views(seed)) >= PASSES
+
+
 def test_the_programs_use_every_operation():
     used = {line.name for seed in range(30) for line in programs.generate(seed).lines}
     assert used == set(programs.NAMES)
@@ -101,3 +110,5 @@ def test_the_programs_use_every_operation():
     assert used >= set(programs.HARD)
     used = {line.name for seed in range(4) for line in programs.generate_rows(seed).lines}
     assert used >= set(programs.ROWS)
+    used = {line.name for seed in range(5) for line in programs.generate_views(seed).lines}
+    assert used >= set(programs.VIEWS)

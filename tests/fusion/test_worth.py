@@ -18,8 +18,9 @@ def rms(x, w):
 LEFT = {
     "XLA makes one pass": lambda x, w: jax.nn.silu(x) * x,
     "end of the product": lambda x, w: jax.nn.relu(x @ jnp.diag(w) + w),
-    "the rev beside it": lambda x, w: jnp.tanh(jax.lax.rev(x, [0]) * w),
-    "the transpose beside it": lambda x, w: rms(x, w).T,
+    "the concatenate beside it": lambda x, w: jnp.tanh(jnp.concatenate([x[1:], w[None]]) * w),
+    "on the way to what follows": lambda x, w: jax.lax.rev(x, [0]),
+    "fewer than 4 elements": lambda x, w: rms(x, w).T,
     "no kernel has cumsum": lambda x, w: jax.lax.cumsum(x),
     "no kernel has the type float8": lambda x, w: x.astype(jnp.float8_e4m3fn),
 }

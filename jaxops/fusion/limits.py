@@ -1,0 +1,6 @@
+"""The most that a region holds. Beyond it a kernel runs out of registers or is slow to compile."""
+
+COST = 400  # Instructions an element.
+MEMBERS = 96
+LOADS = 12
+PIECES = 8  # Of one array. A kernel repeats its work for each.

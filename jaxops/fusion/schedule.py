@@ -1,0 +1,160 @@
+"""Makes regions of the groups, and leaves out the movements that no kernel gains from holding."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, count
+
+from jaxops.core.passes import UnsupportedError
+from jaxops.fusion import cuts, flat, limits, worth
+from jaxops.fusion.flat import Equation, Var
+from jaxops.fusion.groups import Groups
+from jaxops.fusion.members import Member, Members, kind_of
+from jaxops.fusion.region import Region, TooLargeError
+from jaxops.fusion.worth import Readers
+
+# How many cheap operations a region repeats so as to read a narrower array.
+MOST_REPEATED = 3
+# Each attempt to group leaves out more movements. After this many, it leaves out all in doubt.
+MOST_ATTEMPTS = 6
+
+RegionOf = Callable[[tuple[Member, ...]], Region]
+
+
+def schedule(
+    function: flat.Flat, members: Members
+) -> Iterator[tuple[Region, str | None] | Equation]:
+    """Each region with its `refusal`, and each other equation, in an order that can run."""
+    readers, region_of = Readers(function, members), functools.cache(Region)
+    left_to_xla: dict[Equation | None, Member] = {}
+    for group in _groups(function.equations, readers, region_of):
+        if group[0] not in members:
+            yield from group
+            continue
+        for region in _cut(tuple(members[each] for each in group), region_of):
+            reason = worth.refusal(region, readers)
+            yield region if reason else _reading_narrower(region, left_to_xla), reason
+            if reason or not (worth.is_demanded(region) or worth.is_of_large_arrays(region)):
+                left_to_xla.update((member.equation, member) for member in region.members)
+
+
+def _groups(
+    equations: Sequence[Equation], readers: Readers, region_of: RegionOf
+) -> list[list[Equation]]:
+    """Each that still has a movement is one region, and worth a kernel."""
+    members = readers.members
+    for attempt in count(1):
+        groups = Groups(equations, members).in_order()
+        refusals: dict[Equation, str] = {}
+        for group in (tuple(members[each] for each in g) for g in groups if g[0] in members):
+            moves = [member.equation for member in group if member.is_movement]
+            if idle := _idle_movements(group, readers) if moves else []:
+                refusals |= dict.fromkeys(idle if attempt < MOST_ATTEMPTS else moves, _IDLE)
+            elif moves and (reason := _refusal(group, readers, region_of)):
+                refusals |= dict.fromkeys(moves, reason)
+        if not refusals:
+            break
+        members.refuse(refusals)
+    return groups
+
+
+_IDLE = "XLA can do it on the way to what follows"
+
+
+def _refusal(group: tuple[Member, ...], readers: Readers, region_of: RegionOf) -> str | None:
+    try:
+        return worth.refusal(region_of(group), readers)
+    except UnsupportedError as reason:
+        return str(reason)
+
+
+def _idle_movements(group: Sequence[Member], readers: Readers) -> list[Equation]:
+    """Those at the group's edge that would save no copy, or make it write an array twice."""
+    own = {member.equation for member in group}
+
+    def readers_of(var: Var) -> list[Equation | None]:
+        return [each for _, each in readers.of[var.origin]]
+
+    def is_idle_end(equation: Equation) -> bool:
+        after = [each for var in equation.outputs for each in readers_of(var)]
+        if equation.name in cuts.JOINING or not own.isdisjoint(after):
+            return False
+        source = equation.inputs[0].origin
+        is_written_too = source.producer not in own or not own.issuperset(readers_of(source))
+        is_folded = all(each and each.name == "dot_general" for each in after)
+        return (
+            is_written_too
+            or equation.name == "reshape"
+            or (equation.name == "transpose" and is_folded)
+        )
+
+    def is_idle_start(member: Member) -> bool:
+        var = member.equation.inputs[0]
+        if member.equation.name != "reshape" or var not in member.views or not member.is_whole(var):
+            return False
+        siblings = own.intersection(readers_of(var))
+        return var.origin.producer not in own and len(siblings) == 1
+
+    idle = []
+    for members, is_idle in (
+        (reversed(group), lambda x: is_idle_end(x.equation)),
+        (group, is_idle_start),
+    ):
+        for member in members:
+            if member.is_movement and member.equation in own and is_idle(member):
+                own.remove(member.equation)
+                idle.append(member.equation)
+    return idle
+
+
+def _cut(members: tuple[Member, ...], region_of: RegionOf) -> Iterator[Region]:
+    """Each region takes about as many of the members as it can, in order."""
+    while members:
+        costs = accumulate(member.cost for member in members[: limits.MEMBERS])
+        most = size = max(sum(cost <= limits.COST for cost in costs), 1)
+        region, is_full = None, most < len(members)
+        fits = 0
+        while fits < most:
+            try:
+                region, fits = region_of(members[:size]), size
+            except UnsupportedError as reason:
+                most, is_full = size - 1, isinstance(reason, TooLargeError)
+            size = (fits + most + 1) // 2
+        assert region is not None  # One member always fits.
+        region.is_full = is_full
+        yield region
+        members = members[fits:]
+
+
+def _reading_narrower(region: Region, left_to_xla: dict[Equation | None, Member]) -> Region:
+    """With the cheap producers that it can compute again, whose own operand is narrower.
+
+    Otherwise XLA would write out, say, the float32 copy that it makes of a bfloat16 array.
+    """
+
+    def chain_to_narrower(var: Var) -> list[Member]:
+        chain, source = [], var
+        for _ in range(MOST_REPEATED):
+            maker = left_to_xla.get(source.producer)
+            if not maker or maker.reduced or maker.cost > 2 or maker.kind != kind_of(var):
+                break
+            large = [view for each, view in maker.views.items() if maker.is_whole(each)]
+            if len(large) != 1 or flat.rule_body(maker.equation.eqn):
+                break
+            chain.append(maker)
+            source = large[0].source
+            if source.aval.dtype.itemsize < var.aval.dtype.itemsize:
+                return chain
+        return []
+
+    whole = (var for var, placed in region.inputs if region.is_whole(placed) and not placed.windows)
+    repeated = {member for var in whole for member in chain_to_narrower(var)}
+    if repeated:
+        with contextlib.suppress(UnsupportedError):
+            first = sorted(repeated, key=lambda member: member.equation.position)
+            wider = Region([*first, *region.members])
+            wider.repeated, wider.is_full = len(repeated), region.is_full
+            return wider
+    return region
