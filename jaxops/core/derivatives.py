@@ -17,7 +17,7 @@ from jax.interpreters import ad
 
 from jaxops.core.function import Type
 from jaxops.core.operator_pass import MASK, OperatorPass, Output
-from jaxops.cuda.dtypes import FLOATS, MASKS, U8
+from jaxops.cuda.dtypes import DIFFERENTIABLE, FLOATS, MASKS, U8
 
 
 def _transposed(
@@ -82,7 +82,7 @@ def moving_among(primals: Sequence[Array], tangents: Sequence[Any]) -> list[int]
     return [
         i
         for i, (x, t) in enumerate(zip(primals, tangents, strict=True))
-        if not isinstance(t, ad.Zero) and jax.typeof(x).dtype in FLOATS
+        if not isinstance(t, ad.Zero) and jax.typeof(x).dtype in DIFFERENTIABLE
     ]
 
 

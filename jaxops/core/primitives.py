@@ -17,7 +17,7 @@ from jax.interpreters import batching, mlir, partial_eval
 from jaxops.core import lowering
 from jaxops.core.passes import Pass
 from jaxops.core.space import partitions_of
-from jaxops.cuda.dtypes import FLOATS
+from jaxops.cuda.dtypes import DIFFERENTIABLE
 
 PRIMITIVES: set[Primitive] = set()
 
@@ -67,7 +67,7 @@ def _run(*operands: Array, call: Pass) -> list[Array]:
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         outputs = _compiled(_Executable(call.signature, call), *operands)
         for name, test, enabled in checks:
-            if enabled and any(test(x).any() for x in outputs if x.dtype in FLOATS):
+            if enabled and any(test(x).any() for x in outputs if x.dtype in DIFFERENTIABLE):
                 raise FloatingPointError(
                     f"invalid value ({name}) encountered in {call.primitive.name}"
                 )
@@ -127,7 +127,7 @@ def _taylor_series(primals: Sequence[Any], series: Sequence[Any], *, call: Pass)
 
     def along_path(t: Array) -> list[Array]:
         def at(x: Any, terms: Sequence[Any]) -> Array:
-            if jax.typeof(x).dtype not in FLOATS:
+            if jax.typeof(x).dtype not in DIFFERENTIABLE:
                 return x
             step = t.astype(jax.typeof(x).dtype)
             return x + functools.reduce(lambda rest, c: (rest + c) * step, terms[::-1], 0)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from jaxops.core import pairs, rows, scalar, short_axes
 from jaxops.cuda.dims import Dims, Shape, shape_along
-from jaxops.cuda.dtypes import HALVES, MASKS, RECORD, register
+from jaxops.cuda.dtypes import RECORD, register
 from jaxops.cuda.graph import Builder, Graph, Load, Store, Value
 from jaxops.cuda.plan_rows import ByRows, can_plan
 from jaxops.cuda.sweeps import along_row
@@ -72,7 +72,7 @@ def _stored(graph: Graph) -> dict[int, Store]:
     found = {}
     for store in (each for each in graph.stores if each.dims == graph.every):
         for n, (op, args, dtype, dims) in enumerate(graph.nodes):
-            is_itself = n == store.node and dtype not in (*HALVES, *MASKS)
+            is_itself = n == store.node and register(dtype) == dtype
             is_rounded = args == (store.node,) and scalar.is_rounding(op, dtype)
             if (is_itself or is_rounded) and (dtype, dims) == store[1:]:
                 found[n] = store

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops.cuda.dtypes import BF16, F32, FLOATS, HALVES, DType, register, spell
+from jaxops.cuda.dtypes import BF16, F32, FLOAT8S, FLOATS, HALVES, DType, register, spell
 from jaxops.cuda.graph import Constant, Load, Op, Reducer, Value
 
 
@@ -61,16 +61,17 @@ def exponential(dtype: DType) -> Op:
 
 @functools.cache
 def conversion(dtype: DType, name: str = "convert") -> Op:
-    xla = functools.partial(_round if dtype in HALVES else _cast, dtype=dtype)
+    function = _round if dtype in HALVES else _round_to_8_bits if dtype in FLOAT8S else _cast
+    xla = functools.partial(function, dtype=dtype)
     cuda, decides = f"convert<{spell(dtype)}>({{0}})", dtype not in FLOATS
     return Op(name, cuda, xla, cost=2, positive=(0,), decides=decides, inexact=False)
 
 
 def convert(value: Value, dtype: DType) -> Value:
-    """As XLA converts. A conversion to a 16-bit float rounds, though the register is wider."""
+    """As XLA converts. A conversion to a narrow float rounds, though the register is wider."""
     if value.dtype == dtype:
         return value
-    if dtype not in HALVES and register(value.dtype) == register(dtype):
+    if dtype not in (*HALVES, *FLOAT8S) and register(value.dtype) == register(dtype):
         return value._replace(dtype=dtype)
     return conversion(dtype)(value, dtype=dtype)
 
@@ -84,7 +85,7 @@ def rounded(value: Value) -> Value:
 
 
 def is_rounding(op: object, dtype: DType) -> bool:
-    return dtype in HALVES and op in (conversion(dtype), conversion(dtype, ""))
+    return dtype in (*HALVES, *FLOAT8S) and op in (conversion(dtype), conversion(dtype, ""))
 
 
 def widen(value: Value, dtype: DType) -> Value:
@@ -112,6 +113,11 @@ def _cast(x: Array, dtype: DType) -> Array:
 
 def _round(x: Array, dtype: DType) -> Array:
     return _round_float32(_cast(x, F32), dtype)
+
+
+def _round_to_8_bits(x: Array, dtype: DType) -> Array:
+    """`reduce_precision` knows neither their subnormals nor a type with no infinity."""
+    return _cast(lax.optimization_barrier(_cast(x, dtype)), F32)
 
 
 # XLA may delete a conversion to 16 bits and back, but never a `reduce_precision`.

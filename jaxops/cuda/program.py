@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxops.cuda.dims import Dims, shape_along
-from jaxops.cuda.dtypes import BOOL, FLOATS, RECORD, register, spell
+from jaxops.cuda.dtypes import BOOL, FLOAT8S, FLOATS, RECORD, register, spell
 from jaxops.cuda.graph import Constant, Graph, Iota, Load, Op
 from jaxops.cuda.layout import Layout
 from jaxops.cuda.view import View
@@ -95,7 +95,8 @@ class Program:
         node = self.graph.nodes[n]
         if node.dtype == RECORD:
             return "auto"
-        return spell(node.dtype) if isinstance(node.op, Load) else self.type_of(n)
+        is_narrower = isinstance(node.op, Load) and node.dtype not in FLOAT8S
+        return spell(node.dtype) if is_narrower else self.type_of(n)
 
     def body(self) -> str:
         """The function of one point: from the inputs, to what each output stores or reduces."""

@@ -13,7 +13,7 @@ from jaxops.core import lowering, rounds, scalar
 from jaxops.core.passes import Direction, UnsupportedError
 from jaxops.core.primitives import PRIMITIVES
 from jaxops.cuda.dims import Dims, Shape, axes_of, shape_along
-from jaxops.cuda.dtypes import FLOATS, SPELLINGS, DType, size_in_bytes
+from jaxops.cuda.dtypes import DIFFERENTIABLE, SPELLINGS, DType, size_in_bytes
 from jaxops.cuda.graph import Graph, Iota, Load, Op, Reduce
 from jaxops.cuda.view import View
 from jaxops.frontend.call import Call
@@ -120,7 +120,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 
 
 def _is_float(x: Any) -> bool:
-    return isinstance(x, jax.Array) and x.dtype in FLOATS
+    return isinstance(x, jax.Array) and x.dtype in DIFFERENTIABLE
 
 
 def _launches(closed: Any) -> tuple[Launch, ...]:

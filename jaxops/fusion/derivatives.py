@@ -12,7 +12,7 @@ from jaxops.core import primitives
 from jaxops.core.derivatives import moving_among, replacing, zero_tangent
 from jaxops.core.passes import Direction, UnsupportedError
 from jaxops.cuda.dims import long_dims
-from jaxops.cuda.dtypes import FLOATS, MASKS
+from jaxops.cuda.dtypes import DIFFERENTIABLE, MASKS
 from jaxops.fusion import factors, flat, residuals
 from jaxops.fusion.flat import Var
 from jaxops.fusion.placed import Placed
@@ -40,7 +40,7 @@ def linearised(
         def of_moving(*xs: Array) -> Any:
             outputs = function(*replacing(args[: len(avals)], moving, xs))
             return watch(
-                {j: y for j, y in enumerate(outputs) if jax.typeof(y).dtype in FLOATS}
+                {j: y for j, y in enumerate(outputs) if jax.typeof(y).dtype in DIFFERENTIABLE}
             ), outputs
 
         _, tangents, ys = jax.jvp(

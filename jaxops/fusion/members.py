@@ -16,13 +16,14 @@ from jaxops.core.operator_pass import OperatorPass
 from jaxops.core.passes import Direction, Implementation, UnsupportedError
 from jaxops.core.space import partitions_of
 from jaxops.cuda.dims import Axes, Shape
-from jaxops.cuda.dtypes import BOOL, FLOATS, DType
+from jaxops.cuda.dtypes import DIFFERENTIABLE, DType
 from jaxops.cuda.graph import Builder, Graph, Op
 from jaxops.fusion import cuts, factors, flat, limits, picking, scalar_ops
 from jaxops.fusion.flat import Equation, Var
 from jaxops.fusion.translate import (
     REDUCERS,
     check_primitive,
+    check_reduction,
     check_type,
     translate,
 )
@@ -121,8 +122,8 @@ class Members(dict[Equation, Member]):
         member = Member(equation, {}, outputs[0], implementations=frozenset(_implementations(eqn)))
         call, dtypes = eqn.params.get("call"), tuple(var.aval.dtype for var in inputs)
         if equation.name in REDUCERS:
-            is_bitwise = equation.name in ("reduce_or", "reduce_and") and dtypes != (BOOL,)
-            if is_bitwise or eqn.params.get("out_sharding") is not None:
+            check_reduction(eqn)
+            if eqn.params.get("out_sharding") is not None:
                 raise UnsupportedError(f"no kernel has such a {equation.name}")
             member.space, member.reduced = inputs[0], tuple(eqn.params["axes"])
         elif member.is_movement:
@@ -166,9 +167,9 @@ class Members(dict[Equation, Member]):
         moving = [
             i
             for i, var in enumerate(equation.inputs)
-            if var.aval.dtype in FLOATS and not self._constant(var)
+            if var.aval.dtype in DIFFERENTIABLE and not self._constant(var)
         ]
-        floats = [var.aval for var in equation.outputs if var.aval.dtype in FLOATS]
+        floats = [var.aval for var in equation.outputs if var.aval.dtype in DIFFERENTIABLE]
 
         def function(*xs: Any) -> list[Any]:
             return flat.bind(equation.eqn, xs)
@@ -176,7 +177,7 @@ class Members(dict[Equation, Member]):
         def gradients(xs: list[Any], cotangents: list[Any]) -> Any:
             def of_moving(changed: dict[int, Any]) -> list[Any]:
                 outputs = function(*(changed.get(i, x) for i, x in enumerate(xs)))
-                return [y for y in outputs if jax.typeof(y).dtype in FLOATS]
+                return [y for y in outputs if jax.typeof(y).dtype in DIFFERENTIABLE]
 
             results, pullback = jax.vjp(of_moving, {i: xs[i] for i in moving})
             return results, pullback(cotangents)

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxops.core import power, scalar
 from jaxops.core.passes import UnsupportedError
-from jaxops.cuda.dtypes import BF16, BOOL, F16, F32, F64, FLOATS, DType, spell
+from jaxops.cuda.dtypes import BF16, BOOL, F16, F32, F64, FLOAT8S, FLOATS, DType, spell
 from jaxops.cuda.graph import Op, Value
 
 
@@ -94,6 +94,7 @@ _BY_TYPE = {
     "logistic": _logistic,
     "sqrt": _square_root,
 }
+_EXACT = "convert_element_type", "select_n", "copy", "copy_p", "stop_gradient"
 
 
 def apply(name: str, params: Mapping[str, Any], args: Sequence[Value]) -> Value:
@@ -101,6 +102,9 @@ def apply(name: str, params: Mapping[str, Any], args: Sequence[Value]) -> Value:
     if any(params.get(key) is not None for key in ("out_dtype", "accuracy")) or not args:
         raise UnsupportedError(f"no kernel has {name}")
     x, is_float = args[0], args[0].dtype in FLOATS
+
+    if name not in _EXACT and any(arg.dtype in FLOAT8S for arg in args):
+        raise UnsupportedError(f"no kernel has {name} of float8")
 
     def call(name: str, *args: Value) -> Value:
         return apply(name, {}, args)
@@ -155,6 +159,8 @@ def _masked(x: Value, factor: Value) -> Value | None:
 
 def _convert(x: Value, dtype: DType) -> Value:
     """A float16 that has overflowed stays infinite in a wider type."""
+    if dtype in FLOAT8S and x.dtype not in (BF16, F16, F32):  # They would be rounded twice.
+        raise UnsupportedError(f"no kernel has a cast from {x.dtype} to float8")
     if x.dtype == F16 and dtype in (BF16, F32, F64):
         x = scalar.rounded(x)
     return scalar.convert(x, dtype)

@@ -14,7 +14,7 @@ from jaxops.core import scalar
 from jaxops.core.operator_pass import OperatorPass
 from jaxops.core.passes import Masks, UnsupportedError
 from jaxops.cuda.dims import Axes, Dims, Shape, dims_of, long_dims
-from jaxops.cuda.dtypes import BOOL, FLOATS, I32, INTEGERS, DType
+from jaxops.cuda.dtypes import BOOL, DIFFERENTIABLE, FLOAT8S, FLOATS, I32, INTEGERS, DType
 from jaxops.cuda.graph import Builder, Graph, Reducer, Value
 from jaxops.cuda.view import PLAIN, View, Window
 from jaxops.fusion import factors, pieces, scalar_ops
@@ -37,7 +37,7 @@ _JAXS_OWN = {p.name: p for p in vars(primitives).values() if isinstance(p, Primi
 def check_type(aval: Any) -> None:
     if not isinstance(aval, ShapedArray) or not isinstance(aval.dtype, np.dtype):
         raise UnsupportedError(f"no kernel has the type {aval.str_short()}")
-    if aval.dtype not in (BOOL, *INTEGERS, *FLOATS):
+    if aval.dtype not in (BOOL, *INTEGERS, *DIFFERENTIABLE):
         raise UnsupportedError(f"no kernel has the type {aval.dtype}")
     if aval.sharding.spec.unreduced or aval.sharding.spec.reduced:
         raise UnsupportedError("no kernel has unreduced values")
@@ -47,6 +47,12 @@ def check_primitive(eqn: JaxprEqn) -> None:
     """Another library's may have the name of one of JAX's."""
     if eqn.effects or _JAXS_OWN.get(eqn.primitive.name, eqn.primitive) is not eqn.primitive:
         raise UnsupportedError(f"no kernel has {eqn.primitive.name}")
+
+
+def check_reduction(eqn: Any) -> None:
+    name, dtype = eqn.primitive.name, eqn.invars[0].aval.dtype
+    if dtype in FLOAT8S or (name in ("reduce_or", "reduce_and") and dtype != BOOL):
+        raise UnsupportedError(f"no kernel has {name} of {dtype}")
 
 
 def translate(
@@ -131,8 +137,7 @@ def _record(
 
     if name in REDUCERS:
         dtype = equation.inputs[0].aval.dtype
-        if name in ("reduce_or", "reduce_and") and dtype != BOOL:
-            raise UnsupportedError(f"no kernel has {name} of {dtype}")
+        check_reduction(equation.eqn)
         wide = dtype if dtype in FLOATS or dtype.itemsize >= 4 else I32
         total = _reduced(REDUCERS[name], _converted(args[0], wide), domain, params["axes"])
         return [_converted(total, dtype).squeeze(tuple(params["axes"]))]

@@ -196,6 +196,13 @@ JAXOPS_FN u32 to_bf16_pair(f32 a, f32 b) { return to_bf16(a) | to_bf16(b) << 16;
 
 #endif
 
+#if __CUDA_ARCH__ >= 890
+
+JAXOPS_BINARY(u16, "=h", to_e4m3_pair, "cvt.rn.satfinite.e4m3x2.f32")
+JAXOPS_BINARY(u16, "=h", to_e5m2_pair, "cvt.rn.satfinite.e5m2x2.f32")
+
+#endif
+
 // Copies that run in the background, in groups. Where the GPU does not allow that, they are done at
 // once.
 #if __CUDA_ARCH__ >= 800

@@ -94,10 +94,11 @@ struct Pack {
   template <class Index, class Value>
   static JAXOPS_FN void store(void* array, Index offset, const Lanes<Value, N>& lanes) {
     Words words = {};
-    if constexpr (kHalf<T> && N > 1) {
+    if constexpr ((kHalf<T> || kFloat8<T>) && N > 1) {
 #pragma unroll
-      for (int i = 0; i < kWords; ++i) {
-        words.word[i] = encode_pair<T>(f32(lanes[2 * i]), f32(lanes[2 * i + 1]));
+      for (int i = 0; i < N; i += 2) {
+        const u32 pair = encode_pair<T>(f32(lanes[i]), f32(lanes[i + 1]));
+        words.word[i / kPerWord] |= pair << i % kPerWord * kBits<T>;
       }
     } else if constexpr (kBits<T> < 8) {
 #pragma unroll

@@ -1,6 +1,7 @@
 // The element types of arrays, the registers that hold them, and conversions between them.
 #pragma once
 
+#include "kernels/float8.cuh"
 #include "kernels/hardware.cuh"
 
 namespace jaxops {
@@ -8,6 +9,8 @@ namespace jaxops {
 // Types that exist in memory alone. Programs see the floats as f32 and the masks as u32.
 struct f16;
 struct bf16;
+struct f8e4m3fn;
+struct f8e5m2;
 struct u2;
 struct u4;
 
@@ -30,16 +33,19 @@ using If = typename Choice<Condition, Then, Else>::Type;
 template <class T>
 constexpr bool kHalf = kSame<T, f16> || kSame<T, bf16>;
 template <class T>
+constexpr bool kFloat8 = kSame<T, f8e4m3fn> || kSame<T, f8e5m2>;
+template <class T>
 constexpr bool kFloat = kHalf<T> || kSame<T, f32> || kSame<T, f64>;
 template <class T>
 constexpr bool kSigned = T(-1) < T(0);
 
 template <class T>
-using Register = If<kHalf<T>, f32, If<kSame<T, u2> || kSame<T, u4>, u32, T>>;
+using Register = If<kHalf<T> || kFloat8<T>, f32, If<kSame<T, u2> || kSame<T, u4>, u32, T>>;
 
 template <class T>
 constexpr int kBits = kSame<T, u2>   ? 2
                       : kSame<T, u4> ? 4
+                      : kFloat8<T>   ? 8
                       : kHalf<T>     ? 16
                                      : 8 * sizeof(Register<T>);
 
@@ -73,6 +79,8 @@ JAXOPS_FN Register<T> decode(Bits bits) {
     return hardware::from_f16(u16(bits));
   } else if constexpr (kSame<T, bf16>) {
     return bit_cast<f32>(u32(bits) << 16);
+  } else if constexpr (kFloat8<T>) {
+    return Float8<kSame<T, f8e5m2>>::decode(u8(bits));
   } else if constexpr (kBits<T> < 8) {
     return bits & ((1u << kBits<T>)-1);
   } else if constexpr (kSame<T, bool>) {
@@ -84,13 +92,14 @@ JAXOPS_FN Register<T> decode(Bits bits) {
 
 template <class T>
 JAXOPS_FN u32 encode_pair(f32 low, f32 high) {
+  if constexpr (kFloat8<T>) return Float8<kSame<T, f8e5m2>>::encode_pair(low, high);
   return kSame<T, f16> ? hardware::to_f16_pair(low, high) : hardware::to_bf16_pair(low, high);
 }
 
 template <class T>
 JAXOPS_FN Unsigned<kBits<T>> encode(Register<T> value) {
-  if constexpr (kHalf<T>) {
-    return u16(encode_pair<T>(value, 0));
+  if constexpr (kHalf<T> || kFloat8<T>) {
+    return Unsigned<kBits<T>>(encode_pair<T>(value, 0));
   } else if constexpr (kBits<T> <= 8) {
     return u8(value);
   } else {
@@ -117,7 +126,7 @@ template <class To, class From>
 JAXOPS_FN Register<To> convert(From x) {
   if constexpr (kSame<To, bf16>) {
     return bit_cast<f32>(encode_pair<To>(0, f32(x)));
-  } else if constexpr (kHalf<To>) {
+  } else if constexpr (kHalf<To> || kFloat8<To>) {
     return decode<To>(encode<To>(f32(x)));
   } else if constexpr (kFloat<From> && !kFloat<To> && !kSame<To, bool>) {
     return saturate<To>(x);

@@ -109,7 +109,7 @@ JAXOPS_FN Register<T> of_pair(Bits bits) {
 
 template <class T>
 JAXOPS_FN Unsigned<2 * kBits<T>> as_pair(Register<T> first, Register<T> second) {
-  if constexpr (kHalf<T>) {
+  if constexpr (kHalf<T> || kFloat8<T>) {
     return encode_pair<T>(first, second);
   } else {
     return encode<T>(first) | Unsigned<2 * kBits<T>>(encode<T>(second)) << kBits<T>;

@@ -12,7 +12,7 @@ import pytest
 import jaxops
 from jaxops.core import scalar
 from jaxops.cuda import call, runtime
-from jaxops.cuda.dtypes import F32, F64
+from jaxops.cuda.dtypes import F32, F64, FLOAT8S
 from jaxops.cuda.graph import Builder
 from jaxops.cuda.layout import Layout
 from tests import hlo
@@ -108,6 +108,14 @@ def test_every_kind_of_row_compiles(library, request):
 def test_views_compile(nvrtc, seed):
     for case in view_kinds.of_program(seed):
         assert_compiles(nvrtc, case.launch, CAPABILITIES[seed % 4], aligned=seed % 2 == 0)
+
+
+@pytest.mark.parametrize("capability", [80, 89])
+def test_float8_compiles_with_and_without_its_instructions(nvrtc, capability):
+    builder = Builder((1000,))
+    x, y = (builder.load(i, dtype, 1) for i, dtype in enumerate(FLOAT8S))
+    graph = builder.finish([(x, y.dtype, 1), (y, x.dtype, 1)])
+    assert_compiles(nvrtc, call.describe("jaxops_probe", graph), capability)
 
 
 def test_every_kind_compiles_under_cuda_12(cuda_12):

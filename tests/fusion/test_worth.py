@@ -22,7 +22,7 @@ LEFT = {
     "on the way to what follows": lambda x, w: jax.lax.rev(x, [0]),
     "fewer than 4 elements": lambda x, w: rms(x, w).T,
     "no kernel has cumsum": lambda x, w: jax.lax.cumsum(x),
-    "no kernel has the type float8": lambda x, w: x.astype(jnp.float8_e4m3fn),
+    "no kernel has the type complex64": lambda x, w: x.astype(jnp.complex64),
 }
 
 

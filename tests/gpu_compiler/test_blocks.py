@@ -34,10 +34,12 @@ def passes(compiled, size, itemsize):
     entry = compiled.as_text().partition("\nENTRY ")[2]
     moved, sizes = 0, {}
     for name, types, opcode, operands in re.findall(r"(%\S+) = (.*?) ([\w-]+)\((.*?)\)", entry):
-        arrays = [(prod(x.shape), int(re.sub(r"\D", "", x.dtype) or 8)) for x in hlo.parsed(types)]
+        arrays = [
+            (prod(x.shape), int([*re.findall(r"\d+", x.dtype), 8][0])) for x in hlo.parsed(types)
+        ]
         sizes[name] = sum(count * bits for count, bits in arrays if count >= size // 2)
         if opcode not in FREE:
-            moved += sizes[name] + sum(sizes[each] for each in re.findall(r"%[\w.-]+", operands))
+            moved += sizes[name] + sum(sizes[each] for each in {*re.findall(r"%[\w.-]+", operands)})
     return moved / (8 * size * itemsize)
 
 
@@ -82,6 +84,7 @@ LAYERS = {
     "Linen LayerNorm": (lambda: linen(nn.LayerNorm(dtype="bfloat16")), 5),
     "Linen RMSNorm": (lambda: linen(nn.RMSNorm(dtype="bfloat16")), 5),
     "Linen BatchNorm": (lambda: linen(nn.BatchNorm(False, dtype="bfloat16")), 8),
+    "Linen GroupNorm": (lambda: linen(nn.GroupNorm(dtype="bfloat16")), 5),
     "NNX LayerNorm": (lambda: of_nnx(nnx.LayerNorm), 5),
     "NNX RMSNorm": (lambda: of_nnx(nnx.RMSNorm), 5),
     "NNX BatchNorm": (lambda: of_nnx(nnx.BatchNorm), 8),
@@ -117,10 +120,10 @@ def test_a_librarys_layer_makes_the_fewest_passes(name):
     assert passes(compile_for_gpu(step(function), *placed), x.size, 2) == fewest
 
 
-# The passes beyond the floor: a variance about the mean needs the mean first, and a row of logits
-# that is longer than a cluster holds is read again, from L2.
-EXTRA = {"batch norm relu": 1}
-BLOCKS = [x for x in blocks.blocks("bfloat16") if x.name not in blocks.WITH_VIEWS_OR_FLOAT8]
+# The passes beyond the floor. A variance about the mean needs the mean first, and a group that lies
+# along a middle axis is read again for each round, as a batch is.
+EXTRA = {"batch norm relu": 1, "group norm silu": 4}
+BLOCKS = blocks.blocks("bfloat16")
 
 
 @pytest.mark.parametrize("block", BLOCKS, ids=lambda block: block.name)
