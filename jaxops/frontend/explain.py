@@ -1,7 +1,6 @@
 """explain."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -17,75 +16,10 @@ from jaxops.cuda.dtypes import DIFFERENTIABLE, SPELLINGS, DType, size_in_bytes
 from jaxops.cuda.graph import Graph, Iota, Load, Op, Reduce
 from jaxops.cuda.view import View
 from jaxops.frontend.call import Call
-from jaxops.fusion import flat, notes
+from jaxops.frontend.report import Launch, LeftToXla, Report
+from jaxops.fusion import notes, sources
 
 _DERIVATIVES = {Direction.BACKWARD: "gradient", Direction.TANGENT: "tangent"}
-
-
-@dataclass(frozen=True)
-class Launch:
-    """One jaxops kernel. Arrays are written as in a jaxpr: `f32[8,128]`."""
-
-    name: str
-    derivative: str  # "gradient" or "tangent" if the kernel computes that of its operations.
-    operations: tuple[str, ...]
-    sums: tuple[tuple[int, ...], ...]  # The axes of each kind of sum that it ends in.
-    reads: tuple[str, ...]
-    writes: tuple[str, ...]
-    bytes_moved: int
-    repeats: int  # The product of the lengths of the scans around it.
-    source: str
-    notes: tuple[str, ...]  # What ended its region.
-
-    def __str__(self) -> str:
-        times = f", {self.repeats} times" * (self.repeats != 1)
-        does = f"{self.derivative} of " * bool(self.derivative) + ", ".join(self.operations)
-        lines = [
-            f"{self.name}: {_size(self.bytes_moved)}{times}, from {self.source}",
-            "; ".join([f"does   {does}", *(f"sum over {axes}" for axes in self.sums)]),
-            f"reads  {' '.join(self.reads)}",
-            f"writes {' '.join(self.writes)}",
-            *self.notes,
-        ]
-        return "  " + "\n    ".join(lines)
-
-
-@dataclass(frozen=True)
-class LeftToXla:
-    """A large computation under `fuse` that is no kernel."""
-
-    operations: tuple[str, ...]
-    array: str  # Its largest.
-    source: str
-    reason: str
-
-    def __str__(self) -> str:
-        return f"  {', '.join(self.operations)} on {self.array}, from {self.source}: {self.reason}"
-
-
-@dataclass(frozen=True, repr=False)
-class Report:
-    """The jaxops kernels that a function and its gradient launch on a GPU."""
-
-    forward: tuple[Launch, ...]
-    backward: tuple[Launch, ...]
-    residual_bytes: int  # All that is kept between the passes, XLA's arrays and arguments included.
-    no_gradient: str | None = None  # JAX's reason, if it cannot differentiate the function.
-    left_to_xla: tuple[LeftToXla, ...] = ()
-
-    def __repr__(self) -> str:
-        lines = []
-        for title, launches in ("forward", self.forward), ("backward", self.backward):
-            moved = sum(launch.bytes_moved * launch.repeats for launch in launches)
-            count = f"{len(launches)} jaxops kernel{'s' * (len(launches) != 1)}"
-            lines += [f"{title}: {count}, {_size(moved)} moved", *map(str, launches)]
-        if self.no_gradient:
-            lines[-1] = f"no gradient: {self.no_gradient}"
-        else:
-            lines.append(f"residuals: {_size(self.residual_bytes)}")
-        if self.left_to_xla:
-            lines += ["left to XLA:", *dict.fromkeys(map(str, self.left_to_xla))]
-        return "\n".join(lines)
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -131,7 +65,7 @@ def _launches(closed: Any) -> tuple[Launch, ...]:
 
 def _walk(jaxpr: Any, caller: JaxprEqn | None, repeats: int) -> Iterator[tuple[JaxprEqn, int]]:
     """Every equation, with how many times it runs."""
-    for eqn in flat.with_callers_source(jaxpr, caller):
+    for eqn in sources.with_callers_source(jaxpr, caller):
         yield eqn, repeats
         length = eqn.params["length"] if eqn.primitive.name == "scan" else 1
         holder = eqn.params.get("_prim")  # Under jax_remat3.
@@ -158,7 +92,7 @@ def _launches_of(eqn: JaxprEqn, repeats: int) -> Iterator[Launch]:
             tuple(_array(*each) for each in writes),
             sum(size_in_bytes(prod(shape), dtype) for dtype, shape in [*reads, *writes]),
             repeats,
-            flat.source_line(eqn),
+            sources.source_line(eqn),
             () if call.direction in _DERIVATIVES else getattr(call, "notes", ()),
         )
 
@@ -201,7 +135,8 @@ def _left_to_xla(*traces: Any) -> tuple[LeftToXla, ...]:
                 operations, dtype, shape = (eqn.primitive.name,), aval.dtype, aval.shape
         else:
             continue
-        found.append(LeftToXla(operations, _array(dtype, shape), flat.source_line(eqn), reason))
+        array, size = _array(dtype, shape), _bytes(jax.ShapeDtypeStruct(shape, dtype))
+        found.append(LeftToXla(operations, array, sources.source_line(eqn), reason, size))
     return tuple(found)
 
 
@@ -212,10 +147,3 @@ def _array(dtype: Any, shape: Sequence[int]) -> str:
 
 def _bytes(x: Any) -> int:
     return prod(x.shape) * x.dtype.itemsize
-
-
-def _size(count: int) -> str:
-    for unit, scale in ("GB", 1e9), ("MB", 1e6), ("kB", 1e3):
-        if count >= scale:
-            return f"{count / scale:.1f} {unit}"
-    return f"{count} B"

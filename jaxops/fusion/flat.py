@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from math import prod
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 from jax import lax
-from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
-_PACKAGE = Path(__file__).parents[1]
-_LIBRARIES = (f"{Path(jax.__file__).parent}/", f"{_PACKAGE}/ops/")
-source_info_util.register_exclusion(f"{_PACKAGE}/")
+from jaxops.fusion.sources import in_place_of, with_callers_source
 
 
 @dataclass(eq=False)
@@ -53,6 +48,12 @@ class Equation:
     @property
     def name(self) -> str:
         return self.eqn.primitive.name
+
+    @property
+    def label(self) -> str:
+        """What the user knows it as."""
+        body = rule_body(self.eqn)
+        return self.name if body is None else body.jaxpr.debug_info.func_name
 
     @property
     def is_view(self) -> bool:
@@ -202,32 +203,3 @@ def before_reshapes(var: Var) -> Var:
             break
         var = maker.inputs[0]
     return var.origin
-
-
-def with_callers_source(jaxpr: Any, caller: JaxprEqn | None) -> Iterator[JaxprEqn]:
-    """A library function is traced once, so its equations remember only its first caller."""
-    in_library = (jaxpr.debug_info.func_filename or "").startswith(_LIBRARIES)
-    for eqn in jaxpr.eqns:
-        if caller is not None:
-            outer, inner = caller.source_info, eqn.source_info
-            traceback = (
-                outer if in_library and caller.primitive.name == "jit" else inner
-            ).traceback
-            source = inner.replace(
-                traceback=traceback, name_stack=outer.name_stack + inner.name_stack
-            )
-            eqn = eqn.replace(source_info=source)
-        yield eqn
-
-
-@contextlib.contextmanager
-def in_place_of(eqn: JaxprEqn) -> Iterator[None]:
-    """Under the equation's source line, name stack and mesh."""
-    source = eqn.source_info
-    name_stack = source_info_util.current_name_stack() + source.name_stack
-    with source_info_util.user_context(source.traceback, name_stack=name_stack), eqn.ctx.manager:
-        yield
-
-
-def source_line(eqn: JaxprEqn) -> str:
-    return source_info_util.summarize(eqn.source_info)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from graphlib import TopologicalSorter
 from typing import Any
 
-from jaxops.fusion import cuts
+from jaxops.fusion import cuts, limits
 from jaxops.fusion.flat import Equation, Var
 from jaxops.fusion.members import Member, Members, kind_of
 
@@ -49,6 +49,14 @@ def statistics(members: Members) -> dict[Equation, set[Any]]:
     return {equation: spaces for equation, spaces in returning.items() if spaces}
 
 
+def _might_fit(members: Sequence[Member]) -> bool:
+    if len(members) > limits.MEMBERS or sum(member.cost for member in members) > limits.COST:
+        return False
+    own = {member.equation for member in members}
+    sources = {view.source for member in members for view in member.views.values()}
+    return sum(source.producer not in own for source in sources) <= limits.LOADS
+
+
 class Groups:
     def __init__(self, equations: Sequence[Equation], members: Members) -> None:
         self._equations, self._members = equations, members
@@ -64,8 +72,9 @@ class Groups:
         for producer, each in held:
             if self._depth[producer] == self._depth[each]:
                 self._join(self._leader(producer), self._leader(each))
-        for first, second in (*held, *self._siblings()):
+        for first, second in held:
             self._merge_if_apart(self._leader(first), self._leader(second))
+        self._merge_siblings()
 
     def in_order(self) -> list[list[Equation]]:
         """Every equation, in groups that can each run once those before it have."""
@@ -103,15 +112,32 @@ class Groups:
         is_small = bool(spaces or reader_spaces - {reader.space.elements})
         return not maker.reduced and not is_small and kind_of(source) == reader.kind_read(var)
 
+    def _merge_siblings(self) -> None:
+        """As long as they fit one kernel. A group that does not is cut at no good place."""
+        groups: dict[Equation, list[Member]] = defaultdict(list)
+        for each, member in self._members.items():
+            groups[self._leader(each)].append(member)
+        for pair in self._siblings():
+            first, second = map(self._leader, pair)
+            both = groups[first] + groups[second] if first is not second else []
+            if both and (pair[1].name in cuts.TAKING or _might_fit(both)):
+                self._merge_if_apart(first, second)
+                if self._leader(first) is self._leader(second):
+                    groups[self._leader(first)] = both
+
     def _siblings(self) -> list[tuple[Equation, Equation]]:
-        """Readers of one whole array, in groups that both reduce it or take pieces of it."""
-        reducing = {self._leader(e) for e, member in self._members.items() if member.reduced}
+        """Readers of one whole array that take pieces of it, or whose groups might be kernels."""
+        weighty = {
+            self._leader(each)
+            for each, member in self._members.items()
+            if member.reduced or member.has_parameter or member.implementations or member.has_power
+        }
         first: dict[Var, Equation] = {}
         return [
             (first.setdefault(view.source, each), each)
             for each, member in self._members.items()
             for var, view in member.views.items()
-            if self._leader(each) in reducing or (each.name in cuts.TAKING and not member.window)
+            if self._leader(each) in weighty or (each.name in cuts.TAKING and not member.window)
             if member.is_whole(var)
         ]
 

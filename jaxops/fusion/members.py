@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from jaxops.core.operator_pass import OperatorPass
 from jaxops.core.passes import Direction, Implementation, UnsupportedError
 from jaxops.core.space import partitions_of
 from jaxops.cuda.dims import Axes, Shape
-from jaxops.cuda.dtypes import DIFFERENTIABLE, DType
+from jaxops.cuda.dtypes import DIFFERENTIABLE, FLOATS, DType
 from jaxops.cuda.graph import Builder, Graph, Op
 from jaxops.fusion import cuts, factors, flat, limits, picking, scalar_ops
 from jaxops.fusion.flat import Equation, Var
@@ -61,6 +61,16 @@ class Member:
     def is_movement(self) -> bool:
         return self.equation.name in factors.MOVEMENTS
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is elementwise, and one of JAX's own operations that XLA does as well."""
+        is_ours = self.implementations or self.has_power or flat.rule_body(self.equation.eqn)
+        return not (is_ours or self.reduced or self.is_movement)
+
+    @property
+    def has_parameter(self) -> bool:
+        return any(var.aval.dtype in FLOATS and not self.is_whole(var) for var in self.views)
+
     def kind_read(self, var: Var) -> tuple[Any, ...]:
         """That of an operand which is not broadcast."""
         return kind_of(var) if self.is_movement else self.kind
@@ -83,7 +93,7 @@ class Members(dict[Equation, Member]):
             with the size of that expression. Their equations are no members: regions repeat them.
     """
 
-    def __init__(self, equations: Sequence[Equation]) -> None:
+    def __init__(self, equations: Iterable[Equation]) -> None:
         self.refusals: dict[Equation, str] = {}
         self.constants: dict[Var, int] = {}
         for equation in equations:
@@ -156,7 +166,7 @@ class Members(dict[Equation, Member]):
     def _weigh_rule(self, member: Member) -> None:
         """Both the function and its derivative must fit a kernel."""
         equation, shape = member.equation, member.space.aval.shape
-        name = flat.rule_body(equation.eqn).jaxpr.debug_info.func_name
+        name = equation.label
         avals = [var.aval for var in equation.inputs]
         if any(var.aval.shape != shape for var in equation.outputs) or not all(
             aval.ndim in (0, len(shape))

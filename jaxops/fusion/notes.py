@@ -1,11 +1,15 @@
 """Notes for `explain`, as equations that do nothing. They outlive `jit`'s cache of a trace."""
 
+from collections.abc import Sequence
+from math import prod
 from typing import Any
 
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jaxops.fusion import flat
+from jaxops.fusion import sources
+from jaxops.fusion.flat import Equation
+from jaxops.fusion.region_pass import is_large
 
 LEFT_TO_XLA = Primitive("jaxops_left_to_xla")
 LEFT_TO_XLA.multiple_results = True
@@ -21,8 +25,11 @@ LEFT_TO_XLA.def_abstract_eval(_nothing)
 mlir.register_lowering(LEFT_TO_XLA, _nothing)
 
 
-def left_to_xla(eqn: JaxprEqn, operations: tuple[str, ...], array: Any, reason: str) -> None:
-    with flat.in_place_of(eqn):
-        LEFT_TO_XLA.bind(
-            **dict(zip(FIELDS, (operations, array.dtype, array.shape, reason), strict=True))
-        )
+def of_equations(equations: Sequence[Equation], reason: str) -> None:
+    """Notes why they are left to XLA, if one has a large array."""
+    arrays = (var.aval for each in equations for var in (*each.inputs, *each.outputs))
+    large = [x for x in arrays if is_large(getattr(x, "shape", ()))]
+    if largest := max(large, key=lambda x: prod(x.shape), default=None):
+        values = tuple(each.label for each in equations), largest.dtype, largest.shape, reason
+        with sources.in_place_of(equations[0].eqn):
+            LEFT_TO_XLA.bind(**dict(zip(FIELDS, values, strict=True)))

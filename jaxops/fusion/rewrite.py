@@ -3,53 +3,62 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from math import prod
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import JaxprEqn
 
 from jaxops.core.operator_pass import OperatorPass
 from jaxops.core.passes import Direction
 from jaxops.core.space import partitions_of, varying_over
 from jaxops.cuda.dtypes import F32, HALVES
-from jaxops.fusion import flat, notes, picking, worth
+from jaxops.fusion import bodies, exclusions, flat, notes, picking, sources, worth
 from jaxops.fusion.derivatives import FUSED
 from jaxops.fusion.flat import Equation, Var
 from jaxops.fusion.members import Member, Members
 from jaxops.fusion.placed import reshaped
 from jaxops.fusion.region import Operand, Region
-from jaxops.fusion.region_pass import RegionPass, bind_for_xla, is_large
+from jaxops.fusion.region_pass import RegionPass, bind_for_xla
+from jaxops.fusion.repeats import Repeats
 from jaxops.fusion.schedule import schedule
 
-# Primitives whose bodies are rewritten too.
-_CONTROL_FLOW = {"jit", "closed_call", "scan", "while", "cond", "checkpoint", "remat2"}
 # Their derivatives hold constants that JAX would round to 16 bits.
 _IRRATIONAL = {"erf", "erfc", "exp2"}
 
 FirstReaders = dict[Var, Equation | None]  # The first to read each value. None is the caller.
 
 
-def run(closed: Any, *args: Any) -> list[Any]:
-    inputs, results, every = flat.flatten(closed, _inlined)
+def run(closed: Any, *args: Any, tangents: int = 0) -> list[Any]:
+    """So many of the last arguments are tangents."""
+    for body_of in _inlined, flat.jit_body:  # Beside a derivative, an inner `fuse` is kept.
+        inputs, results, every = flat.flatten(closed, body_of)
+        if not (kept := exclusions.differentiated(every, inputs[len(inputs) - tangents :])):
+            break
+    if kept and not tangents:
+        notes.of_equations(sorted(kept, key=lambda x: x.position), exclusions.DIFFERENTIATED)
     equations = [each for each in every if not each.is_view]
-    members = Members(equations)
+    members = Members(each for each in equations if each not in kept)
+    members.refuse(dict.fromkeys(exclusions.of_random_bits(equations, members), exclusions.RANDOM))
+    repeats = Repeats(members)
 
     # Backwards, to learn what each unit must produce, and which are needed at all.
     readers: FirstReaders = {var.origin: None for var in results}
     units: list[tuple[Region | Equation, FirstReaders]] = []
-    for unit in reversed(list(schedule(flat.Flat(inputs, results, equations), members))):
+    for unit in reversed(list(schedule(flat.Flat(inputs, results, equations), members, repeats))):
         if isinstance(unit, Equation):
-            _note_refusal(unit, members)
+            if unit in members.refusals and not _is_free(unit):
+                notes.of_equations([unit], members.refusals[unit])
             singles = [unit]
         elif (reason := unit[1]) is not None:
-            _note(unit[0].members, reason)
             singles = [member.equation for member in reversed(unit[0].members)]
+            if not repeats.from_indices.keys() >= set(singles):
+                notes.of_equations(singles[::-1], reason)
         else:
             region, singles = unit[0], []
-            made = (v for each in region.members[region.repeated :] for v in each.equation.outputs)
+            own = (each.equation for each in region.members[region.repeated :])
+            made = (var for each in own if each not in repeats.from_indices for var in each.outputs)
             units.append((region, {var: readers[var] for var in made if var in readers}))
             for (member, _), (source, _) in reversed(region.operands.items()):
                 readers[source.origin] = member.equation
@@ -62,11 +71,14 @@ def run(closed: Any, *args: Any) -> list[Any]:
     values = dict(zip(inputs, args, strict=True))
     for each, wanted in reversed(units):
         if isinstance(each, Equation):
-            bind = flat.bind if each in members.refusals else bind_for_xla
-            outputs = bind(_with_fused_bodies(each.eqn), flat.compute(each.inputs, values))
+            operands = flat.compute(each.inputs, values)
+            if each in members.refusals:
+                outputs: Sequence[Any] = bodies.bind(each.eqn, operands, run)
+            else:
+                outputs = (flat.bind if each in kept else bind_for_xla)(each.eqn, operands)
             values.update(zip(each.outputs, outputs, strict=True))
         elif wanted:
-            with flat.in_place_of(each.members[each.repeated].equation.eqn):
+            with sources.in_place_of(each.members[each.repeated].equation.eqn):
                 values.update(zip(wanted, _call(each, wanted, values, members), strict=True))
     return flat.compute(results, values)
 
@@ -104,10 +116,10 @@ def _call(
             inside.update(zip(member.equation.outputs, outputs, strict=True))
         return [region.made[var].spread(inside[var]) for var in results]
 
-    sources = flat.compute([source for source, _ in inputs], values)
+    arrays = flat.compute([source for source, _ in inputs], values)
     operands = [
         varying_over(placed.spread(x), like.manual_axis_type.varying)
-        for x, (_, placed) in zip(sources, inputs, strict=True)
+        for x, (_, placed) in zip(arrays, inputs, strict=True)
     ]
     operands = space.conform(operands)
     endings = [_ending(var, reader, members) for var, reader in results.items()]
@@ -143,7 +155,7 @@ def _as(var: Var, x: Array) -> Array:
 
 def _bind(member: Member, args: Sequence[Array]) -> Sequence[Array]:
     equation, eqn = member.equation, member.equation.eqn
-    with flat.in_place_of(eqn):
+    with sources.in_place_of(eqn):
         if equation.name == "gather":
             return [picking.pick(eqn, *args)]
         if equation.name in _IRRATIONAL and (dtype := equation.outputs[0].aval.dtype) in HALVES:
@@ -159,51 +171,10 @@ def _ending(var: Var, reader: Equation | None, members: Members) -> str:
     last = var.producer if members[var.producer].reduced else reader
     if last is None:
         return "ends at a result of the function"
-    return f"ends at {last.name}, {flat.source_line(last.eqn)}"
+    return f"ends at {last.label}, {sources.source_line(last.eqn)}"
 
 
-def _note(members: Sequence[Member], reason: str) -> None:
-    largest = max((member.space.aval for member in members), key=_elements)
-    if is_large(largest.shape):
-        names = tuple(member.equation.name for member in members)
-        notes.left_to_xla(members[0].equation.eqn, names, largest, reason)
-
-
-def _note_refusal(equation: Equation, members: Members) -> None:
-    arrays = [v.aval for v in (*equation.inputs, *equation.outputs) if hasattr(v.aval, "shape")]
-    largest = max(arrays, key=_elements, default=None)
-    is_body = equation.name in (*_CONTROL_FLOW, "iota", "reshape") or "call" in equation.eqn.params
-    if largest and is_large(largest.shape) and equation in members.refusals and not is_body:
-        notes.left_to_xla(equation.eqn, (equation.name,), largest, members.refusals[equation])
-
-
-def _elements(aval: Any) -> int:
-    return 0 if any(map(jax.export.is_symbolic_dim, aval.shape)) else prod(aval.shape)
-
-
-def _with_fused_bodies(eqn: JaxprEqn) -> JaxprEqn:
-    if eqn.primitive.name in _CONTROL_FLOW:
-        return eqn.replace(params={key: _body(value) for key, value in eqn.params.items()})
-    remat: Any = eqn.params.get("_prim")
-    if type(remat).__name__ == "RematTraced":  # Under jax_remat3.
-        params = {key: _body(value) for key, value in remat.params.items()}
-        return eqn.replace(params={**eqn.params, "_prim": type(remat)(**params)})
-    return eqn
-
-
-def _body(param: Any) -> Any:
-    if isinstance(param, ClosedJaxpr):
-        return _retraced(param)
-    if isinstance(param, Jaxpr):  # Before JAX 0.11 an open jaxpr is another class.
-        closed = _retraced(ClosedJaxpr(param, ()))
-        return param if closed.consts else closed.jaxpr
-    if type(param) is tuple and param and isinstance(param[0], ClosedJaxpr):
-        return tuple(map(_retraced, param))
-    return param
-
-
-def _retraced(closed: Any) -> Any:
-    def body(*args: Sequence[Any]) -> list[Any]:
-        return run(closed, *args)
-
-    return jax.make_jaxpr(body)(*closed.in_avals)
+def _is_free(equation: Equation) -> bool:
+    """Whether it moves no memory by itself, or else is explained by what it holds."""
+    holders = *bodies.CONTROL_FLOW, "shard_map"
+    return equation.name in (*holders, "iota", "reshape") or "call" in equation.eqn.params

@@ -146,7 +146,7 @@ def apply(name: str, params: Mapping[str, Any], args: Sequence[Value]) -> Value:
         case "integer_pow":
             square = call("square", apply(name, {"y": params["y"] // 2}, args))
             return call("mul", square, x) if params["y"] % 2 else square
-    raise UnsupportedError(f"no kernel has {name} of {x.dtype}")
+    raise UnsupportedError(f"no kernel has {name}" + f" of {x.dtype}" * (not is_float))
 
 
 def _masked(x: Value, factor: Value) -> Value | None:

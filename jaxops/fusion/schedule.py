@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, count
@@ -11,12 +10,11 @@ from jaxops.core.passes import UnsupportedError
 from jaxops.fusion import cuts, flat, limits, worth
 from jaxops.fusion.flat import Equation, Var
 from jaxops.fusion.groups import Groups
-from jaxops.fusion.members import Member, Members, kind_of
+from jaxops.fusion.members import Member, Members
 from jaxops.fusion.region import Region, TooLargeError
+from jaxops.fusion.repeats import Repeats
 from jaxops.fusion.worth import Readers
 
-# How many cheap operations a region repeats so as to read a narrower array.
-MOST_REPEATED = 3
 # Each attempt to group leaves out more movements. After this many, it leaves out all in doubt.
 MOST_ATTEMPTS = 6
 
@@ -24,20 +22,19 @@ RegionOf = Callable[[tuple[Member, ...]], Region]
 
 
 def schedule(
-    function: flat.Flat, members: Members
+    function: flat.Flat, members: Members, repeats: Repeats
 ) -> Iterator[tuple[Region, str | None] | Equation]:
     """Each region with its `refusal`, and each other equation, in an order that can run."""
     readers, region_of = Readers(function, members), functools.cache(Region)
-    left_to_xla: dict[Equation | None, Member] = {}
     for group in _groups(function.equations, readers, region_of):
         if group[0] not in members:
             yield from group
             continue
         for region in _cut(tuple(members[each] for each in group), region_of):
             reason = worth.refusal(region, readers)
-            yield region if reason else _reading_narrower(region, left_to_xla), reason
+            yield region if reason else repeats.widened(region), reason
             if reason or not (worth.is_demanded(region) or worth.is_of_large_arrays(region)):
-                left_to_xla.update((member.equation, member) for member in region.members)
+                repeats.left_to_xla.update((member.equation, member) for member in region.members)
 
 
 def _groups(
@@ -126,35 +123,3 @@ def _cut(members: tuple[Member, ...], region_of: RegionOf) -> Iterator[Region]:
         region.is_full = is_full
         yield region
         members = members[fits:]
-
-
-def _reading_narrower(region: Region, left_to_xla: dict[Equation | None, Member]) -> Region:
-    """With the cheap producers that it can compute again, whose own operand is narrower.
-
-    Otherwise XLA would write out, say, the float32 copy that it makes of a bfloat16 array.
-    """
-
-    def chain_to_narrower(var: Var) -> list[Member]:
-        chain, source = [], var
-        for _ in range(MOST_REPEATED):
-            maker = left_to_xla.get(source.producer)
-            if not maker or maker.reduced or maker.cost > 2 or maker.kind != kind_of(var):
-                break
-            large = [view for each, view in maker.views.items() if maker.is_whole(each)]
-            if len(large) != 1 or flat.rule_body(maker.equation.eqn):
-                break
-            chain.append(maker)
-            source = large[0].source
-            if source.aval.dtype.itemsize < var.aval.dtype.itemsize:
-                return chain
-        return []
-
-    whole = (var for var, placed in region.inputs if region.is_whole(placed) and not placed.windows)
-    repeated = {member for var in whole for member in chain_to_narrower(var)}
-    if repeated:
-        with contextlib.suppress(UnsupportedError):
-            first = sorted(repeated, key=lambda member: member.equation.position)
-            wider = Region([*first, *region.members])
-            wider.repeated, wider.is_full = len(repeated), region.is_full
-            return wider
-    return region
