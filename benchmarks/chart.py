@@ -7,8 +7,10 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.report import MAIN_FLOATS, Case, cases, describe, headline_rows, label, over_floor
+from benchmarks.report import describe
 from benchmarks.results import Run, merge
+from benchmarks.sections import headline_rows
+from benchmarks.tables import MAIN_FLOATS, Case, cases, label, over_floor
 
 # The legend's name, the variants that go by it, and a colour that colour-blind readers tell apart.
 SERIES = (

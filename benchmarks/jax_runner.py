@@ -15,7 +15,7 @@ from benchmarks.job import Job, Measure, Record
 from benchmarks.workload import OPERAND_OFFSET, POOL_SIZE, Array, Operand, Ops, Workload, as_tuple
 
 # For programs whose own speed does not matter.
-_UNTUNED = {"xla_gpu_autotune_level": 0}
+UNTUNED = {"xla_gpu_autotune_level": 0}
 
 
 @cache
@@ -23,7 +23,7 @@ def _random_pool() -> jax.Array:
     return jax.device_put(np.random.default_rng(0).random(POOL_SIZE, dtype=np.float32))
 
 
-@partial(jax.jit, static_argnums=1, compiler_options=_UNTUNED)
+@partial(jax.jit, static_argnums=1, compiler_options=UNTUNED)
 def _fill(pool: jax.Array, operands: tuple[Operand, ...]) -> list[jax.Array]:
     arrays = []
     for k, operand in enumerate(operands):
@@ -97,7 +97,7 @@ def check(
 ) -> float:
     """The worst error of a program's results, against `ops` in at least 32 bits."""
 
-    @partial(jax.jit, compiler_options=_UNTUNED)
+    @partial(jax.jit, compiler_options=UNTUNED)
     def errors(arguments: Sequence[jax.Array], results: Sequence[jax.Array]) -> list[jax.Array]:
         wide = [_widen(workload.checked(argument)) for argument in arguments]
         operands, cotangents = wide[: len(workload.operands)], wide[len(workload.operands) :]

@@ -31,9 +31,18 @@ class Kind(Enum):
     JAX = "JAX"
     TORCH = "PyTorch"
     COLD = "JAX, cold caches"
-    """A new process for each job."""
     LARGE = "JAX, whole GPU"
+    LARGE_COLD = "JAX, whole GPU, cold caches"
     LARGE_TORCH = "PyTorch, whole GPU"
+
+    @property
+    def is_cold(self) -> bool:
+        """Whether each job gets a new process."""
+        return self in (Kind.COLD, Kind.LARGE_COLD)
+
+    @property
+    def has_whole_gpu(self) -> bool:
+        return self in (Kind.LARGE, Kind.LARGE_COLD, Kind.LARGE_TORCH)
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,7 @@ class Job:
     """How large a task without a workload makes its own."""
     patience: float = 1.0
     """Multiplies the time limit."""
+    is_shrunk: bool = False
 
     def labels(self) -> Record:
         keys = ("suite", "name", "dtype", "mode", "variant")

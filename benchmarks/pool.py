@@ -37,7 +37,7 @@ class Limits:
 
     def share(self, kind: Kind) -> tuple[int, float]:
         """How many workers of a kind run at once, and the share of the GPU's memory for each."""
-        if kind in _WITH_WHOLE_GPU.values():
+        if kind.has_whole_gpu:
             return 1, 0.9
         fitting = int(0.95 * self.gpu_bytes / (WORKER_BYTES + CONTEXT_BYTES))
         workers = max(1, min(self.workers, fitting)) if self.gpu_bytes else self.workers
@@ -104,7 +104,7 @@ class _Pool:
             while self._queue:
                 yield from self._prepare()
                 yield from self._measure()
-                if self._kind is Kind.COLD:
+                if self._kind.is_cold:
                     self._retire(*self._workers)
         finally:
             self._retire(*self._workers)
@@ -119,7 +119,7 @@ class _Pool:
             self._queue.extend(worker.prepared)
 
     def _prepare(self) -> Outcomes:
-        closing = time.monotonic() + (0 if self._kind is Kind.COLD else ROUND_SECONDS)
+        closing = time.monotonic() + (0 if self._kind.is_cold else ROUND_SECONDS)
         for _ in range(min(self._slots - len(self._workers), len(self._queue))):
             self._workers.append(
                 _Worker(self._kind, self._memory_share, self._limits.gpu_bytes > 0)

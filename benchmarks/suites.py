@@ -15,6 +15,7 @@ MAIN_FLOATS = FLOATS[:2]
 FORWARD, STEP = ("forward",), ("step",)
 JAX_LIBRARIES = ("jaxops", "xla")
 ALL_LIBRARIES = (*JAX_LIBRARIES, "torch")
+MODELS = ("GPT-2", "Qwen3", "DiT", "U-Net", "ResNet-50")  # Those of `models`, which imports JAX.
 
 
 def _timed(
@@ -135,6 +136,18 @@ def _resnet() -> Iterator[Job]:
         yield Job(*labels, "resnet.timed", Kind.LARGE, size=256, patience=3)
 
 
+def _models() -> Iterator[Job]:
+    for name, variant in product(MODELS, ("fuse-jnp", "xla")):
+        labels = ("models", name, "bfloat16", "step", variant)
+        yield Job(*labels, "training.timed", Kind.LARGE_COLD, patience=3)
+
+
+def _model_accuracy() -> Iterator[Job]:
+    for name in MODELS:
+        labels = ("model-accuracy", name, "bfloat16", "gradients", "fuse-jnp")
+        yield Job(*labels, "training.accuracy", Kind.LARGE, patience=3)
+
+
 SUITES: dict[str, Callable[[], Iterator[Job]]] = {
     "operators": _operators,
     "data": _data,
@@ -147,6 +160,8 @@ SUITES: dict[str, Callable[[], Iterator[Job]]] = {
     "blocks": _blocks,
     "widths": _widths,
     "resnet": _resnet,
+    "models": _models,
+    "model-accuracy": _model_accuracy,
 }
 
 
@@ -159,4 +174,5 @@ def catalogue(seed: int = 0) -> list[Job]:
 
 def shrunk(job: Job) -> Job:
     """A job that runs the same code in next to no time, and whose figures mean nothing."""
-    return replace(job, workload=job.workload and job.workload.shrunk(), size=min(job.size, 4))
+    workload = job.workload and job.workload.shrunk()
+    return replace(job, workload=workload, size=min(job.size, 4), is_shrunk=True)

@@ -25,7 +25,7 @@ def _configure(kind: Kind, memory_share: float) -> None:
         TEARDOWN_CUPTI="0",
     )
     os.environ.setdefault("KINETO_LOG_LEVEL", "5")
-    if kind is Kind.COLD:
+    if kind.is_cold:
         os.environ.update(CUDA_CACHE_DISABLE="1", JAX_ENABLE_COMPILATION_CACHE="false")
 
 
@@ -57,7 +57,7 @@ def serve(connection: Connection, kind: Kind, memory_share: float, on_gpu: bool)
     name = "torch_runner" if kind in (Kind.TORCH, Kind.LARGE_TORCH) else "jax_runner"
     try:
         runner = importlib.import_module(f"benchmarks.{name}")
-        runner.start(on_gpu=on_gpu, profiled=kind is not Kind.COLD, memory_share=memory_share)
+        runner.start(on_gpu=on_gpu, profiled=not kind.is_cold, memory_share=memory_share)
     except Exception as error:
         connection.send(_failure(error) | {"fatal": True})
         return

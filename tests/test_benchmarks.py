@@ -135,6 +135,19 @@ def test_a_blocks_check_passes_its_results_and_no_others(workload):
     assert right <= workload.tolerance < wrong
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("every_region")
+@pytest.mark.parametrize("name", suites.MODELS)
+def test_a_fused_model_is_as_near_to_float32_as_the_plain_one(name):
+    pytest.importorskip("flax")
+    from benchmarks import models, training
+
+    assert tuple(models.TINY) == tuple(models.FULL) == suites.MODELS
+    plain, fused = training.errors(models.TINY[name]).values()
+    assert 0 < fused["gradients"] <= training.ACCURACY * plain["gradients"]
+    assert fused["loss"] <= max(training.ACCURACY * plain["loss"], 2**-9)
+
+
 def test_add_leaves_out_only_the_gradient_that_is_the_cotangent():
     assert named(operators.table("float32"), "add rows 3").wanted == (1,)
     adds = [workload for workload in operators.patterns() if workload.function is operators.add]
@@ -202,6 +215,8 @@ def invented_run():
     for order, job in enumerate(catalogue()):
         slowdown = 1 if job.suite == "copy" else {"xla": 2, "torch": 3}.get(job.variant, 1)
         record = {"order": order, "seconds": 0.5, "residual_bytes": 2**24, "peak_bytes": 2**30}
+        errors = {"loss": 1e-4, "gradients": 1e-2}
+        record.update(temporary_bytes=2**30, errors=dict.fromkeys(("fuse-jnp", "xla"), errors))
         if job.task.endswith(".timed"):
             floor_bytes = job.workload.floor_bytes(job.mode) if job.workload else 2**30
             kernel_us = slowdown * floor_bytes / H200_BYTES_PER_US
@@ -223,6 +238,8 @@ def test_report_sums_up_every_suite():
     assert "| float32, no views or float8 | 24 | 1.00 | 2.00 | 3.00 | 0.50 |" in text
     assert "40 of 40 softmax steps are within 1.5 times the floor" in text
     assert "21 of 21 steps on long rows or small arrays" in text
+    assert "| Qwen3 | 0.25 | 0.50 | 0.50 |" in text
+    assert "| DiT | 1.0e-02 | 1.0e-02 |" in text
     assert not set(text) & set("†‡")
 
 

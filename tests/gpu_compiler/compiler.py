@@ -50,7 +50,7 @@ def gpus(count):
     ).devices
 
 
-def four_gpus(kind=AxisType.Auto, **sizes):
+def gpu_mesh(kind=AxisType.Auto, **sizes):
     devices = np.reshape(gpus(4), tuple(sizes.values()))
     return Mesh(devices, tuple(sizes), axis_types=(kind,) * len(sizes))
 

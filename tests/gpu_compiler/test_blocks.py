@@ -16,7 +16,7 @@ import jaxops
 from benchmarks import blocks, jax_runner
 from jaxops.cuda import runtime
 from tests import hlo
-from tests.gpu_compiler.compiler import array, compile_for_gpu, four_gpus, results_of
+from tests.gpu_compiler.compiler import array, compile_for_gpu, gpu_mesh, results_of
 
 pytestmark = pytest.mark.slow
 
@@ -162,7 +162,7 @@ def test_a_sharded_vocabulary_is_never_gathered(kind):
         chosen = jnp.arange(logits.shape[-1]) == labels[:, None]
         return -jnp.where(chosen, jax.nn.log_softmax(wide(logits)), 0).sum()
 
-    mesh = four_gpus(kind, rows=2, words=2)
+    mesh = gpu_mesh(kind, rows=2, words=2)
     logits = array(ROWS, 2048, dtype="bfloat16", on=NamedSharding(mesh, P("rows", "words")))
     labels = array(ROWS, dtype="int32", on=NamedSharding(mesh, P("rows")))
     function = jaxops.fuse(loss if kind is AxisType.Auto else by_one_hot)

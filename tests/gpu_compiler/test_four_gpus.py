@@ -7,7 +7,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from tests import hlo
-from tests.gpu_compiler.compiler import array, compile_for_gpu, four_gpus, results_of
+from tests.gpu_compiler.compiler import array, compile_for_gpu, gpu_mesh, results_of
 from tests.gpu_compiler.subjects import SUBJECTS, like_x, step
 
 pytestmark = pytest.mark.slow
@@ -41,7 +41,7 @@ PROGRAMS = {
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_kernels_see_one_shard_and_only_the_parameters_gradient_is_sent(program, name):
     kind, transform = PROGRAMS[program]
-    mesh = four_gpus(kind, rows=2, columns=2)
+    mesh = gpu_mesh(kind, rows=2, columns=2)
     x = array(*SHAPE, on=NamedSharding(mesh, SPECS[0]))
     p = array(SHAPE[-1], on=NamedSharding(mesh, SPECS[1]))
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxops
 from tests import hlo
-from tests.gpu_compiler.compiler import array, compile_for_gpu, four_gpus, kernels, results_of
+from tests.gpu_compiler.compiler import array, compile_for_gpu, gpu_mesh, kernels, results_of
 from tests.gpu_compiler.subjects import SUBJECTS
 
 pytestmark = pytest.mark.slow
@@ -109,7 +109,7 @@ def test_a_mask_stays_packed(name):
 
 
 def test_a_gradient_may_be_sharded_unlike_its_argument():
-    mesh = four_gpus(x=4)
+    mesh = gpu_mesh(x=4)
     compiled = compile_for_gpu(
         jax.grad(lambda x: (jaxops.clip(x, 0, 1) ** 2).sum()),
         jax.ShapeDtypeStruct((64, 64), "float32"),
@@ -123,7 +123,7 @@ def test_a_gradient_may_be_sharded_unlike_its_argument():
 @pytest.mark.parametrize("name", MASKS)
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda kind: kind.name)
 def test_a_residual_may_be_gathered_from_every_gpu(kind, name):
-    mesh, f = four_gpus(kind, x=4), SUBJECTS[name].ours("cuda")
+    mesh, f = gpu_mesh(kind, x=4), SUBJECTS[name].ours("cuda")
     x, p = array(12, 7, on=NamedSharding(mesh, P("x"))), array(7, on=NamedSharding(mesh, P()))
     compiled = compile_for_gpu(lambda x, p: jax.vjp(f, x, p)[1], x, p, out_shardings=p.sharding)
     assert kernels(compiled) == [SUBJECTS[name].kernel]
@@ -132,7 +132,7 @@ def test_a_residual_may_be_gathered_from_every_gpu(kind, name):
 
 @pytest.mark.parametrize("name", MASKS)
 def test_a_pipeline_may_send_a_residual_to_the_next_gpu(name):
-    mesh = four_gpus(AxisType.Explicit, x=4)
+    mesh = gpu_mesh(AxisType.Explicit, x=4)
 
     def send(residual):
         return lax.ppermute(residual, "x", [(k, (k + 1) % 4) for k in range(4)])
