@@ -14,7 +14,7 @@ from jaxops.core.space import Space, names_of
 from jaxops.cuda import call
 from jaxops.cuda.dims import axes_of, shape_along
 from jaxops.cuda.dtypes import MASKS, U64, register
-from jaxops.cuda.graph import Builder, Graph, Iota, Load, Reduce, Store, Value
+from jaxops.cuda.graph import Builder, Graph, Iota, Load, Node, Reduce, Store, Value
 from jaxops.cuda.sweeps import along_row
 
 
@@ -24,6 +24,8 @@ class Launcher:
     prefetch: bool = False
     clusters: bool = False  # Whether the GPU has them.
     spent: frozenset[int] = frozenset()  # Operands that nothing is likely to read afterwards.
+    # Whether devices exchange 16-bit totals in float32, as operators promise, and not as XLA does.
+    sends_wide: bool = True
 
     def __call__(
         self, graph: Graph, space: Space, operands: Sequence[Array], mesh: Any = None
@@ -57,13 +59,15 @@ class Launcher:
         operands: Sequence[Array],
         spent: set[Store],
     ) -> list[Array]:
-        def across(reduction: Reduce | None) -> tuple[Any, ...]:
-            axes = axes_of(reduction.over) if reduction else ()
+        def across(node: Node) -> tuple[Any, ...]:
+            axes = axes_of(node.op.across) if isinstance(node.op, Reduce) else ()
             return tuple(name for axis in axes for name in names_of(space.partitions[axis]))
 
-        def conclude(reduction: Reduce | None, total: Array) -> Array:
-            names = across(reduction)
-            return reduction.reducer.across(total, names) if reduction and names else total
+        def conclude(node: Node, total: Array) -> Array:
+            if not isinstance(node.op, Reduce) or not across(node):
+                return total
+            sent = total if self.sends_wide else total.astype(node.dtype)
+            return node.op.reducer.across(sent, across(node)).astype(total.dtype)
 
         graph = part.graph
         if not part.is_kernel:
@@ -71,11 +75,11 @@ class Launcher:
                 graph, shard, dict(zip(graph.loads, operands, strict=True)), conclude
             )
 
-        # A reduction that goes on across devices is not rounded to 16 bits first.
-        reductions = [graph.reductions.get(store.node) for store in graph.stores]
+        # A kernel does not round a reduction that goes on across devices.
+        nodes = [graph.nodes[store.node] for store in graph.stores]
         stores = tuple(
-            store._replace(dtype=register(store.dtype)) if across(reduction) else store
-            for store, reduction in zip(graph.stores, reductions, strict=True)
+            store._replace(dtype=register(store.dtype)) if across(node) else store
+            for store, node in zip(graph.stores, nodes, strict=True)
         )
         local = replace(graph, stores=stores).resized(shard.shape)
         overwrites = (
@@ -85,12 +89,10 @@ class Launcher:
         return [
             jnp.reshape(value, shard.mask_shape(dtype))
             if dtype in MASKS
-            else conclude(reduction, value).astype(dtype)
-            if reduction
+            else conclude(node, value).astype(dtype)
+            if across(node)
             else value
-            for value, reduction, (_, dtype, _) in zip(
-                values, reductions, graph.stores, strict=True
-            )
+            for value, node, (_, dtype, _) in zip(values, nodes, graph.stores, strict=True)
         ]
 
 

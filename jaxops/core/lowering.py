@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -103,7 +102,8 @@ def with_kernels(ctx: Any, *values: Any, call: Pass, spent: frozenset[int]) -> A
     if in_shard_map:
         devices //= prod(context.mesh.shape[name] for name in context.manual_axes)
     soon = devices == 1 and "cuda" in ctx.module_context.platforms and not for_export
-    launch = Launcher(call.primitive.name, soon, not for_export and runtime.has_clusters(), spent)
+    clusters = not for_export and runtime.has_clusters()
+    launch = Launcher(call.primitive.name, soon, clusters, spent, call.has_operator)
 
     if devices in (1, prod(mesh.shape[name] for name in mesh.explicit_axes)):
         packed = [ctx.avals_in[i] for i, _ in call.masks_read]
@@ -120,8 +120,6 @@ def with_kernels(ctx: Any, *values: Any, call: Pass, spent: frozenset[int]) -> A
         return _to_xla(ctx, values, call, "the export of a program with automatic mesh axes")
     if not getattr(jax.config, "jax_use_shardy_partitioner", True):
         return _to_xla(ctx, values, call, "automatic mesh axes under the GSPMD partitioner")
-    if call.implementation is None and sharding.may_gather(call.graph(ctx.avals_in)):
-        return _to_xla(ctx, values, replace(call, implementation="xla"))
     run = functools.partial(sharding.automatic, launch, devices)
     return _lower(sharding.listing_devices(ctx), values, call, run)
 

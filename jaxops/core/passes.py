@@ -67,6 +67,14 @@ class Pass(abc.ABC):
         """Equal for passes that compute the same outputs from operands of the same types."""
         return self
 
+    @property
+    def has_operator(self) -> bool:
+        return True
+
+    def shapes_as_made(self, operands: Sequence[Any]) -> list[Shape]:
+        """Each output's, before it is reshaped to lie in the space."""
+        return [aval.shape for aval in self.outputs(operands)]
+
     @abc.abstractmethod
     def graph(self, operands: Sequence[Any]) -> Graph:
         """`operands` need only have shapes and dtypes. It may raise `UnsupportedError`."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from jaxops.core import scalar
 from jaxops.cuda.dims import Dims
 from jaxops.cuda.dtypes import BF16, F32, MASKS
-from jaxops.cuda.graph import Builder, Graph, Reduce, Reducer, Value
+from jaxops.cuda.graph import Builder, Graph, Reducer, Value
 from jaxops.cuda.layout import size_along
 
 # A sum of columns over fewer rows than this would write more than the kernel reads.
@@ -56,9 +56,9 @@ def arranged(graph: Graph, row: Dims) -> Graph | None:
     def rule(builder: Builder, n: int, args: Sequence[Value]) -> Value | None:
         if n not in others:
             return None
-        first, node = row if others[n] & row == row else run, graph.nodes[n]
-        reducer, term = graph.reductions[n].reducer, args[0]._replace(dtype=node.dtype)
-        return builder.reduce(reducer, others[n] & ~first, builder.reduce(reducer, first, term))
+        first, term = row if others[n] & row == row else run, args[0]
+        op, dtype = graph.reductions[n], graph.nodes[n].dtype
+        return builder.reduce_in_two(op, first, term._replace(dtype=dtype))
 
     graph = graph.rewritten(rule)
     return _with_running_maxima(graph, row) if size_along(graph.space, row) >= LONG_ROW else graph
@@ -107,7 +107,8 @@ def _with_running_maxima(graph: Graph, row: Dims) -> Graph:
 
     def rule(builder: Builder, n: int, args: Sequence[Value]) -> Value:
         node = graph.nodes[n]
-        is_kernels = node.op == Reduce(scalar.SUM, row) and node.domain == graph.every
+        op = graph.reductions.get(n)
+        is_kernels = op and (op.reducer, op.over, node.domain) == (scalar.SUM, row, graph.every)
         value = merged(builder, node.args[0]) if is_kernels else None
         copies.append(value or builder.copy(node, args))
         return copies[-1]

@@ -17,11 +17,18 @@ def _keeping_axes(reduce: Any) -> Any:
 
 
 def _extreme_across(extreme: Any, x: Array, names: Any) -> Array:
-    """Collectives may drop a NaN."""
+    """Collectives may drop a NaN, so they get integers in the same order, of which NaN wins."""
     if x.dtype not in FLOATS:
         return extreme(x, names)
-    largest, has_nan = extreme(x, names), lax.pmax(jnp.isnan(x).astype(x.dtype), names)
-    return jnp.where(has_nan > 0, jnp.nan, largest)
+    wide = x.astype(register(x.dtype))
+    limits = np.iinfo(f"i{wide.itemsize}")
+
+    def ordered(bits: Array) -> Array:
+        return jnp.where(bits < 0, bits ^ limits.max, bits)
+
+    winner = limits.max if extreme is lax.pmax else limits.min
+    keys = jnp.where(jnp.isnan(wide), winner, ordered(wide.view(limits.dtype)))
+    return ordered(extreme(keys, names)).view(wide.dtype).astype(x.dtype)
 
 
 SUM = Reducer("sum", "Plus", _keeping_axes(lax.reduce_sum), lax.psum)

@@ -1,13 +1,13 @@
 """Runs a pass across devices: each launches its kernels on its own shard."""
 
-import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product
 from math import prod
-from operator import or_
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.experimental.custom_partitioning import (
@@ -21,13 +21,11 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jaxops.core.kernels import Launcher
 from jaxops.core.passes import Pass
 from jaxops.core.space import Space, names_of, ways
-from jaxops.cuda.dims import Dims, Shape, axes_of, long_dims
+from jaxops.cuda.dims import Dims, Shape, axes_of, dims_of, long_dims
 from jaxops.cuda.dtypes import MASKS
-from jaxops.cuda.graph import Graph
 
 # Under a mesh with explicit axes JAX annotates each value, which is wrong for a single shard.
 _NO_MESH = AbstractMesh((), ())
-NEVER_SHARDED = 256  # Innermost elements. A device's share of them would be a few packs.
 
 
 def whole(launch: Launcher, call: Pass, operands: Sequence[Array]) -> list[Array]:
@@ -50,57 +48,75 @@ def explicit(launch: Launcher, mesh: AbstractMesh, call: Pass, operands: Sequenc
     return run(*space._replace(mesh=mesh).conform(operands, masks))
 
 
-def may_gather(graph: Graph) -> bool:
-    """Whether a view cuts or reverses an axis that the compiler may yet choose to shard.
-
-    For a kernel it would gather that axis. For its own slices it sends only what has to move.
-    """
-    return any(
-        prod(view.shape(graph.space)[d:]) > NEVER_SHARDED
-        for view in graph.views
-        for d in axes_of(view.unsharded)
-    )
-
-
 def automatic(launch: Launcher, devices: int, call: Pass, operands: Sequence[Array]) -> Any:
-    """For a mesh on which the compiler chooses shardings, and then calls `partition` back."""
-    graph, space = call.graph(operands), call.space
-    in_shapes = [x.shape for x in operands]
-    out_shapes = list(map(graph.shape_of, graph.stores))
-    shardable = graph.every & ~functools.reduce(or_, (v.unsharded for v in graph.views), 0)
+    """For a mesh on which the compiler chooses shardings, and then calls `partition` back.
+
+    A kernel shards no dimension from its first cut or reversed one on. It would have to gather
+    those, where XLA's own slices send only what must move. So XLA's results are given as spare
+    operands, for `partition` to choose, and the way that is not taken is dead code.
+    """
+    graph, space, count = call.graph(operands), call.space, len(operands)
+    viewed = [d for view in graph.views for d in axes_of(view.unsharded)]
+    outer = min(viewed, default=len(space.shape))
+    shardable = graph.every & dims_of(range(outer))
+    in_shapes, stored = [x.shape for x in operands], list(map(graph.shape_of, graph.stores))
+    out_shapes, spares = stored, []
+    if viewed and call.implementation is None:
+        made = zip(stored, call.shapes_as_made(operands), strict=True)
+        out_shapes = [_with_inner_axes_of(*each, outer) for each in made]
+        results = replace(call, implementation="xla").by_xla(operands)
+        spares = list(map(jnp.reshape, results, out_shapes))
 
     def partition(_: Any, inputs: Any, outputs: Any) -> Any:
-        mesh, chosen = _common_sharding(space.shape, shardable, devices, [*outputs, *inputs])
+        arrays = [*outputs, *inputs[:count]]
+        mesh, chosen = _common_sharding(space.shape[:outer], shardable, devices, arrays)
+        given = tuple(x.sharding for x in inputs)
+        if spares and any(_tiles(x, devices)[outer:].any() for x in inputs):
+            return mesh, lambda *shards: shards[count:], given[count:], given
 
         def shardings(shapes: Sequence[Shape]) -> tuple[NamedSharding, ...]:
-            return tuple(NamedSharding(mesh, chosen.spec(shape)) for shape in shapes)
+            return tuple(NamedSharding(mesh, chosen.spec(shape[:outer])) for shape in shapes)
 
         def on_shard(*shards: Array) -> tuple[Array, ...]:
+            inner = (None,) * (len(space.shape) - outer)
             with jax.sharding.use_abstract_mesh(_NO_MESH):
-                return tuple(launch(graph, chosen, shards, mesh))
+                sharded = Space(space.shape, chosen.partitions + inner)
+                return as_made(launch(graph, sharded, shards[:count], mesh))
 
-        return mesh, on_shard, shardings(out_shapes), shardings(in_shapes)
+        return mesh, on_shard, shardings(out_shapes), shardings(in_shapes) + given[count:]
 
-    def factors(shapes: Sequence[Shape], prefix: str) -> tuple[ArrayMapping, ...]:
-        # A broadcast, summed or viewed dimension has a factor that nothing else shares.
-        return tuple(
-            ArrayMapping(
-                *(
-                    f"d{d}" if (long_dims(shape) & shardable) >> d & 1 else f"{prefix}{i}_{d}"
-                    for d in range(len(shape))
-                )
-            )
-            for i, shape in enumerate(shapes)
-        )
+    def as_made(results: Sequence[Array]) -> tuple[Array, ...]:
+        pairs = zip(results, out_shapes, strict=True)
+        return tuple(y.reshape(y.shape[:outer] + shape[outer:]) for y, shape in pairs)
 
     @custom_partitioning
     def unpartitioned(*arrays: Array) -> tuple[Array, ...]:
-        return tuple(whole(launch, call, arrays))
+        return as_made(whole(launch, call, arrays[:count]))
 
-    rule = SdyShardingRule(factors(in_shapes, "in"), factors(out_shapes, "out"))
+    before, after = _factors(in_shapes, shardable, "in"), _factors(out_shapes, shardable, "out")
+    rule = SdyShardingRule(before + after[: len(spares)], after)
     unpartitioned.def_partition(partition, decode_shardings=False, sharding_rule=rule)
     with jax.sharding.use_abstract_mesh(_NO_MESH):
-        return unpartitioned(*operands)
+        return list(map(jnp.reshape, unpartitioned(*operands, *spares), stored))
+
+
+def _with_inner_axes_of(shape: Shape, made: Shape, outer: int) -> Shape:
+    """A sharding may not survive the split of an axis, so a spare result is not split."""
+    tails = (made[k:] for k in range(len(made)))
+    return shape[:outer] + next((x for x in tails if prod(x) == prod(shape[outer:])), shape[outer:])
+
+
+def _factors(shapes: Sequence[Shape], shardable: Dims, prefix: str) -> tuple[ArrayMapping, ...]:
+    """A broadcast, summed or viewed dimension has a factor that nothing else shares."""
+    return tuple(
+        ArrayMapping(
+            *(
+                f"d{d}" if (long_dims(shape) & shardable) >> d & 1 else f"{prefix}{i}_{d}"
+                for d in range(len(shape))
+            )
+        )
+        for i, shape in enumerate(shapes)
+    )
 
 
 def _common_sharding(
@@ -108,7 +124,8 @@ def _common_sharding(
 ) -> tuple[Any, Space]:
     """Shards each dimension as the largest array that shards it does, so that the least moves."""
     arrays = sorted(arrays, key=lambda array: -array.size)
-    mesh, proposals = _as_mesh_axes(np.concatenate([_tiles(x, devices) for x in arrays]))
+    tiles = [_tiles(x, devices)[: len(shape)] for x in arrays]
+    mesh, proposals = _as_mesh_axes(np.concatenate(tiles))
     partitions: list[Any] = [None] * len(shape)
     for (array, d), names in zip(product(arrays, range(len(shape))), proposals, strict=True):
         taken = {name for each in partitions for name in names_of(each)}

@@ -42,8 +42,7 @@ def reducing_last(graph: Graph, both: Dims) -> Graph:
         if n not in separating:
             return None
         op, term = graph.reductions[n], args[0]._replace(dtype=graph.nodes[n].dtype)
-        first = builder.reduce(op.reducer, op.over & ~both, term)
-        return builder.reduce(op.reducer, op.over & both, first)
+        return builder.reduce_in_two(op, op.over & ~both, term)
 
     return graph.rewritten(rule)
 

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding
 from jaxops.core.space import Space, mesh_of
 from jaxops.cuda.dims import Dims, Shape, axes_of, shape_along
 from jaxops.cuda.dtypes import register
-from jaxops.cuda.graph import Graph, Iota, Join, Load, Op, Reduce
+from jaxops.cuda.graph import Graph, Iota, Join, Load, Node, Op, Reduce
 from jaxops.cuda.view import View
 
 
@@ -19,7 +19,7 @@ def evaluate(
     graph: Graph,
     space: Space,
     operands: Sequence[Array] | dict[int, Array],
-    conclude: Callable[[Reduce, Array], Array] = lambda _, total: total,
+    conclude: Callable[[Node, Array], Array] = lambda _, total: total,
 ) -> list[Array]:
     """`space` may be one device's share of the graph's. `conclude` then finishes each reduction."""
     arrays = operands.values() if isinstance(operands, dict) else operands
@@ -48,7 +48,7 @@ def evaluate(
                     value = lax.broadcasted_iota(dtype, dimension=axis, **placed(node.dims))
                 case Reduce(reducer, over):
                     terms = [jnp.broadcast_to(arg, **placed(node.domain)) for arg in args]
-                    value = conclude(node.op, reducer.xla(*terms, axes_of(over)))
+                    value = conclude(node, reducer.xla(*terms, axes_of(over)))
                 case _:
                     value = node.constant
             values.append(value)

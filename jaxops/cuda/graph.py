@@ -95,6 +95,7 @@ class Iota:
 class Reduce:
     reducer: Reducer
     over: Dims
+    across: Dims  # Those along which devices then combine their totals. Usually the same.
 
 
 @dataclass(frozen=True)
@@ -301,19 +302,30 @@ class Builder:
     def iota(self, dims: Dims, dtype: DType) -> Value:
         return self.emit(Iota(), (), dtype, dims) if dims & self.every else self.constant(0, dtype)
 
-    def reduce(self, reducer: Reducer, over: Dims, *args: Value) -> Value:
+    def reduce(
+        self, reducer: Reducer, over: Dims, *args: Value, across: Dims | None = None
+    ) -> Value:
         if not over & self.every:
             return args[0]
         dims = functools.reduce(operator.or_, (arg.dims for arg in args))
-        return self.emit(Reduce(reducer, over & self.every), args, args[0].dtype, dims & ~over)
+        op = Reduce(reducer, over & self.every, (over if across is None else across) & self.every)
+        return self.emit(op, args, args[0].dtype, dims & ~over)
+
+    def reduce_in_two(self, op: Reduce, first: Dims, term: Value) -> Value:
+        """Devices exchange only the final totals."""
+        if first == op.over:
+            return self.reduce(op.reducer, first, term)
+        partial = self.reduce(op.reducer, first, term, across=0)
+        return self.reduce(op.reducer, op.over & ~first, partial, across=op.across)
 
     def copy(self, node: Node, args: Sequence[Value]) -> Value:
         """A node of another graph, with these arguments."""
         match node.op:
             case Op():
                 return node.op(*args, dtype=node.dtype)
-            case Reduce(reducer, over):
-                return self.reduce(reducer, over, *(x._replace(dtype=node.dtype) for x in args))
+            case Reduce(reducer, over, across):
+                terms = (x._replace(dtype=node.dtype) for x in args)
+                return self.reduce(reducer, over, *terms, across=across)
             case Iota():
                 return self.iota(node.dims, node.dtype)
             case Join(views):

@@ -130,6 +130,13 @@ class RegionPass(Pass):
         except UnsupportedError:
             return self
 
+    @property
+    def has_operator(self) -> bool:
+        return any("call" in each.eqn.params for each in self._plain_body.equations)
+
+    def shapes_as_made(self, operands: Sequence[Any]) -> list[Shape]:
+        return [flat.before_reshapes(var).aval.shape for var in self._plain_body.outputs]
+
     def value_graph(self) -> Graph:
         return (self.primal or self).graph()
 

@@ -91,6 +91,18 @@ def test_sharded_operands(kind, args):
         check_sharded(with_gradients, place(mesh, args))
 
 
+@pytest.mark.usefixtures("every_region")
+@pytest.mark.parametrize("extreme", [jnp.max, jnp.min])
+def test_an_extreme_across_devices_keeps_nan_infinities_and_signs(extreme, args):
+    x = np.array(args[0]) - np.float32([[0], [1.25], [3], [0], [0], [0], [0], [0]])
+    x[3, 1], x[4, 9], x[5, 2], x[6, 12] = np.nan, -np.nan, np.inf, -np.inf
+    with jax.set_mesh(mesh := make_mesh("explicit")):
+        function = cpu_jit(jaxops.fuse(lambda x: extreme(x, -1)))
+        (placed,) = place(mesh, [x], [P("rows", "columns")])
+        assert hlo.collectives(function.lower(placed).compile()) == {"all-reduce": 1}
+        np.testing.assert_array_equal(function(placed), getattr(np, extreme.__name__)(x, -1))
+
+
 def test_explicit_shardings_without_a_current_mesh(args):
     check_sharded(with_gradients, place(make_mesh("explicit"), args))
 

@@ -216,8 +216,7 @@ def test_views_hold_on_a_mesh(name, kind, split):
         args = place(mesh, args, [SPLIT[split], P()])
         compiled = jit(with_gradients(jaxops.fuse(LAYERS[name]))).lower(*args).compile()
         assert_close(jax.device_get(compiled(*args)), expected, 2e-4)
-    assert (
-        sum(call.results[0].size >= args[0].size // 16 for call in hlo.compiled_calls(compiled))
-        == 2
-    )
+    large = [x for x in hlo.compiled_calls(compiled) if x.results[0].size >= args[0].size // 16]
+    # Neighbours that rotate together lie on one device. Halves do not.
+    assert len(large) == (0 if split == "last" and name != "interleaved RoPE" else 2)
     assert split == "last" or set(hlo.collectives(compiled)) <= {"all-reduce"}

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import re
+from math import prod
 from pathlib import Path
 
 import jax
@@ -51,7 +52,7 @@ def gpus(count):
 
 
 def gpu_mesh(kind=AxisType.Auto, **sizes):
-    devices = np.reshape(gpus(4), tuple(sizes.values()))
+    devices = np.reshape(gpus(prod(sizes.values())), tuple(sizes.values()))
     return Mesh(devices, tuple(sizes), axis_types=(kind,) * len(sizes))
 
 
@@ -62,7 +63,8 @@ def array(*shape, dtype="float32", on=None):
 
 @functools.cache
 def _options():
-    options = {"xla_gpu_autotune_level": 0}  # Autotuning would need the GPU.
+    # Autotuning would need the GPU, and Triton's products need autotuning.
+    options = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
     for folder in importlib.util.find_spec("nvidia").submodule_search_locations:
         for libdevice in Path(folder).glob("*/nvvm/libdevice"):
             options["xla_gpu_cuda_data_dir"] = str(libdevice.parents[1])

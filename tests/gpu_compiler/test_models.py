@@ -1,0 +1,72 @@
+"""A whole model's training step, with `fuse` around its loss and without."""
+
+import re
+from collections import Counter
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from benchmarks import models, training
+from jaxops.cuda import runtime
+from tests import hlo
+from tests.gpu_compiler.compiler import array, compile_for_gpu, gpu_mesh, kernels
+
+pytestmark = pytest.mark.slow
+
+GPT2, TOKENS = models.Gpt2(depth=1, width=512, words=8192), (16, 256)
+
+
+@pytest.fixture(autouse=True)
+def _an_h200(monkeypatch):
+    monkeypatch.setattr(runtime, "has_clusters", lambda: True)
+
+
+def compiled_step(variant, mesh=None, spec_of=None, of_tokens=None):
+    def placed(spec, x):
+        return array(*x.shape, dtype=x.dtype, on=mesh and NamedSharding(mesh, spec))
+
+    tokens = placed(of_tokens, jax.ShapeDtypeStruct(TOKENS, "int32"))
+    state = jax.eval_shape(lambda: training.initial_state(GPT2, np.zeros(TOKENS, int)))
+    state = jax.tree.map_with_path(
+        lambda path, x: placed(mesh and spec_of(jax.tree_util.keystr(path), x.ndim), x), state
+    )
+    shardings = jax.tree.map(lambda x: x.sharding, state)
+    step = training.step(GPT2, variant)
+    return compile_for_gpu(step, *state, tokens, out_shardings=(*shardings, None))
+
+
+def by_columns_then_rows(path, rank):
+    """Each pair of products is split along the dimension between them, and the vocabulary too."""
+    if re.search(r"Dense_[02]", path):
+        return P(*[None] * (rank - 1), "model")
+    return P("model") if re.search(r"Dense_[13].*kernel|Embed_0", path) else P()
+
+
+def bytes_sent(compiled):
+    sent = re.findall(rf" = (.*) (?:{'|'.join(hlo.COLLECTIVES)})(?:-done)?\(", compiled.as_text())
+    arrays = (x for types in sent for x in hlo.parsed(types))
+    return sum(x.size * int([*re.findall(r"\d+", x.dtype), 8][0]) // 8 for x in arrays)
+
+
+PARALLEL = {
+    "data": ({"data": 8, "model": 1}, lambda *_: P()),
+    "tensor": ({"data": 1, "model": 8}, by_columns_then_rows),
+    "both": ({"data": 2, "model": 4}, by_columns_then_rows),
+}
+
+
+@pytest.mark.parametrize("name", PARALLEL)
+def test_on_eight_gpus_a_step_keeps_its_kernels_and_sends_no_more(name):
+    sizes, spec_of = PARALLEL[name]
+    plain, fused = (
+        compiled_step(variant, gpu_mesh(**sizes), spec_of, P("data"))
+        for variant in ("xla", "fuse-jnp")
+    )
+    # A split along the sharded columns of a product is XLA's, and a sharded row takes two rounds.
+    assert Counter(kernels(fused)) == (
+        {"jaxops_fused": 7, "jaxops_fused_backward": 6 if sizes["model"] > 1 else 7}
+    )
+    assert 0 < bytes_sent(fused) <= bytes_sent(plain)
