@@ -37,6 +37,9 @@ def pytest_addoption(parser):
     parser.addoption(
         "--sample", type=int, default=1, metavar="N", help="take one in N of a slow test's cases"
     )
+    parser.addoption(
+        "--sample-everyday", type=int, default=1, metavar="N", help="the same of every other test"
+    )
     parser.addoption("--proofs", action="store_true", help="also run the long checks on the GPU")
 
 
@@ -45,16 +48,22 @@ def pytest_configure(config):
         raise pytest.UsageError("--require-gpu: JAX found no GPU. `python -m jaxops` says why.")
 
 
+def _needs_gpu(item):
+    marks = {mark.name for mark in item.iter_markers()}
+    return bool(marks & {"gpu", "proof"}) or ("cuda" in marks and "emulated" not in marks)
+
+
 def pytest_collection_modifyitems(config, items):
-    """Takes the sample, which is the same in every run, and has a case of every test."""
-    cases, left_out = collections.defaultdict(list), []
+    """Takes the sample, which has a case of every test and depends only on JAX's version."""
+    cases, left_out = collections.defaultdict(list), set()
     for item in items:
-        if item.get_closest_marker("slow"):
-            cases[item.nodeid.partition("[")[0]].append(item)
-    for test, each in cases.items():
-        taken = -(-len(each) // config.getoption("--sample"))
-        left_out += random.Random(test).sample(each, len(each) - taken)
-    config.hook.pytest_deselected(items=left_out)
+        option = "--sample" if item.get_closest_marker("slow") else "--sample-everyday"
+        if GPU or not _needs_gpu(item):
+            cases[item.nodeid.partition("[")[0], option].append(item)
+    for (test, option), each in cases.items():
+        taken = -(-len(each) // config.getoption(option))
+        left_out.update(random.Random(test + jax.__version__).sample(each, len(each) - taken))
+    config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
 
 
@@ -62,7 +71,7 @@ def pytest_runtest_setup(item):
     for marker, option in ("slow", "--slow"), ("proof", "--proofs"):
         if item.get_closest_marker(marker) and not item.config.getoption(option):
             pytest.skip(f"runs with {option}")
-    if not GPU and (item.get_closest_marker("gpu") or item.get_closest_marker("proof")):
+    if not GPU and _needs_gpu(item):
         pytest.skip("needs a GPU")
 
 
@@ -91,10 +100,8 @@ def every_region():
         yield
 
 
-@pytest.fixture(params=["xla", "cuda"])
+@pytest.fixture(params=["xla", pytest.param("cuda", marks=pytest.mark.cuda)])
 def implementation(request):
-    if request.param == "cuda" and not GPU and not request.node.get_closest_marker("emulated"):
-        pytest.skip("needs a GPU")
     return request.param
 
 

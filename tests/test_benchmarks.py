@@ -174,6 +174,7 @@ def test_awkward_data_is_what_it_claims():
     ],
     ids=lambda workload: workload.name,
 )
+@pytest.mark.slow
 def test_jaxops_and_jax_numpy_forms_agree(workload):
     _, ours = run_step(workload.shrunk(), namespaces.JAXOPS)
     _, theirs = run_step(workload.shrunk(), namespaces.JAX_NUMPY)

@@ -127,6 +127,7 @@ def test_a_result_that_is_too_short():
         execute([launch], [CASE.data()])
 
 
+@pytest.mark.slow
 def test_a_jaxlib_older_than_the_build_refuses_only_the_kernels(tmp_path):
     header = tmp_path / "xla/ffi/api/c_api.h"
     header.parent.mkdir(parents=True)
@@ -160,6 +161,7 @@ def test_this_jaxlib_accepts_and_calls_the_real_handlers():
 
 
 @pytest.mark.parametrize("plugin", [False, True], ids=["as installed", "with a CUDA plugin"])
+@pytest.mark.slow
 def test_importing_starts_no_backend_and_opens_none_of_nvidias_libraries(plugin, tmp_path):
     script = f"""
         import re, sys, jax

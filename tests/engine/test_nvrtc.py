@@ -86,13 +86,15 @@ def cuda_12(nvrtc, monkeypatch):
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
-def test_every_kind_compiles(nvrtc, capability):
-    for case in kinds.kinds():
+@pytest.mark.parametrize("share", kinds.SHARES)
+def test_every_kind_compiles(nvrtc, share, capability):
+    for case in kinds.share(share):
         assert_compiles(nvrtc, case.launch, capability)
 
 
-def test_every_kind_compiles_for_misaligned_buffers(nvrtc):
-    for case, capability in zip(kinds.kinds(), itertools.cycle(CAPABILITIES)):
+@pytest.mark.parametrize("share", kinds.SHARES)
+def test_every_kind_compiles_for_misaligned_buffers(nvrtc, share):
+    for case, capability in zip(kinds.share(share), itertools.cycle(CAPABILITIES)):
         assert_compiles(nvrtc, case.launch, capability, aligned=False)
 
 
@@ -118,8 +120,9 @@ def test_float8_compiles_with_and_without_its_instructions(nvrtc, capability):
     assert_compiles(nvrtc, call.describe("jaxops_probe", graph), capability)
 
 
-def test_every_kind_compiles_under_cuda_12(cuda_12):
-    for case, capability in zip(kinds.kinds(), itertools.cycle(CAPABILITIES)):
+@pytest.mark.parametrize("share", kinds.SHARES)
+def test_every_kind_compiles_under_cuda_12(cuda_12, share):
+    for case, capability in zip(kinds.share(share), itertools.cycle(CAPABILITIES)):
         assert_compiles(cuda_12, case.launch, capability)
 
 

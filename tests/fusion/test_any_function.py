@@ -51,6 +51,7 @@ CONTENTS = {
 
 
 @pytest.mark.parametrize("name", CONTENTS)
+@pytest.mark.slow
 def test_what_a_function_may_hold(name, args):
     assert_same(CONTENTS[name], *args)
 

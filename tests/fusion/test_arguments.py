@@ -131,6 +131,7 @@ def test_a_closure_over_tracers_gives_them_gradients(args):
     assert_close(jit(with_gradients(closing))(*args), jit(with_gradients(layer))(*args))
 
 
+@pytest.mark.slow
 def test_no_tracer_outlives_its_trace(args):
     fused = jaxops.fuse(lambda x, p: lax.map(lambda row: layer(jax.nn.softplus(row), p), x))
     with jax.checking_leaks():

@@ -210,6 +210,7 @@ UNDER = {
 @pytest.mark.usefixtures("every_region")
 @pytest.mark.parametrize("under", UNDER)
 @pytest.mark.parametrize("name", RULES)
+@pytest.mark.slow
 def test_the_rule_still_holds(name, under):
     assert_same(RULES[name][0], uniform(4, 8), uniform(8, 8), under=UNDER[under], tolerance=1e-4)
 

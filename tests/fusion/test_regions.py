@@ -210,6 +210,14 @@ def of_views(x, count):
     return x**1.5
 
 
+def of_layers(x, count):
+    """12 and 120 layers, each with a norm, a split and a product."""
+    for _ in range(count * 12 // 100):
+        first, second = jnp.split(jax.nn.standardize(x) @ jnp.ones((8, 16)), 2, -1)
+        x = x + jax.nn.gelu(first) * second**1.5
+    return x
+
+
 def lines_run_tracing(function, count):
     """Lines of the library's own code, which unlike time do not depend on the machine's load."""
     lines, package = itertools.count(), os.path.dirname(jaxops.__file__)
@@ -228,7 +236,8 @@ def lines_run_tracing(function, count):
     return next(lines)
 
 
-@pytest.mark.parametrize("function", [chain, with_barriers, of_constants, of_views])
+@pytest.mark.parametrize("function", [chain, with_barriers, of_constants, of_views, of_layers])
+@pytest.mark.slow
 def test_tracing_does_work_in_proportion_to_the_function(function):
     lines_run_tracing(function, 100)  # Fills the caches.
     assert lines_run_tracing(function, 1000) < 12 * lines_run_tracing(function, 100)

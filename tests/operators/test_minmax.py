@@ -65,6 +65,7 @@ def test_integers_keep_every_bit(check, operator, dtype):
         emulated("maximum", 128, "split"),
     ],
 )
+@pytest.mark.slow
 def test_any_number_of_inputs(check, operator, count, ties):
     rng, sign = np.random.default_rng(count), 1 if operator == "maximum" else -1
     alone = np.eye(count, dtype=bool)

@@ -80,7 +80,8 @@ def pairwise():
         for j, derivative in enumerate(DERIVATIVES):
             context = list(CONTEXTS)[(i + j) % len(CONTEXTS)]
             # The emulator compiles slowly, so it takes each derivative once.
-            marks = [pytest.mark.emulated] if i == (3 * j + 1) % len(CASES) else []
+            is_emulated = i == (3 * j + 1) % len(CASES)
+            marks = [pytest.mark.emulated] if is_emulated else [pytest.mark.slow] * (j > 1)
             yield pytest.param(case, derivative, context, marks=marks)
 
 

@@ -64,6 +64,7 @@ def symbolic(shapes):
 
 
 @pytest.mark.parametrize("case", [*OPERATORS, "add-axis"])
+@pytest.mark.slow
 def test_symbolic_shapes_with_gradients(case):
     loaded = round_trip(CASES[case].ours(), *symbolic(("b, n", "n")), vjp_order=1)
     for shape in (4, 3), (1, 5):

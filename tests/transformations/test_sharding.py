@@ -125,6 +125,7 @@ def test_a_mesh_axis_that_a_reshape_splits():
     ],
     ids=["two-axes", "minor-first", "crossed", "one-axis", "only-the-parameter", "replicated"],
 )
+@pytest.mark.slow
 def test_any_layout(shape, specs, kind):
     mesh = make_mesh(kind)
     with jax.set_mesh(mesh):
@@ -164,6 +165,7 @@ def test_a_sum_across_devices_is_rounded_once(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("implementation", ["xla", "cuda"])
+@pytest.mark.slow
 def test_forward_mode_and_second_derivatives(kind, implementation):
     def curvature(f):
         return lambda *args: jax.jvp(jax.grad(loss(f), (0, 1)), args, args)

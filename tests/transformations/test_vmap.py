@@ -35,6 +35,7 @@ def rotating():
 
 
 @pytest.mark.parametrize(("case", "in_axes"), list(rotating()))
+@pytest.mark.slow
 def test_values_and_per_example_gradients(case, in_axes, implementation):
     ours, twin = (
         jax.jit(jax.vmap(value_and_gradients(f), in_axes))(*batched_operands(in_axes))
