@@ -2,6 +2,7 @@
 
 from jaxops.cuda import runtime as _runtime
 from jaxops.cuda.runtime import export_checks
+from jaxops.frontend.elementwise import elementwise
 from jaxops.frontend.explain import explain
 from jaxops.frontend.fuse import fuse
 from jaxops.ops.add import add
@@ -10,9 +11,12 @@ from jaxops.ops.linspace import linspace
 from jaxops.ops.minmax import maximum, minimum
 from jaxops.ops.pow import pow
 
+power = pow
+
 __all__ = [
     "add",
     "clip",
+    "elementwise",
     "explain",
     "export_checks",
     "fuse",
@@ -20,6 +24,7 @@ __all__ = [
     "maximum",
     "minimum",
     "pow",
+    "power",
 ]
 
 _runtime.register()

@@ -2,12 +2,16 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import pytest
+
+from jaxops.cuda import runtime
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -39,3 +43,29 @@ def test_digits_reaches_95_percent_on_held_out_images():
     output = run("digits.py", needs=["flax", "optax", "sklearn"])
     (accuracy,) = re.findall(r"Test accuracy.*: ([\d.]+)%", output)
     assert float(accuracy) >= 95
+
+
+def test_the_transformer_learns_alike_with_and_without_fuse():
+    output = run("transformer.py", "--steps", "40", needs=["flax", "optax", "tqdm"])
+    plain, fused = np.float32(re.findall(r"Loss up to step \d+ +(\S+) +(\S+)", output)).T
+    assert fused[-1] < 0.75 * fused[0]
+    np.testing.assert_allclose(fused, plain, rtol=0.02)
+    assert re.search(r"Step time.*\nPeak memory", output)
+
+
+# The examples of a user's operator, with how many comparisons each prints.
+OPERATORS = {"bessel.py": 6, "lambert_w.py": 2}
+
+
+@pytest.mark.parametrize("script", OPERATORS)
+def test_a_users_operator_agrees_with_scipy(script):
+    errors = re.findall(r"within (\S+) of SciPy", run(script, needs=[]))
+    assert len(errors) == OPERATORS[script]
+    assert np.max(np.float32(errors)) < 1e-5
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("script", OPERATORS)
+def test_and_so_does_its_kernel(script):
+    runtime.locate_nvrtc()
+    assert runpy.run_path(str(EXAMPLES / script))["main"]() == 0

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,35 +26,84 @@ def check_axis(name: str, axis: Any) -> int | None:
     try:
         return None if axis is None else operator.index(axis)
     except TypeError:
+        is_traced = isinstance(axis, jax.core.Tracer)
         raise TypeError(
             f"jaxops.{name}: axis must be None or a concrete integer, not {axis!r}. "
-            "Under jit, make it a static argument."
+            + ("Under jit, make it a static argument." if is_traced else "Name one dimension.")
         ) from None
 
 
-def as_operand(name: str, x: Any) -> Any:
+def check_flag(name: str, option: str, value: Any) -> bool:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"jaxops.{name}: {option} must be True or False, not a traced value. "
+            "Under jit, make it a static argument."
+        )
+    return bool(value)
+
+
+def as_operand(name: str, role: str, x: Any) -> Any:
     if isinstance(x, int):
         return x
     if isinstance(x, jax.Array | np.ndarray | np.generic | float | complex):
         if isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "OSUMm":
-            raise TypeError(f"jaxops.{name}: operands must hold numbers, not {x.dtype}.")
+            raise TypeError(
+                f"jaxops.{name}: {role} must hold numbers, not {x.dtype}. Convert it with .astype."
+            )
         if not isinstance(x, np.ndarray):
             _plain.add(type(x))
         return x
     if getattr(x, "__jax_array__", None):
         return x.__jax_array__()
+    shown = textwrap.shorten(repr(x), 40, placeholder=" ...")
     raise TypeError(
-        f"jaxops.{name}: operands must be arrays or scalars, not {type(x).__name__} ({x!r:.40}). "
-        "Convert it with jnp.asarray."
+        f"jaxops.{name}: {role} must be an array or a scalar, not {type(x).__name__} ({shown}). "
+        f"{_remedy(name, role, x)}"
     )
 
 
+def _remedy(name: str, role: str, x: Any) -> str:
+    match x:
+        case list() | tuple() if name in ("maximum", "minimum"):
+            return f"Write {name}(*arrays) for a list of inputs, and jnp.asarray(numbers) for one."
+        case (_, _) if role == "min":
+            return "Write clip(x, *bounds) for two bounds, and jnp.asarray(numbers) for one."
+        case dict():
+            return "For a pytree, use jax.tree.map."
+        case str():
+            return "Write a number without quotes, and pass an option by keyword."
+        case jax.ShapeDtypeStruct():
+            return "To trace without values, use jax.eval_shape or jaxops.explain."
+    return "Pass a number." if x is None else "Convert it with jnp.asarray."
+
+
+def _as_operands(name: str, roles: Sequence[str], operands: Sequence[Any]) -> list[Any]:
+    return [
+        x if type(x) in _plain else as_operand(name, roles[i] if roles else f"operand {i + 1}", x)
+        for i, x in enumerate(operands)
+    ]
+
+
+def screen_for_floats(
+    name: str, operands: Sequence[Any], implementation: Any, roles: Sequence[str] = ()
+) -> list[Any]:
+    """Checks the operands of a result that is a float, so that any Python integer will do."""
+    check_option(name, "implementation", implementation, IMPLEMENTATIONS)
+    screened = _as_operands(name, roles, operands)
+    return [as_float(x) if type(x) is int and x.bit_length() > 31 else x for x in screened]
+
+
 def screen(
-    name: str, operands: Sequence[Any], implementation: Any, saturate_from: int | None = None
+    name: str,
+    operands: Sequence[Any],
+    implementation: Any,
+    roles: Sequence[str] = (),
+    saturate_from: int | None = None,
 ) -> Sequence[Any]:
     """Checks the operands, and returns them in a form that `jit` takes without changing a value.
 
-    A Python integer must fit an integer result. From position `saturate_from` on it saturates.
+    `roles` are their names in the signature. A Python integer must fit an integer result. From
+    position `saturate_from` on it saturates.
     """
     if implementation is not None:
         check_option(name, "implementation", implementation, IMPLEMENTATIONS)
@@ -64,7 +114,7 @@ def screen(
     else:
         return operands
 
-    screened = [x if type(x) in _plain else as_operand(name, x) for x in operands]
+    screened = _as_operands(name, roles, operands)
     for i, x in enumerate(screened):
         if isinstance(x, int) and not 0 <= x < 128:
             kinds = tuple([_kind(each) for each in screened])

@@ -32,6 +32,8 @@ class Function:
         mask: From the operands to a few bits that are saved in their place.
         prepare: From the inputs to the operands. By default each is converted to `result`.
         position: If this is a type, `prepare` also takes the point's coordinate along one axis.
+        in_jax: Of a user's operator: the same function with the user's own JAX code for its
+            formulas, which XLA runs in this one's place.
     """
 
     inputs: Sequence[Type]
@@ -41,6 +43,7 @@ class Function:
     mask: Callable[..., Value] | None = None
     prepare: Callable[..., Sequence[Value]] | None = None
     position: DType | None = None
+    in_jax: "Function | None" = None
 
     def operands(self, inputs: Sequence[Value], position: Sequence[Value]) -> Sequence[Value]:
         if self.prepare:
@@ -65,6 +68,8 @@ class Function:
         """The inputs that the gradients of these inputs depend on."""
         if self.mask:
             return ()
+        if self.in_jax:
+            return self.in_jax.read_by(gradients)
         *inputs, g = self._symbols(self.result.dtype)
         position = [] if self.position is None else [g.builder.iota(1, self.position)]
         formulas = self.gradients(g, *self.operands(inputs, position))

@@ -29,14 +29,16 @@ class Operator:
         operands: Sequence[Array],
         implementation: Implementation,
         space: Space | None = None,
+        position_axis: int = 0,
     ) -> Array:
-        """Applies `function` to operands of one rank. Its position counts along the first axis."""
+        """Applies `function` to operands of one rank."""
         (result,) = OperatorPass(
             primitives=self.primitives,
             implementation=implementation,
             space=space or Space.spanned_by(operands),
             function=function,
             wanted=(Output(0, function.result),),
+            position_axis=position_axis,
         ).bind(operands)
         show_to_checkify(function, result)
         return result

@@ -53,6 +53,11 @@ class OperatorPass(Pass):
     def __hash__(self) -> int:
         return hash(self._key)
 
+    @property
+    def public_name(self) -> str:
+        name = super().public_name
+        return f"{name.replace('.', '.elementwise(')})" if self.function.in_jax else name
+
     def bind(self, operands: Sequence[Array]) -> list[Array]:
         call = replace(self, space=self.space.on_mesh_of(operands))
         conformed = call.space.conform(operands, dict(self.masks_read))
@@ -101,7 +106,8 @@ class OperatorPass(Pass):
         return [self.space.aval(each.type, each.summed, operands) for each in self.wanted]
 
     def by_xla(self, operands: Sequence[Array]) -> list[Array]:
-        return xla.evaluate(self.graph(operands), self.space, operands)
+        call = replace(self, function=self.function.in_jax or self.function)
+        return xla.evaluate(call.graph(operands), self.space, operands)
 
     def keeping(self, used: Sequence[bool], operands: int) -> tuple[OperatorPass, list[bool]]:
         wanted = tuple(each for each, kept in zip(self.wanted, used, strict=True) if kept)

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxops.core.function import Type
 from jaxops.cuda.dims import Shape
-from jaxops.cuda.dtypes import BOOL, FLOATS, INTEGERS, DType
+from jaxops.cuda.dtypes import BOOL, F32, F64, FLOATS, INTEGERS, DType
 
 
 def check_type(name: str, role: str, dtype: DType, also: tuple[DType, ...] = ()) -> None:
@@ -30,6 +30,17 @@ def result_type(name: str, operands: Sequence[Array]) -> Type:
     result = Type(*jax.dtypes.result_type(*operands, return_weak_type_flag=True))
     check_type(name, "the result type", result.dtype)
     return result
+
+
+def float_type(name: str, operands: Sequence[Array]) -> Type:
+    check_operand_types(name, operands)
+    dtype, weak = jnp.result_type(*operands), all(Type.of(x).weak for x in operands)
+    return Type(dtype if dtype in FLOATS else float_for(dtype), weak)
+
+
+def float_for(integer: DType) -> DType:
+    """The one that `jax.numpy` promotes it to."""
+    return F64 if integer.itemsize == 8 else F32
 
 
 def _broadcasts(shapes: Sequence[Shape]) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 from jaxops.cuda import runtime
 from jaxops.cuda.dims import Dims, Shape, shape_along
 from jaxops.cuda.dtypes import MASKS, SPELLINGS, U8, DType, register, size_in_bytes
-from jaxops.cuda.graph import Graph, Write
+from jaxops.cuda.graph import Graph, Op, Write
 from jaxops.cuda.layout import Layout
 from jaxops.cuda.plan import Plan
 from jaxops.cuda.plan_map import plan_map
@@ -22,7 +22,7 @@ from jaxops.cuda.plan_reduce import plan_reduce
 from jaxops.cuda.plan_rows import ByRows, long_rows, plan_rows
 from jaxops.cuda.program import Program
 from jaxops.cuda.row_program import RowProgram
-from jaxops.cuda.source import source
+from jaxops.cuda.source import source, trial
 from jaxops.cuda.view import View
 
 # The version of the attributes below. lib/runtime/record.h reads this one and all before it.
@@ -105,6 +105,9 @@ def launch(
             of the program.
     """
     runtime.require_handlers()
+    for op, args, dtype, _ in graph.nodes:
+        if isinstance(op, Op) and op.snippet:
+            runtime.require_to_compile(op.name, trial(op, len(args), register(dtype)))
     if prefetch:
         attributes = describe(name, graph, rows).attributes
         runtime.prefetch(attributes["digest"], attributes["source"])

@@ -16,6 +16,7 @@ import numpy as np
 
 from jaxops.cuda.dims import Dims, Shape, long_dims, shape_along
 from jaxops.cuda.dtypes import RECORD, DType, register
+from jaxops.cuda.snippet import Snippet
 from jaxops.cuda.view import PLAIN, View
 
 
@@ -39,6 +40,7 @@ class Op:
             whole step.
         inexact: Whether the result may need more bits than its arguments have.
         rough: A cheaper function that is a few float32 roundings further from the truth.
+        snippet: The user's source that `cuda` needs.
     """
 
     name: str
@@ -51,6 +53,7 @@ class Op:
     decides: bool = False
     inexact: bool = True
     rough: Op | None = None
+    snippet: Snippet | None = None
 
     def __call__(self, *args: Value, dtype: DType | None = None) -> Value:
         """The result has the first argument's type unless `dtype` says otherwise."""
@@ -158,8 +161,12 @@ class Graph:
         return long_dims(self.space)
 
     @functools.cached_property
+    def ops(self) -> list[Op]:
+        return [node.op for node in self.nodes if isinstance(node.op, Op)]
+
+    @functools.cached_property
     def cost(self) -> int:
-        return sum(node.op.cost for node in self.nodes if isinstance(node.op, Op))
+        return sum(op.cost for op in self.ops)
 
     @functools.cached_property
     def loads(self) -> dict[int, Node]:

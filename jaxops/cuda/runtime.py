@@ -21,6 +21,7 @@ except ImportError as error:
     ) from error
 
 TARGET = "jaxops_kernel"
+FIRST_WITH_CLUSTERS = 90
 
 # Where NVIDIA's wheels put the library in the package `nvidia`, by major CUDA version.
 _NVRTC_WHEELS = {13: "cu13/lib/libnvrtc.so.13", 12: "cuda_nvrtc/lib/libnvrtc.so.12"}
@@ -107,10 +108,31 @@ def _nvrtc_from_toolkit() -> str | None:
         return None
 
 
-def has_clusters() -> bool:
-    """Whether blocks can share memory in clusters on each of this machine's GPUs."""
+def _capability() -> int:
+    """The least among this machine's GPUs, as in sm_90, or 0 if it has none."""
     capabilities = (getattr(device, "compute_capability", 0) for device in jax.local_devices())
-    return min(map(float, capabilities)) >= 9
+    return round(10 * min(map(float, capabilities)))
+
+
+def has_clusters() -> bool:
+    """Whether blocks can share memory in clusters."""
+    return _capability() >= FIRST_WITH_CLUSTERS
+
+
+def require_to_compile(name: str, source: str) -> None:
+    """Raises NVRTC's errors in a user's operator now, while the traceback leads to the user."""
+    try:
+        errors = _errors(source, _capability() or FIRST_WITH_CLUSTERS)
+    except RuntimeError:  # NVRTC is missing. If that matters, running the kernel will report it.
+        return
+    if errors:
+        raise ValueError(
+            f"jaxops.elementwise({name}): its source does not compile. In NVRTC's message, "
+            f"{name}(1) is the first line of that source.\n{errors}"
+        )
+
+
+_errors = functools.lru_cache(maxsize=1024)(_native.errors)
 
 
 def prefetch(digest: str, source: str) -> None:

@@ -1,7 +1,8 @@
 """A kernel's source: the headers of lib/ that it needs, its program, and its instantiation.
 
-The text is self-contained, so an exported or cached program never meets newer headers. It holds
-no text from the user. Without a view or a fixed plan it holds no extent, and so serves many shapes.
+The text is self-contained, so an exported or cached program never meets newer headers. Of the
+user's text it holds only snippets. Without a view or a fixed plan it holds no extent, and so serves
+many shapes.
 """
 
 import functools
@@ -9,6 +10,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from jaxops.cuda.dtypes import DType, spell
 from jaxops.cuda.graph import Op
 from jaxops.cuda.plan import Plan
 from jaxops.cuda.program import Program
@@ -46,8 +48,8 @@ extern "C" __global__ void {bounds}
 
 def source(name: str, program: Program, plan: Plan) -> str:
     """The buffers are the operands, then the outputs, then scratch space for each sum."""
-    graph, layout = program.graph, program.layout
-    ops = [node.op for node in graph.nodes if isinstance(node.op, Op)]
+    graph, layout, ops = program.graph, program.layout, program.graph.ops
+    snippets = dict.fromkeys(op.snippet.text for op in ops if op.snippet)
 
     threads = [stage.threads for stage in plan.stages]
     bounds = f"__launch_bounds__({threads[0]}{f', {plan.occupancy}' * bool(plan.occupancy)})"
@@ -66,7 +68,7 @@ def source(name: str, program: Program, plan: Plan) -> str:
         geometry = f"constexpr Geometry geometry = {{{', '.join(f'{n}u' for n in plan.geometry)}}}"
 
     text = _TEMPLATE.format(
-        headers=_amalgamate([*headers, *sorted({op.header for op in ops})]),
+        headers="\n".join([_amalgamate([*headers, *sorted({op.header for op in ops})]), *snippets]),
         layout=layout,
         constants="".join(_constant(*member) for member in plan.spec.items()),
         inputs=", ".join(program.inputs.values()),
@@ -81,6 +83,14 @@ def source(name: str, program: Program, plan: Plan) -> str:
         _ENTRY_POINT.format(name=name, kernel=kernel, bounds=bounds, geometry=geometry)
         for name, kernel, bounds in entry_points
     )
+
+
+def trial(op: Op, arity: int, dtype: DType) -> str:
+    """The least source that calls a user's function, so that every error in it is the user's."""
+    assert op.snippet
+    call = op.cuda.format(args=", ".join(f"+x[{i}]" for i in range(arity)))
+    kernel = f"namespace jaxops {{ __global__ void trial({spell(dtype)}* x) {{ *x = {call}; }} }}"
+    return "\n".join([_amalgamate(["kernels/types.cuh"]), op.snippet.text, kernel])
 
 
 def _constant(name: str, value: int) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from jax.extend.core import find_top_trace
 
-from jaxops.frontend import libraries
+from jaxops.frontend import libraries, names
 from jaxops.frontend.changes import Watch
 from jaxops.frontend.objects import contents, overwrite, update
 from jaxops.frontend.skeleton import Skeleton, Split
@@ -67,7 +67,8 @@ class Call:
 
         with self._arguments(tracers) as (args, kwargs, nodes):
             watch = Watch(nodes, around)
-            results = self._fn(*args, **kwargs)
+            with names.in_errors(self._fn, args, kwargs, tracers):
+                results = self._fn(*args, **kwargs)
             outputs = Split((results, *watch.changes()), nodes)
 
         changed, slots, arrays = around.changed(), [], outputs.arrays
@@ -134,8 +135,8 @@ class Call:
                 return original
 
             nodes: list[Any] = []
-            _, args, names, values = self.skeleton.filled(tracers, nodes, place)
-            yield args, dict(zip(names, values, strict=True)), nodes
+            _, args, keys, values = self.skeleton.filled(tracers, nodes, place)
+            yield args, dict(zip(keys, values, strict=True)), nodes
 
 
 def split_arguments(args: Any, kwargs: Any) -> Split:

@@ -28,6 +28,11 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     It only traces, so it needs no GPU, and an argument may be a `jax.ShapeDtypeStruct`. The
     gradient is with respect to every float array. Pass a fused function to see its regions.
     """
+    if not callable(fn):
+        raise TypeError(
+            f"jaxops.explain takes a function and then its arguments, and got {type(fn).__name__}. "
+            "Call it as explain(f, x), and not as explain(f(x))."
+        )
     call = Call.of(fn, args, kwargs)
     arrays = call.arrays
 

@@ -10,6 +10,10 @@ from typing import TypeVar
 
 MOST_IN_FULL = 3  # Kinds of kernel, each way.
 MOST_LISTED = 6
+NOTHING = (
+    "Nothing large is computed under jaxops.fuse. Pass a fused function, and arrays or "
+    "jax.ShapeDtypeStructs of your real sizes."
+)
 
 T = TypeVar("T")
 
@@ -76,6 +80,8 @@ class Report:
             lines.append(f"residuals: {_size(self.residual_bytes)}")
         if self.left_to_xla:
             lines += ["left to XLA:", *_left(self.left_to_xla, in_full)]
+        elif not self.forward:
+            lines.append(NOTHING)
         return "\n".join(lines)
 
 

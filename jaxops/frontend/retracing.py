@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from jaxops.frontend import names
 from jaxops.frontend.objects import contents
 
 # A model's layers differ in a few ways, and a loop's steps in many.
@@ -37,10 +38,7 @@ class Retracing:
     def new_arguments(self, args: Any, kwargs: Any, state: Sequence[Any]) -> None:
         if self._has_warned:
             return
-        try:
-            named = dict(inspect.signature(self._fn).bind(*args, **kwargs).arguments)
-        except (TypeError, ValueError):
-            named = {"args": args, **kwargs}
+        named = names.of_arguments(self._fn, args, kwargs)
         for name, tree in *named.items(), *((type(x).__name__, x) for x in state):
             for path, number in _numbers(name, tree, set()):
                 self._numbers[path].add(number)
@@ -67,7 +65,7 @@ class Retracing:
         level, frame = 1, inspect.currentframe()
         while frame and frame.f_globals.get("__package__") == __package__:
             level, frame = level + 1, frame.f_back
-        name = getattr(self._fn, "__qualname__", type(self._fn).__name__)
+        name = names.of_function(self._fn)
         warnings.warn(f"jaxops.fuse traces {name} again and again: {reason}", stacklevel=level)
 
 

@@ -130,7 +130,7 @@ class Groups:
         weighty = {
             self._leader(each)
             for each, member in self._members.items()
-            if member.reduced or member.has_parameter or member.implementations or member.has_power
+            if member.reduced or member.has_parameter or member.implementations or member.beats_xla
         }
         first: dict[Var, Equation] = {}
         return [

@@ -17,7 +17,7 @@ from jaxops.core.passes import Direction, Implementation, UnsupportedError
 from jaxops.core.space import partitions_of
 from jaxops.cuda.dims import Axes, Shape
 from jaxops.cuda.dtypes import DIFFERENTIABLE, FLOATS, DType
-from jaxops.cuda.graph import Builder, Graph, Op
+from jaxops.cuda.graph import Builder, Graph
 from jaxops.fusion import cuts, factors, flat, limits, picking, scalar_ops
 from jaxops.fusion.flat import Equation, Var
 from jaxops.fusion.translate import (
@@ -47,7 +47,7 @@ class Member:
     space: Var  # A value with an element for each point that it visits.
     reduced: Axes = ()
     cost: int = 1
-    has_power: bool = False
+    beats_xla: bool = False  # Even alone: it has a power, or a user's operator.
     has_statistics: bool = False  # Of a custom rule: it reduces, and uses the result again.
     implementations: frozenset[Implementation] = frozenset()  # Those of the operators in it.
     # Of a slice that is no set of pieces, by axis. Only an operand of a region can be sliced so.
@@ -64,7 +64,7 @@ class Member:
     @property
     def is_plain(self) -> bool:
         """Whether it is elementwise, and one of JAX's own operations that XLA does as well."""
-        is_ours = self.implementations or self.has_power or flat.rule_body(self.equation.eqn)
+        is_ours = self.implementations or self.beats_xla or flat.rule_body(self.equation.eqn)
         return not (is_ours or self.reduced or self.is_movement)
 
     @property
@@ -228,9 +228,7 @@ def _place_movement(member: Member) -> None:
 
 def _weigh(member: Member, graph: Graph) -> None:
     member.cost = graph.cost
-    member.has_power = any(
-        isinstance(op, Op) and op.header == power.HEADER for op, *_ in graph.nodes
-    )
+    member.beats_xla = any(op.header == power.HEADER or op.snippet for op in graph.ops)
 
 
 def _hashable(params: dict[str, Any]) -> tuple[Any, ...]:

@@ -190,8 +190,11 @@ class RegionPass(Pass):
 
 
 def bind_for_xla(eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
-    """An operator becomes its XLA definition, which XLA can fuse."""
-    if isinstance(call := eqn.params.get("call"), OperatorPass):
+    """An operator becomes its XLA definition, which XLA can fuse.
+
+    Not a user's: its reference may be slow, or missing.
+    """
+    if isinstance(call := eqn.params.get("call"), OperatorPass) and not call.function.in_jax:
         outputs = flat.bind(eqn.replace(params={"call": replace(call, implementation="xla")}), args)
         show_to_checkify(call.function, outputs[0])
         return outputs

@@ -44,7 +44,7 @@ def is_demanded(region: Region) -> bool:
     """Whether it is a kernel at any size, for an operator or a power in it."""
     implementations = {each for member in region.members for each in member.implementations}
     is_constant = all(source.value is not None for source, _ in region.inputs)  # XLA folds it.
-    if "cuda" in implementations or (not is_constant and any(x.has_power for x in region.members)):
+    if "cuda" in implementations or (not is_constant and any(x.beats_xla for x in region.members)):
         return True
     # XLA can merge a lone operator's definition with a matrix product.
     is_alone = len(region.members) - len(region.moves) == 1

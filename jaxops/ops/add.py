@@ -29,7 +29,7 @@ def add(
             from this dimension on.
         implementation: "cuda", "xla", or None for "cuda" on an NVIDIA GPU and "xla" elsewhere.
     """
-    x, y = arguments.screen("add", (x, y), implementation)
+    x, y = arguments.screen("add", (x, y), implementation, ("x", "y"))
     return _add(x, y, arguments.check_axis("add", axis), implementation)
 
 

@@ -21,6 +21,7 @@ AtBounds = Literal["zero", "pass", "split"]
 CLIP = Operator("clip")
 
 _AT_BOUNDS = get_args(AtBounds)
+_ROLES = "x", "min", "max"
 _HEADER = "ops/clip.cuh"
 _NOBODY, _X, _MIN, _MAX = range(4)  # Who gets the cotangent, as in the header.
 
@@ -45,7 +46,7 @@ def clip(
     arguments.check_option("clip", "at_bounds", at_bounds, _AT_BOUNDS)
     # False stands in for a missing bound, since it promotes to any type.
     given = (x, False if min is None else min, False if max is None else max)
-    x, low, high = arguments.screen("clip", given, implementation, saturate_from=1)
+    x, low, high = arguments.screen("clip", given, implementation, _ROLES, saturate_from=1)
     low, high = None if min is None else low, None if max is None else high
     return _clip(x, low, high, at_bounds, implementation)
 

@@ -15,24 +15,29 @@ from jaxops.core.function import Function, Type
 from jaxops.core.operator import Operator
 from jaxops.core.passes import Implementation
 from jaxops.core.space import Space
-from jaxops.cuda.dtypes import BOOL, F32, F64, FLOATS, INTEGERS, U32, U64, DType, register
+from jaxops.cuda.dtypes import F32, F64, FLOATS, INTEGERS, U32, U64, DType, register
 from jaxops.cuda.graph import Op, Value
 
 LINSPACE = Operator("linspace")
 
+MOST_POINTS = 2**59  # XLA counts an array's bytes in 63 bits.
+
+_ROLES = "start", "stop"
 _HEADER = "ops/linspace.cuh"
 
 
 def linspace(
     start: ArrayLike,
     stop: ArrayLike,
-    num: int,
+    num: int = 50,
     *,
     endpoint: bool = True,
+    retstep: bool = False,
     dtype: DTypeLike | None = None,
+    axis: int = 0,
     implementation: Implementation = None,
-) -> Array:
-    """`num` evenly spaced points, of shape `(num, *broadcast shape of the ends)`.
+) -> Any:
+    """`num` evenly spaced points between each pair of ends, along a new axis.
 
     Float points are computed in float64 from the nearer end: the ends are exact, and no point
     steps backwards. Integer points are exact, and truncated toward zero.
@@ -42,33 +47,45 @@ def linspace(
             For an integer `dtype`, a Python or NumPy end must fit it, and a JAX array saturates.
         num: A concrete integer of at least 1.
         endpoint: If false, the points are the first `num` of `num + 1`.
+        retstep: If true, it returns the points and the distance between neighbours, as a float.
         dtype: By default the ends' type, or a float if they are integers.
+        axis: Where in the result the new axis is.
         implementation: "cuda", "xla", or None for "cuda" on an NVIDIA GPU and "xla" elsewhere.
     """
     if dtype is not None:
         dtype = jax.dtypes.canonicalize_dtype(jnp.dtype(dtype))
         promotion.check_type("linspace", "the dtype", dtype)
+    given = start, stop
     if dtype is not None and dtype in INTEGERS:
-        start, stop = _integer_end(start, dtype), _integer_end(stop, dtype)
+        start, stop = _integer_end("start", start, dtype), _integer_end("stop", stop, dtype)
     else:
         start, stop = _float_end(start), _float_end(stop)
-    start, stop = arguments.screen("linspace", (start, stop), implementation)
-    if type(num) is not int or num < 1:
+    start, stop = arguments.screen("linspace", (start, stop), implementation, _ROLES)
+    if type(num) is not int or not 1 <= num <= MOST_POINTS:
         num = _count(num)
-    return _linspace(start, stop, num, bool(endpoint), dtype, implementation)
+    endpoint = arguments.check_flag("linspace", "endpoint", endpoint)
+    axis = arguments.check_axis("linspace", axis) or 0
+    points = _linspace(start, stop, num, endpoint, dtype, axis, implementation)
+    if not arguments.check_flag("linspace", "retstep", retstep):
+        return points
+    ends = arguments.screen_for_floats("linspace", given, None)
+    return points, _step(*ends, num - endpoint, points.dtype)
 
 
 def _count(num: Any) -> Any:
     if jax.export.is_symbolic_dim(num):
         return num
     array = None if isinstance(num, jax.core.Tracer) else np.asarray(num)
-    if array is None or array.size != 1 or array.dtype.kind not in "iu":
-        raise TypeError(
-            f"jaxops.linspace: num must be a concrete integer, not {num!r}. "
-            "Under jit, make it a static argument."
+    if array is None or array.size != 1 or type(array.item()) is not int:
+        remedy = "Under jit, make it a static argument"
+        if array is not None:
+            remedy = "It is the number of points, and not the step: write int(...)"
+        raise TypeError(f"jaxops.linspace: num must be a concrete integer, not {num!r}. {remedy}.")
+    if not 1 <= array.item() <= MOST_POINTS:
+        raise ValueError(
+            f"jaxops.linspace: num, the number of points, must be at least 1 and at most 2**59, "
+            f"not {num}."
         )
-    if array.item() < 1:
-        raise ValueError(f"jaxops.linspace: num must be at least 1, not {num}.")
     return array.item()
 
 
@@ -76,9 +93,9 @@ def _float_end(end: Any) -> Any:
     return arguments.as_float(end) if type(end) is int and not 0 <= end < 128 else end
 
 
-def _integer_end(end: Any, dtype: DType) -> Any:
+def _integer_end(role: str, end: Any, dtype: DType) -> Any:
     """Converts an end that is on the host, where no bit of it has been lost yet."""
-    end = arguments.as_operand("linspace", end)
+    end = arguments.as_operand("linspace", role, end)
     if isinstance(end, jax.Array) or np.iscomplexobj(end):
         return end
     limits, array = np.iinfo(dtype), np.asarray(end)
@@ -86,37 +103,54 @@ def _integer_end(end: Any, dtype: DType) -> Any:
         whole = isinstance(value, int | np.integer) or math.isfinite(value)
         if not whole or not limits.min <= int(value) <= limits.max:
             raise ValueError(
-                f"jaxops.linspace: the end {value} does not fit {dtype}, which holds "
+                f"jaxops.linspace: {role}={value} does not fit {dtype}, which holds "
                 f"{limits.min} to {limits.max}. Choose a wider dtype."
             )
     return array.astype(dtype)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5, 6))
 def _linspace(
     start: Array,
     stop: Array,
     num: int,
     endpoint: bool,
     dtype: DType | None,
+    axis: int,
     implementation: Implementation,
 ) -> Array:
     promotion.check_operand_types("linspace", [start, stop])
     if dtype is None:
-        dtype = jnp.result_type(start, stop)
-        if dtype == BOOL or dtype in INTEGERS:
-            dtype = F64 if dtype.itemsize == 8 else F32
+        dtype = promotion.float_type("linspace", [start, stop]).dtype
 
     ends = promotion.align("linspace", [start, stop])
-    space = Space.spanned_by(ends).insert(0, num)
-    operands = [lax.reshape(end, (1, *end.shape)) for end in ends]
+    if not -(rank := ends[0].ndim + 1) <= axis < rank:
+        raise ValueError(
+            f"jaxops.linspace: axis={axis} is not from {-rank} to {rank - 1}. The result has one "
+            "axis more than start and stop."
+        )
+    axis %= rank
+    space = Space.spanned_by(ends).insert(axis, num)
+    operands = [lax.expand_dims(end, [axis]) for end in ends]
     # As an operand, the count needs no kernel of its own. With x64 off, a 64-bit one cannot be.
     intervals = jax.core.max_dim(num - endpoint, 1)
     huge = isinstance(intervals, int) and intervals >= 2**31
     if not huge:
         operands.append(jnp.full((1,) * len(space.shape), intervals, U32))
     function = _function(tuple(map(Type.of, operands)), dtype, intervals if huge else None)
-    return LINSPACE(function, operands, implementation, space)
+    return LINSPACE(function, operands, implementation, space, axis)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _step(start: Array, stop: Array, intervals: int, dtype: DType) -> Array:
+    if dtype in INTEGERS:
+        dtype = promotion.float_for(dtype)
+    wide = register(dtype)
+    start, stop = (end.astype(wide) for end in promotion.align("linspace", [start, stop]))
+    count = jnp.array(float(intervals) if isinstance(intervals, int) else intervals).astype(wide)
+    span = stop - start
+    step = jnp.where(jnp.isinf(span), stop / count - start / count, span / count)
+    return jnp.where(count == 0, jnp.nan, step).astype(dtype)
 
 
 @functools.cache

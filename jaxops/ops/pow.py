@@ -34,7 +34,7 @@ def pow(
         axis: As in `add`.
         implementation: "cuda", "xla", or None for "cuda" on an NVIDIA GPU and "xla" elsewhere.
     """
-    x, exponent = arguments.screen("pow", (x, y), implementation)
+    x, exponent = arguments.screen("pow", (x, y), implementation, ("x", "y"))
     constant = None
     if type(y) is int or type(y) is float:
         # An integer too wide for `jit` has become a float, which would lose its parity.

@@ -25,6 +25,7 @@ NB_MODULE(_native, module) {
 
   module.def("use_nvrtc", jaxops::nvrtc::Use, nb::arg(), nb::arg() = "");
   module.def("nvrtc_version", jaxops::nvrtc::Version);
+  module.def("errors", jaxops::nvrtc::Errors, nb::call_guard<nb::gil_scoped_release>());
   module.def("compile", [](const std::string& source, int capability, bool aligned) {
     std::string cubin;
     {

@@ -66,6 +66,13 @@ struct Api : SharedLibrary {
   std::string version;
 };
 
+struct Rejection : std::runtime_error {
+  Rejection(const std::string& summary, const std::string& log)
+      : std::runtime_error(summary + log), log(log) {}
+
+  std::string log;
+};
+
 std::mutex path_mutex;
 std::string library_path = "libnvrtc.so", older_path;
 
@@ -118,11 +125,20 @@ std::string Compile(const std::string& source, int capability, bool aligned) {
   std::vector<const char*> options = {architecture.c_str(), "--std=c++17", "--fmad=false"};
   if (!aligned) options.push_back("-DJAXOPS_UNALIGNED");
   if (api.Call("nvrtcCompileProgram", program, int(options.size()), options.data())) {
-    throw std::runtime_error("NVRTC " + api.version + " could not compile a kernel for " + target +
-                             ". Pass implementation=\"xla\" to run without it, and report this:\n" +
-                             api.Read(program, "nvrtcGetProgramLog").c_str());
+    throw Rejection("NVRTC " + api.version + " could not compile a kernel for " + target +
+                        ". Pass implementation=\"xla\" to run without it, and report this:\n",
+                    api.Read(program, "nvrtcGetProgramLog").c_str());
   }
   return api.Read(program, "nvrtcGetCUBIN");
+}
+
+std::string Errors(const std::string& source, int capability) {
+  try {
+    Compile(source, capability, true);
+    return "";
+  } catch (const Rejection& rejection) {
+    return rejection.log;
+  }
 }
 
 }  // namespace jaxops::nvrtc

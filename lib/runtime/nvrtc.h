@@ -15,4 +15,7 @@ std::string Version();
 // The cubin for a compute capability such as 90. Any number of threads may call this at once.
 std::string Compile(const std::string& source, int capability, bool aligned);
 
+// The compiler's log if it rejects the source, and otherwise nothing.
+std::string Errors(const std::string& source, int capability);
+
 }  // namespace jaxops::nvrtc

@@ -104,6 +104,42 @@ def test_too_few_or_too_many_inputs(operator, count):
         trace(operator, *[X] * count)
 
 
+def branching(params, x):
+    return x if params["w"].sum() > x.sum() else -x
+
+
+# Each with what its message must say.
+MISTAKES = {
+    "jaxops.maximum([X, X])": "maximum(*arrays)",
+    "jaxops.minimum(X, X, 'split')": "operand 3 must be an array or a scalar, not str",
+    "jaxops.clip(X, (0, 1))": "clip(x, *bounds)",
+    "jaxops.clip(X, 0, [1, 2, 3])": "max must be an array",
+    "jaxops.clip({'w': X}, 0, 1)": "jax.tree.map",
+    "jaxops.clip(jax.ShapeDtypeStruct((2,), 'float32'), 0, 1)": "jax.eval_shape",
+    "jaxops.add(X, None)": "y must be an array or a scalar, not NoneType (None). Pass a number",
+    "jaxops.add(X, X, axis=(0, 1))": "Name one dimension",
+    "jaxops.power(X, '2')": "without quotes",
+    "jaxops.linspace(0, 1, 2**70)": "num, the number of points, must be at least 1 and at most",
+    "jaxops.linspace(0, 1, 0.1)": "not the step",
+    "jaxops.linspace([0, 1], 2)": "start must be an array",
+    "jaxops.linspace(0, 300, dtype='int8')": "stop=300 does not fit int8",
+    "jaxops.linspace(0, X, axis=2)": "axis=2 is not from -2 to 1",
+    "jax.jit(lambda e: jaxops.linspace(0, 1, endpoint=e))(True)": "endpoint must be True or False",
+    "jaxops.fuse(3)": "fuse(f)(x)",
+    "jaxops.explain(X)": "explain(f, x)",
+    "jaxops.fuse(branching)({'b': X, 'w': X}, X)": "arguments params['w'] and x",
+    "jaxops.explain(branching, x=X, params={'w': X})": "tracing the function branching",
+    "jaxops.fuse(lambda x, n: x.reshape(n))(X, np.array(3))": "the argument n",
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_a_newcomers_mistake_gets_its_cause_or_remedy_in_the_users_terms(mistake):
+    with pytest.raises((TypeError, ValueError), match=re.escape(MISTAKES[mistake])) as raised:
+        eval(mistake)
+    assert not re.search(r"jaxops/|tracers\[|arrays\[", str(raised.value))
+
+
 @pytest.mark.parametrize("value", ["half", None, ["split"]], ids=repr)
 @pytest.mark.parametrize(
     ("operator", "option", "choices"),

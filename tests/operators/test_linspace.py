@@ -1,5 +1,7 @@
 """linspace: float and integer points, `num`, `dtype`, and gradients for the ends."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -256,3 +258,37 @@ def test_a_traced_num_is_refused():
 def test_num_below_1_is_refused(num):
     with pytest.raises(ValueError, match=rf"^jaxops\.linspace:.*num.*{np.ravel(num)[0]}"):
         jaxops.linspace(0, 1, num)
+
+
+def test_the_default_is_fifty_points_and_power_is_pow():
+    np.testing.assert_allclose(jaxops.linspace(0, 1), np.linspace(0, 1), rtol=1e-7)
+    assert jaxops.power is jaxops.pow
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("axis", [1, -1])
+def test_the_points_may_lie_along_any_axis(axis, implementation):
+    def step(linspace, start, stop):
+        points, pullback = jax.vjp(lambda *ends: linspace(*ends, 5, axis=axis), start, stop)
+        return points, *pullback(jnp.sin(points))
+
+    ends = np.float32([[1], [2]]), np.float32([3, 5, 8])
+    ours = step(functools.partial(jaxops.linspace, implementation=implementation), *ends)
+    for actual, expected in zip(ours, step(jnp.linspace, *ends), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("dtype", [None, "bfloat16", "int32"])
+@pytest.mark.parametrize(("num", "endpoint"), [(5, True), (4, False), (1, True), (1, False)])
+def test_the_step_is_that_of_jax_numpy(num, endpoint, dtype):
+    options = {"endpoint": endpoint, "dtype": dtype, "retstep": True}
+    (points, ours), (_, theirs) = (
+        module.linspace(1.5, np.float32([3.5, -7]), num, **options) for module in (jaxops, jnp)
+    )
+    assert (points.shape, ours.shape, ours.dtype) == ((num, 2), (2,), theirs.dtype)
+    np.testing.assert_array_equal(np.float32(ours), np.float32(theirs))
+
+
+def test_the_step_has_a_gradient_and_is_finite_between_the_largest_ends():
+    assert jax.grad(lambda stop: jaxops.linspace(0.0, stop, 5, retstep=True)[1])(1.0) == 0.25
+    assert jaxops.linspace(-3e38, 3e38, 3, retstep=True)[1] == np.float32(3e38)

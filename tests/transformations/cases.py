@@ -33,6 +33,12 @@ def _nine(x, p):
     return [x, *(p - k / 8 for k in range(8))]
 
 
+_hypot = jaxops.elementwise(
+    "template <class T> __device__ T length(T x, T y) { return sqrt(x * x + y * y); }",
+    "length",
+    reference=lambda x, y: jnp.sqrt(x * x + y * y),
+)
+
 OPERATORS = {
     "add": Case("jaxops_add", jaxops.add, jnp.add),
     "clip": _clip("zero"),
@@ -48,6 +54,7 @@ OPERATORS = {
         lambda x, p, **how: jaxops.linspace(x, p, 3, **how),
         lambda x, p: jnp.stack([x + (p - x) * share for share in (0, 0.5, 1)]),
     ),
+    "elementwise": Case("jaxops_length", _hypot, jnp.hypot),
 }
 OPTIONS = {
     "add-axis": Case(

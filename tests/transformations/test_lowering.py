@@ -111,7 +111,7 @@ def test_pow_saves_its_inputs_and_not_its_result():
 @pytest.mark.parametrize("case", OPERATORS)
 def test_cuda_on_the_cpu_is_an_error_that_says_what_to_pass(case):
     args = jax.device_put(operands(), jax.devices("cpu")[0])
-    with pytest.raises(ValueError, match=rf"jaxops\.{case}: .*platform cpu.*implementation=None"):
+    with pytest.raises(ValueError, match=rf"jaxops\.{case}\b.*platform cpu.*implementation=None"):
         CASES[case].ours("cuda")(*args)
 
 

@@ -1,0 +1,233 @@
+"""A user's operator. tests/transformations runs one beside the five under every transformation."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from scipy import special
+
+import jaxops
+from jaxops import _native
+from jaxops.cuda import runtime
+from tests import hlo
+from tests.fusion.checks import abstract, assert_close, assert_same, uniform, with_gradients
+
+SOFTSIGN = "template <class T> __device__ T softsign(T x) { return x / (1 + fabs(x)); }"
+FLOATS = "float16", "bfloat16", "float32", "float64"
+
+softsign = jaxops.elementwise(SOFTSIGN, "softsign", reference=lambda x: x / (1 + abs(x)))
+
+
+def returning(expression, parameters="T x", before="", **formulas):
+    source = f"{before}\ntemplate <class T> __device__ T f({parameters}) {{ return {expression}; }}"
+    return jaxops.elementwise(source, "f", **formulas)
+
+
+# These have no reference, and differentiate into each other.
+j0 = returning("j0(x)", partials=lambda x: (-j1(x),))
+j1 = returning("j1(x)", partials=lambda x: (j0(x) - j1(x) / x,))
+# No kernel has its derivative.
+log_gamma = returning("lgamma(x)", reference=lax.lgamma)
+
+
+@pytest.fixture
+def nvrtc():
+    runtime.locate_nvrtc()
+    _native.nvrtc_version()
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_values_and_gradients_are_rounded_once(dtype, implementation):
+    with jax.enable_x64(dtype == "float64"):
+        x = uniform(37, 11, low=-4, high=4, dtype=dtype)
+        y, pullback = jax.vjp(lambda x: softsign(x, implementation=implementation), x)
+        (dx,) = pullback(jnp.ones_like(y))
+    exact, ulp = np.float64(x), float(jnp.finfo(dtype).eps)
+    tolerance = 0.52 * ulp if x.itemsize == 2 else 16 * ulp
+    assert y.dtype == dx.dtype == dtype
+    np.testing.assert_allclose(np.float64(y), exact / (1 + abs(exact)), tolerance)
+    np.testing.assert_allclose(np.float64(dx), (1 + abs(exact)) ** -2, tolerance)
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_operands_promote_as_in_hypot(x64):
+    op = returning("hypot(x, y)", "T x, T y", reference=jnp.hypot)
+    kinds = "bool", "int8", "uint32", "bfloat16", "float16", "float32", *["int64", "float64"] * x64
+    operands = [*(np.ones(2, jnp.dtype(kind)) for kind in kinds), 1, 300, 1.5]
+    with jax.enable_x64(x64):
+        for x in operands:
+            for y in operands:
+                ours, theirs = (jax.eval_shape(f, x, y) for f in (op, jnp.hypot))
+                assert (ours.dtype, ours.weak_type) == (theirs.dtype, theirs.weak_type), (x, y)
+        assert op(np.int8([0]), 2**70) == 2.0**70
+
+
+@pytest.mark.emulated
+def test_operators_with_no_reference_have_higher_derivatives_on_the_gpu():
+    def derivative(f):
+        return jax.grad(lambda x: f(x).sum())
+
+    x, function = uniform(9, low=1, high=8), j0
+    for order in range(3):
+        expected = special.jvp(0, np.float64(x), order)
+        np.testing.assert_allclose(jax.jit(function)(x), expected, atol=2e-6)
+        function = derivative(function)
+    assert hlo.kernels(derivative(j0), x) == ["jaxops_f_backward"]
+
+
+@pytest.mark.emulated
+def test_a_derivative_that_no_kernel_holds_is_xlas(implementation):
+    x = uniform(9)
+    gradient = jax.grad(lambda x: log_gamma(x, implementation=implementation).sum())
+    np.testing.assert_allclose(gradient(x), special.digamma(x), atol=1e-5)
+    report = jaxops.explain(log_gamma, x)
+    assert (len(report.forward), len(report.backward)) == (1, 0)
+    assert "no kernel has digamma" in report.left_to_xla[0].reason
+
+
+def test_partials_take_the_place_of_the_references_derivative():
+    op = returning("x * y", "T x, T y", reference=jnp.multiply, partials=lambda x, y: (7, x))
+    x, y = uniform(3, 2), uniform(2)
+    dx, dy = jax.grad(lambda x, y: op(x, y).sum(), (0, 1))(x, y)
+    assert_close((dx, dy), (jnp.full_like(x, 7), x.sum(0)))
+
+
+def test_a_reference_may_have_only_one_mode():
+    def root(x):
+        return lax.while_loop(lambda r: (abs(r * r - x) > 1e-6).any(), lambda r: (r + x / r) / 2, x)
+
+    doubled = jax.custom_vjp(jnp.sqrt)
+    doubled.defvjp(lambda x: (jnp.sqrt(x), x), lambda x, g: (g * lax.rsqrt(x),))
+    x = uniform(5)
+    for reference, factor in (root, 0.5), (doubled, 1):
+        op = returning("sqrt(x)", reference=reference)
+        assert_close(jax.grad(lambda x, op=op: op(x).sum())(x), factor * lax.rsqrt(x), 1e-4)
+        assert_close(jax.jvp(op, [x], [x])[1], factor * jnp.sqrt(x), 1e-4)
+
+
+def test_a_second_derivative_keeps_a_custom_rule_in_the_partials():
+    def partials(x):
+        return (x + lax.stop_gradient(x),)
+
+    op = returning("x * x", reference=jnp.square, partials=partials)
+    assert jax.grad(jax.grad(op))(3.0) == 1
+
+
+HELPED = """// A comment with {0}, {args}, 100%% and a stray }: f(a, b). Grüße.
+#define SCALE %d
+template <class T> __device__ T helper(T x) { /* } */ return x * SCALE + 7 %% 4; }
+"""
+
+
+@pytest.mark.emulated
+def test_snippets_with_the_same_names_stay_apart_in_one_kernel(nvrtc):
+    double, triple = (returning("helper(x)", before=HELPED % scale) for scale in (2, 3))
+    x = jnp.arange(8.0)
+    np.testing.assert_array_equal([double(x), triple(x)], [2 * x + 3, 3 * x + 3])
+    both = jaxops.fuse(lambda x: triple(double(x)) + 1)
+    assert hlo.kernels(both, x) == ["jaxops_fused"]
+    np.testing.assert_array_equal(both(x), 6 * x + 13)
+
+
+@pytest.mark.emulated
+def test_the_constants_of_math_h_are_there(nvrtc):
+    op = returning("x < 0 ? T(NAN) : x > 0 ? T(INFINITY) : T(M_PI)")
+    np.testing.assert_array_equal(op(jnp.arange(-1.0, 2)), np.float32([np.nan, np.pi, np.inf]))
+
+
+def norm(activation, of_statistic=jnp.positive):
+    return lambda x, w: activation(x * w) * lax.rsqrt(of_statistic((x * x).mean(-1, keepdims=True)))
+
+
+def test_it_joins_a_norm_both_ways():
+    report = jaxops.explain(jaxops.fuse(norm(softsign)), abstract(2048, 1024), abstract(1024))
+    assert (len(report.forward), len(report.backward)) == (1, 1)
+    assert "softsign" in report.forward[0].operations
+
+
+LAYERS = {
+    "a norm": norm(softsign),
+    "no reference": norm(j0, j0),
+    "a derivative that is XLA's": norm(log_gamma),
+    "on a column's statistic": lambda x, w: x * j0(x.mean(0) * w),
+}
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("name", LAYERS)
+def test_under_fuse_it_gives_the_same(name):
+    assert_same(LAYERS[name], uniform(8, 24, high=1), uniform(24))
+
+
+@pytest.mark.slow
+@pytest.mark.emulated
+@pytest.mark.parametrize("name", LAYERS)
+def test_under_fuse_it_has_the_same_second_derivatives(name):
+    def twice(f):
+        return with_gradients(lambda *args: with_gradients(f)(*args)[1])
+
+    assert_same(LAYERS[name], uniform(8, 24, high=1), uniform(24), under=twice, tolerance=2e-4)
+
+
+def test_fuse_never_puts_the_reference_in_its_place():
+    assert hlo.kernels(jaxops.fuse(softsign), abstract(8)) == ["jaxops_fused"]
+    assert hlo.kernels(jaxops.fuse(lambda x: j0(x[:, ::3].T)), abstract(8, 9))
+
+
+def test_a_compile_error_is_at_the_users_line_and_harms_nothing_else(nvrtc):
+    with pytest.raises(ValueError, match=r'(?s)f\(3\): error: identifier "abz".*return abz\(x\)'):
+        hlo.lower(returning("abz(x)", before="// One.\n// Two."), abstract(8))
+    assert hlo.kernels(returning("fabs(x)"), abstract(8)) == ["jaxops_f"]
+
+
+@pytest.mark.parametrize(
+    ("parameters", "counts"),
+    [("T x", [1]), ("const T& x,\n T /* , */ y", [2]), ("T x, T y = T(1)", [1, 2])],
+)
+def test_the_number_of_operands_is_the_sources(parameters, counts, nvrtc):
+    op = returning("x", parameters, before="// f(a, b, c)")
+    for count in range(4):
+        if count in counts:
+            assert hlo.kernels(op, *[abstract(8)] * count) == ["jaxops_f"]
+        else:
+            with pytest.raises((TypeError, ValueError), match=r"the source takes|no instance of"):
+                hlo.lower(op, *[abstract(8)] * count)
+
+
+def differentiating(**formulas):
+    return jax.make_jaxpr(jax.grad(returning("x", **formulas)))(1.0)
+
+
+def by_xla(**formulas):
+    return returning("x", **formulas)(np.ones((2, 3)), implementation="xla")
+
+
+@pytest.mark.parametrize(
+    ("mistake", "remedy"),
+    [
+        (lambda: jaxops.elementwise("softsign", SOFTSIGN), "The source comes first"),
+        (lambda: jaxops.elementwise(SOFTSIGN, "soft_sign"), "does not define soft_sign"),
+        (lambda: jaxops.elementwise(SOFTSIGN.encode(), "softsign"), "in a str"),
+        (lambda: returning("x", partials=(jnp.cos,)), "one function of all the operands"),
+        (lambda: softsign([1.0]), "operand 1 must be an array"),
+        (lambda: softsign(1j), "complex"),
+        (by_xla, "Pass reference="),
+        (lambda: by_xla(reference=np.tanh), "use jax.numpy"),
+        (lambda: by_xla(reference=lambda x, y: x), "must take each operand"),
+        (lambda: by_xla(reference=lambda x: x.sum(0)), "for each element"),
+        (differentiating, "Pass partials="),
+        (lambda: differentiating(partials=jnp.cos), r"Write one as \(dx,\)"),
+        (lambda: differentiating(partials=lambda x: (x, x)), "a tuple of 1"),
+    ],
+)
+def test_a_mistake_gets_its_remedy(mistake, remedy):
+    with pytest.raises(Exception, match=f"(?s)jaxops.elementwise.*{remedy}"):
+        mistake()
+
+
+def test_explain_and_lowering_need_neither_a_reference_nor_a_derivative():
+    report = jaxops.explain(returning("x"), abstract(8))
+    assert report.forward[0].operations == ("f",)
+    assert "it has no derivative" in report.no_gradient
