@@ -293,3 +293,19 @@ def random_widths(seed: int, count: int = 40) -> list[int]:
     while len(widths) < count:
         widths.add(2 * int(2 ** rng.uniform(3, 15)) + len(widths) % 2)
     return sorted(widths)
+
+
+def softsign(ops: Ops, x: Array) -> Array:
+    return ops.softsign(x)
+
+
+def softsign_rms_norm(ops: Ops, x: Array, weight: Array) -> Array:
+    return rms_norm(ops, ops.softsign(x), weight)
+
+
+def with_a_users_operator(dtype: str) -> list[Workload]:
+    x = _signed(16384, 4096, dtype=dtype)
+    return [
+        _block("softsign", softsign, 5, x),
+        _block("softsign in a norm", softsign_rms_norm, 5, x, _weight(4096)),
+    ]

@@ -44,7 +44,12 @@ JAX_NUMPY = Ops(
 _OPERATORS = {
     name: getattr(jaxops, name) for name in ("clip", "maximum", "minimum", "add", "pow", "linspace")
 }
-JAXOPS = JAX_NUMPY._replace(**_OPERATORS)
+_SOFTSIGN = jaxops.elementwise(
+    "template <class T> __device__ T softsign(T x) { return x / (1 + fabs(x)); }",
+    "softsign",
+    reference=JAX_NUMPY.softsign,
+)
+JAXOPS = JAX_NUMPY._replace(**_OPERATORS, softsign=_SOFTSIGN)
 JAXOPS_XLA = JAX_NUMPY._replace(
     **{name: partial(operator, implementation="xla") for name, operator in _OPERATORS.items()}
 )

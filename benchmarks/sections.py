@@ -238,6 +238,11 @@ def _widths(records: Sequence[Record]) -> Blocks:
         )
 
 
+def _elementwise(records: Sequence[Record]) -> Blocks:
+    yield from grid(group := cases(records))
+    yield from within(over_peers(group, "fuse", ["fuse-jnp"]), 1.05, "steps", "built-in operations")
+
+
 def _models(records: Sequence[Record]) -> Blocks:
     group = cases(records)
     for heading, key, unit in (
@@ -273,6 +278,7 @@ SECTIONS: dict[str, tuple[str, Callable[[Sequence[Record]], Blocks]]] = {
     "layers": ("Layers", _layers),
     "blocks": ("Blocks in plain jax.numpy", _blocks),
     "widths": ("Widths", _widths),
+    "elementwise": ("A user's operator", _elementwise),
     "resnet": ("ResNet-18 with PACT and GeM", _model),
     "models": ("Whole models", _models),
     "model-accuracy": ("Whole models' accuracy", _model_accuracy),

@@ -74,7 +74,7 @@ def _sizes() -> Iterator[Job]:
 
 
 def _compile() -> Iterator[Job]:
-    for workload in operators.one_of_each(2**20):
+    for workload in *operators.one_of_each(2**20), blocks.with_a_users_operator("float32")[0]:
         yield _probe("compile", "first_call", workload, "jaxops", Kind.COLD)
     for name, task in ("50 shapes", "many_shapes"), ("50 large shapes", "many_large_shapes"):
         for variant in JAX_LIBRARIES:
@@ -129,6 +129,12 @@ def _widths(seed: int = 0) -> Iterator[Job]:
             yield from _block("widths", workload, ("fuse-jnp", "xla"))
 
 
+def _elementwise() -> Iterator[Job]:
+    for dtype in MAIN_FLOATS:
+        for workload in blocks.with_a_users_operator(dtype):
+            yield from _block("elementwise", workload, ("fuse", "fuse-jnp"))
+
+
 def _resnet() -> Iterator[Job]:
     # One process compiles both, so XLA's autotuner picks their convolutions once, undisturbed.
     for variant in ("xla", "fuse"):
@@ -159,6 +165,7 @@ SUITES: dict[str, Callable[[], Iterator[Job]]] = {
     "layers": _layers,
     "blocks": _blocks,
     "widths": _widths,
+    "elementwise": _elementwise,
     "resnet": _resnet,
     "models": _models,
     "model-accuracy": _model_accuracy,

@@ -58,6 +58,8 @@ class Ops(NamedTuple):
     log_softmax: Callable[..., Array]
     logsumexp: Callable[..., Array]
     softmax: Callable[..., Array]
+    softsign: Callable[..., Array] = lambda x: x / (1 + abs(x))
+    """For jaxops it is a user's operator."""
 
 
 @dataclass(frozen=True)

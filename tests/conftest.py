@@ -58,7 +58,7 @@ def pytest_collection_modifyitems(config, items):
     cases, left_out = collections.defaultdict(list), set()
     for item in items:
         option = "--sample" if item.get_closest_marker("slow") else "--sample-everyday"
-        if GPU or not _needs_gpu(item):
+        if (GPU or not _needs_gpu(item)) and not item.get_closest_marker("unsampled"):
             cases[item.nodeid.partition("[")[0], option].append(item)
     for (test, option), each in cases.items():
         taken = -(-len(each) // config.getoption(option))

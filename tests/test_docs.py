@@ -1,6 +1,5 @@
 """The manual's code runs, and its links lead somewhere."""
 
-import os
 import re
 import subprocess
 import sys
@@ -22,13 +21,12 @@ def anchors_of(page):
 
 
 @pytest.mark.slow
+@pytest.mark.unsampled
 @pytest.mark.parametrize("page", sorted(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_the_python_samples_run_in_order(page):
-    # In a process of their own, since they change JAX's settings. On the CPU, since the operator
-    # that CONTRIBUTING.md adds has no header.
+    # In a process of their own, since they change JAX's settings.
     done = subprocess.run(
         [sys.executable, "-c", code_of(page)],
-        env=os.environ | {"JAX_PLATFORMS": "cpu"},
         capture_output=True,
         text=True,
     )

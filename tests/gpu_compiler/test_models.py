@@ -58,6 +58,7 @@ PARALLEL = {
 }
 
 
+@pytest.mark.unsampled
 @pytest.mark.parametrize("name", PARALLEL)
 def test_on_eight_gpus_a_step_keeps_its_kernels_and_sends_no_more(name):
     sizes, spec_of = PARALLEL[name]
