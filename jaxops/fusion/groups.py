@@ -127,11 +127,7 @@ class Groups:
 
     def _siblings(self) -> list[tuple[Equation, Equation]]:
         """Readers of one whole array that take pieces of it, or whose groups might be kernels."""
-        weighty = {
-            self._leader(each)
-            for each, member in self._members.items()
-            if member.reduced or member.has_parameter or member.implementations or member.beats_xla
-        }
+        weighty = {self._leader(each) for each, x in self._members.items() if x.may_pay}
         first: dict[Var, Equation] = {}
         return [
             (first.setdefault(view.source, each), each)

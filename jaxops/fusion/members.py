@@ -71,6 +71,12 @@ class Member:
     def has_parameter(self) -> bool:
         return any(var.aval.dtype in FLOATS and not self.is_whole(var) for var in self.views)
 
+    @property
+    def may_pay(self) -> bool:
+        """Whether a kernel might do it better than XLA does."""
+        sums = self.reduced or self.has_statistics or self.has_parameter
+        return bool(sums or self.implementations or self.beats_xla)
+
     def kind_read(self, var: Var) -> tuple[Any, ...]:
         """That of an operand which is not broadcast."""
         return kind_of(var) if self.is_movement else self.kind
