@@ -126,16 +126,20 @@ class Groups:
                     groups[self._leader(first)] = both
 
     def _siblings(self) -> list[tuple[Equation, Equation]]:
-        """Readers of one whole array that take pieces of it, or whose groups might be kernels."""
+        """Readers of one whole array that take pieces of it, or whose groups might be kernels.
+
+        Each is paired with the first, and with the one before it in case the first is out of reach.
+        """
         weighty = {self._leader(each) for each, x in self._members.items() if x.may_pay}
-        first: dict[Var, Equation] = {}
-        return [
-            (first.setdefault(view.source, each), each)
-            for each, member in self._members.items()
-            for var, view in member.views.items()
-            if self._leader(each) in weighty or (each.name in cuts.TAKING and not member.window)
-            if member.is_whole(var)
-        ]
+        readers: dict[Var, list[Equation]] = defaultdict(list)
+        pairs = []
+        for each, member in self._members.items():
+            if self._leader(each) in weighty or (each.name in cuts.TAKING and not member.window):
+                for var in filter(member.is_whole, member.views):
+                    earlier = readers[member.views[var].source]
+                    pairs += [(other, each) for other in earlier[:1] + earlier[1:][-1:]]
+                    earlier.append(each)
+        return pairs
 
     def _leader(self, each: Equation) -> Equation:
         while self._leaders[each] is not each:

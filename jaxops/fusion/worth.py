@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from jaxops.cuda.dtypes import FLOATS
 from jaxops.cuda.view import View, Window
-from jaxops.fusion import flat
+from jaxops.fusion import cuts, flat
 from jaxops.fusion.flat import Equation, Var
 from jaxops.fusion.members import Member, Members
 from jaxops.fusion.placed import Placed
@@ -17,7 +17,8 @@ NARROWEST = 4  # The fewest elements that a view may let a kernel move at a time
 
 # What XLA merges into a neighbour's kernel, where ours does not hold it.
 _MERGED = {
-    *("slice", "dynamic_slice", "split", "concatenate", "stack", "pad", "transpose", "rev"),
+    *cuts.NAMES,
+    *("dynamic_slice", "transpose", "rev", "tile"),
     *("convert_element_type", "select_n", "clamp", "rem", "atan2", "tan", "erf_inv", "cbrt"),
 }
 

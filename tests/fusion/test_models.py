@@ -49,6 +49,15 @@ def test_siblings_share_a_kernel():
     assert [launch.writes.count(WHOLE) for launch in report.backward] == [1]
 
 
+def test_siblings_share_a_kernel_that_the_first_reader_cannot():
+    def layer(x, v):
+        s = v @ jax.nn.softmax(x)
+        return rms(x, s), rms(x, s[::-1].cumsum())
+
+    report = explain(layer, X, abstract(X.shape[0]))
+    assert [launch.reads.count(WHOLE) for launch in report.forward] == [1, 1]
+
+
 def test_siblings_that_would_not_fit_are_kept_whole():
     report = explain(lambda x, ws: [rms(x + a, b) for a, b in ws], X, [(W, W)] * 10)
     assert 1 < len(report.forward) < 10
