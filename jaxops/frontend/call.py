@@ -55,6 +55,15 @@ class Call:
         arguments = split_arguments(args, kwargs)
         return cls(fn, arguments, surroundings_of(fn, arguments.skeleton).state)
 
+    def stage(self, step: Callable[..., Any], arrays: Sequence[Any]) -> tuple[Any, Any]:
+        """The jaxpr and the results of `trace` or `rehearse`, as `names.in_errors` expects it."""
+
+        def named(tracers: Sequence[Any]) -> Any:
+            return step(tracers)
+
+        named.__name__ = names.of_function(self._fn)
+        return jax.make_jaxpr(named, return_shape=True)(arrays)
+
     def surroundings(self) -> Surroundings:
         return surroundings_of(self._fn, self.skeleton, libraries.running_module())
 

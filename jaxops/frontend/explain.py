@@ -45,7 +45,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
             of_floats, {i: x for i, x in enumerate(arrays) if _is_float(x)}, has_aux=True
         )
 
-    alone = jax.make_jaxpr(call.rehearse)(arrays)
+    alone, _ = call.stage(call.rehearse, arrays)
     try:
         first, (results, pullback, _) = jax.make_jaxpr(forward, return_shape=True)(arrays)
         second = jax.make_jaxpr(lambda pullback, g: pullback(g))(pullback, results)

@@ -129,8 +129,7 @@ def _constants(closed: Any) -> Iterator[Any]:
 
 
 def _trace(call: Call, around: Surroundings, arrays: Sequence[Any]) -> tuple[Any, Outcome]:
-    trace = jax.make_jaxpr(functools.partial(call.trace, around), return_shape=True)
-    closed, (outcome, _) = trace(arrays)
+    closed, (outcome, _) = call.stage(functools.partial(call.trace, around), arrays)
     return closed, outcome
 
 

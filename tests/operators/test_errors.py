@@ -108,6 +108,10 @@ def branching(params, x):
     return x if params["w"].sum() > x.sum() else -x
 
 
+def nesting(x, n):
+    return jaxops.fuse(lambda y: y * int(n))(x)
+
+
 # Each with what its message must say.
 MISTAKES = {
     "jaxops.maximum([X, X])": "maximum(*arrays)",
@@ -130,6 +134,7 @@ MISTAKES = {
     "jaxops.fuse(branching)({'b': X, 'w': X}, X)": "arguments params['w'] and x",
     "jaxops.explain(branching, x=X, params={'w': X})": "tracing the function branching",
     "jaxops.fuse(lambda x, n: x.reshape(n))(X, np.array(3))": "the argument n",
+    "jaxops.fuse(nesting)(X, np.array(3))": "the argument n",
 }
 
 
