@@ -101,6 +101,8 @@ def forward_jvp(primals: Any, tangents: Any, *, call: OperatorPass) -> tuple[Any
     if not moving or not floats:
         outputs = call.bind(primals)
         return outputs, list(map(zero_tangent, outputs))
+    for i in moving:
+        call.function.check_gradient(i)
     apply = _with_custom_vjp(call, [jax.typeof(x) for x in primals], moving)
 
     def of_moving(*xs: Array) -> tuple[list[Array], list[Array]]:

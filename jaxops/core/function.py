@@ -34,6 +34,7 @@ class Function:
         position: If this is a type, `prepare` also takes the point's coordinate along one axis.
         in_jax: Of a user's operator: the same function with the user's own JAX code for its
             formulas, which XLA runs in this one's place.
+        check_gradient: Of a user's operator: raises what is wrong with the gradient of one input.
     """
 
     inputs: Sequence[Type]
@@ -44,6 +45,7 @@ class Function:
     prepare: Callable[..., Sequence[Value]] | None = None
     position: DType | None = None
     in_jax: "Function | None" = None
+    check_gradient: Callable[[int], object] = lambda _: None
 
     def operands(self, inputs: Sequence[Value], position: Sequence[Value]) -> Sequence[Value]:
         if self.prepare:

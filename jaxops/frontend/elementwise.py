@@ -82,7 +82,8 @@ def elementwise(
 
         value = Op(name, cuda, itself, cost=COST, decides=True, snippet=snippet)
         in_jax = Function(inputs, result, replace(value, xla=formulas.value), formulas.gradients)
-        return replace(in_jax, value=value, gradients=formulas.gradients_in_kernel, in_jax=in_jax)
+        in_kernel, check = formulas.gradients_in_kernel, formulas.traced_gradient
+        return Function(inputs, result, value, in_kernel, in_jax=in_jax, check_gradient=check)
 
     op.__name__ = op.__qualname__ = name
     return op
@@ -99,7 +100,7 @@ def _snippet(source: Any, name: Any) -> Snippet:
             "The source comes first, and then the name."
         )
     snippet = Snippet(source, name)
-    if not re.search(rf"\b{name}\b", snippet.code):
+    if not snippet.might_define_it:
         raise ValueError(
             f"jaxops.elementwise: the source does not define {name}. It should be like "
             f'"template <class T> __device__ T {name}(T x) {{ return x; }}".'

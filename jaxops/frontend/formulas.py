@@ -1,22 +1,37 @@
 """The JAX half of a user's operator: its reference, and its derivatives."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from operator import itemgetter
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.interpreters import partial_eval
 
-from jaxops.core import scalar
 from jaxops.core.derivatives import replacing
 from jaxops.core.passes import UnsupportedError
-from jaxops.cuda.dtypes import RECORD, DType, register
+from jaxops.cuda.dtypes import DType, register
 from jaxops.cuda.graph import Builder, Graph, Load, Op, Value
 from jaxops.fusion import flat, precision
 from jaxops.fusion.translate import translate
+
+
+@dataclass(frozen=True)
+class _OnDemand(Sequence[Value]):
+    """Gradients, so that one which is not wanted need not exist, nor fit a kernel."""
+
+    gradient: Callable[[int], Value]
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, i: Any) -> Any:
+        return self.gradient(range(self.length)[i])
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +44,7 @@ class Formulas:
     arity: int
     dtype: DType
     x64: bool  # The user's setting. Passes are lowered with it on.
+    _traces: dict[int, Any] = field(default_factory=dict)
 
     def value(self, *xs: Array) -> Array:
         if self.reference is None:
@@ -40,89 +56,113 @@ class Formulas:
             )
         with jax.enable_x64(self.x64):
             xs = tuple(jnp.broadcast_arrays(*xs))
-            return self._like(xs[0], self._call("reference", self.reference, xs), "reference")
+            reference = functools.partial(self._call, "reference", self.reference)
+            return self._for_each_element(reference, xs, "reference")
 
     def gradients(self, g: Value, *xs: Value) -> list[Value]:
         """For XLA alone. Higher derivatives are JAX's of these, so they keep every custom rule."""
-        _ = self._traced  # What is wrong with them is raised while JAX differentiates.
-        slopes = Op("", "", self._slopes)(*xs, dtype=RECORD)
-        each = (Op("", "", itemgetter(i))(slopes, dtype=g.dtype) for i in range(self.arity))
-        return [scalar.MUL(g, slope) for slope in each]
+        return [Op("", "", functools.partial(self._gradient, i))(g, *xs) for i in range(len(xs))]
 
-    def gradients_in_kernel(self, g: Value, *xs: Value) -> list[Value]:
-        graph = self._graph
+    def gradients_in_kernel(self, g: Value, *xs: Value) -> Sequence[Value]:
+        def gradient(i: int) -> Value:
+            graph = self._graph(i)
 
-        def rule(_: Builder, n: int, __: Sequence[Value]) -> Value | None:
-            op, _args, dtype, _dims = graph.nodes[n]
-            return xs[op.operand]._replace(dtype=dtype) if isinstance(op, Load) else None
+            def rule(_: Builder, n: int, __: Sequence[Value]) -> Value | None:
+                op, _args, dtype, _dims = graph.nodes[n]
+                return (g, *xs)[op.operand]._replace(dtype=dtype) if isinstance(op, Load) else None
 
-        values = g.builder.copy_all(graph, rule)
-        return [scalar.MUL(g, values[store.node]) for store in graph.stores]
+            return g.builder.copy_all(graph, rule)[graph.stores[0].node]._replace(dtype=g.dtype)
 
-    @functools.cached_property
-    def _traced(self) -> Any:
-        point = jax.ShapeDtypeStruct((), register(self.dtype))
-        return jax.make_jaxpr(self._slopes)(*[point] * self.arity)
+        return _OnDemand(gradient, len(xs))
 
-    @functools.cached_property
-    def _graph(self) -> Graph:
+    def traced_gradient(self, i: int) -> Any:
+        if i not in self._traces:
+            points = [jax.ShapeDtypeStruct((), register(self.dtype))] * (1 + self.arity)
+            self._traces[i] = jax.make_jaxpr(functools.partial(self._gradient, i))(*points)
+        return self._traces[i]
+
+    def _graph(self, i: int) -> Graph:
         try:
-            graph = translate(flat.flatten(self._traced, flat.any_body), ())
+            graph = translate(flat.flatten(self.traced_gradient(i), flat.any_body), ())
         except UnsupportedError as reason:
             raise UnsupportedError(f"in the derivative of {self.label}, {reason}") from None
         stores = tuple(store._replace(dtype=self.dtype) for store in graph.stores)
-        return precision.settle(replace(graph, stores=stores), (), has_statistics=False)
+        return precision.settle(replace(graph, stores=stores), [0], has_statistics=False)
 
-    def _slopes(self, *xs: Array) -> list[Array]:
+    def _gradient(self, i: int, *arrays: Array) -> Array:
+        """Of operand `i`, from the cotangent and the operands."""
         with jax.enable_x64(self.x64):
-            xs = tuple(jnp.broadcast_arrays(*xs))
+            g, *xs = jnp.broadcast_arrays(*arrays)
             if self.partials is None:
-                return list(self._slopes_of_reference(xs))
-            slopes = self._call("partials", self.partials, xs)
-            if not isinstance(slopes, tuple | list) or len(slopes) != self.arity:
-                found = f"{len(slopes)}" if isinstance(slopes, tuple | list) else "no tuple"
-                raise TypeError(
-                    f"jaxops.{self.label}: partials must return a tuple of {self.arity}, with the "
-                    f"derivative by each operand, and returned {found}. Write one as (dx,)."
-                )
-            return [self._like(xs[0], slope, "partials") for slope in slopes]
+                return self._gradient_of_reference(i, g, xs)
+            return g * self._for_each_element(lambda xs: self._slopes(xs)[i], xs, "partials")
 
-    def _slopes_of_reference(self, xs: Sequence[Array]) -> Sequence[Array]:
-        if self.reference is None:
+    def _slopes(self, xs: Sequence[Array]) -> Sequence[Any]:
+        assert self.partials
+        slopes = self._call("partials", self.partials, xs)
+        if not isinstance(slopes, tuple | list) or len(slopes) != self.arity:
+            found = f"{len(slopes)}" if isinstance(slopes, tuple | list) else "no tuple"
+            raise TypeError(
+                f"jaxops.{self.label}: partials must return a tuple of {self.arity}, with the "
+                f"derivative by each operand, and returned {found}. Write one as (dx,)."
+            )
+        return slopes
+
+    def _gradient_of_reference(self, i: int, g: Array, xs: Sequence[Array]) -> Array:
+        remedy = "Pass partials=, which returns the derivative by each operand"
+        if (reference := self.reference) is None:
             raise NotImplementedError(
-                f"jaxops.{self.label}: it has no derivative. Pass partials=, which returns the "
-                "derivative by each operand, or a reference= that JAX can differentiate."
+                f"jaxops.{self.label}: it has no derivative. {remedy}, or a reference= that JAX "
+                "can differentiate."
             )
 
-        def along(i: int) -> Array:
-            def of_one(x: Array) -> Array:
-                return self.value(*replacing(xs, [i], [x]))
+        def of_one(x: Array) -> Array:
+            y = reference(*replacing(xs, [i], [x]))
+            return self._for_each_element(lambda _: y, xs, "reference")
 
-            return jax.jvp(of_one, [xs[i]], [jnp.ones_like(xs[i])])[1]
-
+        jax.eval_shape(self.value, *xs)  # What fails after this is the derivative's fault.
         try:
-            y, pullback = jax.vjp(self.value, *xs)
-            return pullback(jnp.ones_like(y))
-        except ValueError:  # A `while_loop` has only forward mode.
-            return list(map(along, range(self.arity)))
+            with contextlib.suppress(ValueError):  # A `while_loop` has only forward mode.
+                return jax.vjp(of_one, xs[i])[1](g)[0]
+            return jax.jvp(of_one, [xs[i]], [g])[1]
+        except (TypeError, ValueError, NotImplementedError) as error:
+            raise NotImplementedError(
+                f"jaxops.{self.label}: JAX cannot differentiate its reference by operand {i + 1}. "
+                f"{remedy}. The error was: {_first_line(error)}"
+            ) from error
 
     def _call(self, role: str, function: Callable[..., Any], xs: Sequence[Array]) -> Any:
         try:
             return function(*xs)
         except (TypeError, ValueError) as error:
-            cause = str(error).partition("\n")[0]
             raise TypeError(
                 f"jaxops.{self.label}: {role} failed on {self.arity} traced array"
                 f"{'s' * (self.arity > 1)}. It must take each operand, and use jax.numpy, with "
-                f"jnp.where for a branch. The error was: {cause}"
+                f"jnp.where for a branch. The error was: {_first_line(error)}"
             ) from error
 
-    def _like(self, x: Array, y: Any, role: str) -> Array:
-        is_number = isinstance(y, jax.typing.ArrayLike) and not jnp.iscomplexobj(y)
-        if not is_number or jnp.shape(y) not in ((), x.shape):
-            found = jax.typeof(y).str_short() if isinstance(y, Array) else f"{y!r:.40}"
-            raise TypeError(
-                f"jaxops.{self.label}: {role} must give one real number for each element. For "
-                f"operands of shape {x.shape} it gave {found}."
-            )
-        return jnp.astype(y, x.dtype) if jnp.shape(y) == x.shape else jnp.full_like(x, y)
+    def _for_each_element(
+        self, function: Callable[[Sequence[Array]], Any], xs: Sequence[Array], role: str
+    ) -> Array:
+        x, y = xs[0], function(xs)
+        is_number = isinstance(
+            y, Array | np.ndarray | np.generic | int | float
+        ) and not jnp.iscomplexobj(y)
+        if is_number and jnp.shape(y) == x.shape:
+            return jnp.astype(y, x.dtype)
+        if is_number and not jnp.shape(y) and _is_constant(function, xs):
+            return jnp.full_like(x, y)
+        found = jax.typeof(y).str_short() if isinstance(y, Array) else f"{y!r:.40}"
+        raise TypeError(
+            f"jaxops.{self.label}: {role} must give one real number for each element. For "
+            f"operands of shape {x.shape} it gave {found}. If it is written for scalars, wrap it "
+            "in jnp.vectorize."
+        )
+
+
+def _is_constant(function: Callable[[Sequence[Array]], Any], xs: Sequence[Array]) -> bool:
+    return not any(partial_eval.dce_jaxpr(jax.make_jaxpr(function)(xs).jaxpr, [True])[1])
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).partition("\n")[0]

@@ -22,6 +22,7 @@ from jaxops.fusion import cuts, factors, flat, limits, picking, scalar_ops
 from jaxops.fusion.flat import Equation, Var
 from jaxops.fusion.translate import (
     REDUCERS,
+    check_operator,
     check_primitive,
     check_reduction,
     check_type,
@@ -33,7 +34,7 @@ BACKWARD_COST = 3  # How many times its forward pass's cost a backward pass usua
 MOST_FOLDED = 32
 
 
-class View(NamedTuple):
+class Broadcast(NamedTuple):
     """An operand as its source, reshaped to `shape` and then broadcast."""
 
     source: Var
@@ -43,7 +44,9 @@ class View(NamedTuple):
 @dataclass(eq=False)
 class Member:
     equation: Equation
-    views: dict[Var, View]  # Of the operands, but for constants and iotas, which need no memory.
+    views: dict[
+        Var, Broadcast
+    ]  # Of the operands, but for constants and iotas, which need no memory.
     space: Var  # A value with an element for each point that it visits.
     reduced: Axes = ()
     cost: int = 1
@@ -151,6 +154,7 @@ class Members(dict[Equation, Member]):
                 raise UnsupportedError(f"{equation.name} is a kernel of its own")
             if any(each.number for each in call.wanted):
                 raise UnsupportedError(f"{equation.name} already writes a mask")
+            check_operator(call)
             _weigh(member, call.graph([var.aval for var in inputs]))
         elif flat.rule_body(eqn) is not None:
             self._weigh_rule(member)
@@ -263,7 +267,7 @@ def _implementations(eqn: JaxprEqn) -> Iterator[Implementation]:
             yield from _implementations(inner)
 
 
-def _view_of(var: Var) -> View:
+def _view_of(var: Var) -> Broadcast:
     """Looks through broadcasts, and reshapes that only add or drop dimensions of size 1."""
     places, source = var.long_axes, var  # The axes of `var` that the source's long ones are.
     while source.producer and source.viewed:
@@ -272,4 +276,4 @@ def _view_of(var: Var) -> View:
             places = [place_of[dimensions[axis]] for axis in source.viewed.long_axes]
         source = source.viewed
     shape = tuple(n if axis in places else 1 for axis, n in enumerate(var.aval.shape))
-    return View(source, shape)
+    return Broadcast(source, shape)

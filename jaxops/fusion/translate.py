@@ -49,6 +49,12 @@ def check_primitive(eqn: JaxprEqn) -> None:
         raise UnsupportedError(f"no kernel has {eqn.primitive.name}")
 
 
+def check_operator(call: OperatorPass) -> None:
+    """A built-in operator gives the same either way. A user's may be on trial."""
+    if call.function.in_jax and call.implementation == "xla":
+        raise UnsupportedError(f'{call.public_name} has implementation="xla"')
+
+
 def check_reduction(eqn: Any) -> None:
     name, dtype = eqn.primitive.name, eqn.invars[0].aval.dtype
     if dtype in FLOAT8S or (name in ("reduce_or", "reduce_and") and dtype != BOOL):
@@ -142,6 +148,7 @@ def _record(
         total = _reduced(REDUCERS[name], _converted(args[0], wide), domain, params["axes"])
         return [_converted(total, dtype).squeeze(tuple(params["axes"]))]
     if isinstance(call, OperatorPass) and call.function.position is None:
+        check_operator(call)
         terms = pieces.each_piece(lambda *xs: call.record(xs, lambda x, _: x), args)
         totals = (
             _reduced(scalar.SUM, x, domain, w.summed)

@@ -94,6 +94,32 @@ def test_partials_take_the_place_of_the_references_derivative():
     assert_close((dx, dy), (jnp.full_like(x, 7), x.sum(0)))
 
 
+@pytest.mark.emulated
+def test_what_the_references_derivative_masks_is_zero(implementation):
+    op = returning("x > 0 ? x : 0", reference=lambda x: jnp.where(x > 0, x, 0))
+    gradient = jax.grad(lambda x: jnp.sqrt(op(x, implementation=implementation)).sum())
+    np.testing.assert_array_equal(gradient(jnp.array([-1.0, 4.0])), [0, 0.25])
+
+
+def test_only_the_derivatives_that_are_wanted_must_exist_or_fit():
+    op = returning("x", "T a, T b, T x", reference=lax.betainc)
+    x = uniform(5, low=0.1, high=0.9)
+    assert_close(jax.grad(lambda x: op(2, 3, x).sum())(x), 12 * x * (1 - x) ** 2, 1e-4)
+    with pytest.raises(NotImplementedError, match=r"by operand 1\. Pass partials="):
+        jax.make_jaxpr(jax.grad(lambda a: op(a, 3, x).sum()))(2.0)
+
+    scaled = returning(
+        "lgamma(a) * x * x", "T a, T x", reference=lambda a, x: x * x + lax.lgamma(a)
+    )
+    assert len(jaxops.explain(lambda x: scaled(2.5, x), x).backward) == 1
+
+
+def test_a_reference_may_be_a_constant():
+    x = uniform(3)
+    op = returning("2", reference=lambda x: jnp.sqrt(4.0))
+    assert_close((op(x), jax.grad(lambda x: op(x).sum())(x)), (2 + 0 * x, 0 * x))
+
+
 def test_a_reference_may_have_only_one_mode():
     def root(x):
         return lax.while_loop(lambda r: (abs(r * r - x) > 1e-6).any(), lambda r: (r + x / r) / 2, x)
@@ -137,6 +163,26 @@ def test_the_constants_of_math_h_are_there(nvrtc):
     np.testing.assert_array_equal(op(jnp.arange(-1.0, 2)), np.float32([np.nan, np.pi, np.inf]))
 
 
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    ("name", "source", "expected"),
+    [
+        ("j0", "{template} j0(T x) {{ return 2 * j0(x); }}", lambda x: 2 * special.j0(x)),
+        (
+            "f",
+            "{template} exp(T x) {{ return exp(-x); }}\n{template} f(T x) {{ return exp(x); }}",
+            lambda x: np.exp(-x),
+        ),
+        ("f", "{template} f(T x) {{ return x < 1 ? x : f(x - 1); }}", lambda x: x % 1),
+    ],
+    ids=["itself", "a helper", "recursion"],
+)
+def test_a_function_may_call_cudas_of_the_same_name(name, source, expected, nvrtc):
+    op = jaxops.elementwise(source.format(template="template <class T> __device__ T"), name)
+    x = jnp.array([0.5, 1.25, 3.75])
+    np.testing.assert_allclose(op(x), expected(np.float64(x)), 1e-5)
+
+
 def norm(activation, of_statistic=jnp.positive):
     return lambda x, w: activation(x * w) * lax.rsqrt(of_statistic((x * x).mean(-1, keepdims=True)))
 
@@ -176,6 +222,16 @@ def test_fuse_never_puts_the_reference_in_its_place():
     assert hlo.kernels(jaxops.fuse(lambda x: j0(x[:, ::3].T)), abstract(8, 9))
 
 
+def test_fuse_runs_the_reference_where_that_is_asked_for():
+    def by_reference(x):
+        return softsign(x, implementation="xla")
+
+    with_rule = jax.custom_jvp(by_reference)
+    with_rule.defjvps(lambda t, y, x: t)
+    for f in by_reference, with_rule:
+        assert hlo.kernels(jaxops.fuse(lambda x, f=f: f(x) + 1), abstract(8)) == []
+
+
 def test_a_compile_error_is_at_the_users_line_and_harms_nothing_else(nvrtc):
     with pytest.raises(ValueError, match=r'(?s)f\(3\): error: identifier "abz".*return abz\(x\)'):
         hlo.lower(returning("abz(x)", before="// One.\n// Two."), abstract(8))
@@ -209,6 +265,7 @@ def by_xla(**formulas):
     [
         (lambda: jaxops.elementwise("softsign", SOFTSIGN), "The source comes first"),
         (lambda: jaxops.elementwise(SOFTSIGN, "soft_sign"), "does not define soft_sign"),
+        (lambda: jaxops.elementwise(SOFTSIGN, "fabs"), "does not define fabs"),
         (lambda: jaxops.elementwise(SOFTSIGN.encode(), "softsign"), "in a str"),
         (lambda: returning("x", partials=(jnp.cos,)), "one function of all the operands"),
         (lambda: softsign([1.0]), "operand 1 must be an array"),
@@ -217,6 +274,7 @@ def by_xla(**formulas):
         (lambda: by_xla(reference=np.tanh), "use jax.numpy"),
         (lambda: by_xla(reference=lambda x, y: x), "must take each operand"),
         (lambda: by_xla(reference=lambda x: x.sum(0)), "for each element"),
+        (lambda: by_xla(reference=jnp.linalg.norm), "jnp.vectorize"),
         (differentiating, "Pass partials="),
         (lambda: differentiating(partials=jnp.cos), r"Write one as \(dx,\)"),
         (lambda: differentiating(partials=lambda x: (x, x)), "a tuple of 1"),
