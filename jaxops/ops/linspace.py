@@ -131,7 +131,7 @@ def _linspace(
         )
     axis %= rank
     space = Space.spanned_by(ends).insert(axis, num)
-    operands = [lax.expand_dims(end, [axis]) for end in ends]
+    operands = [lax.reshape(end, (*end.shape[:axis], 1, *end.shape[axis:])) for end in ends]
     # As an operand, the count needs no kernel of its own. With x64 off, a 64-bit one cannot be.
     intervals = jax.core.max_dim(num - endpoint, 1)
     huge = isinstance(intervals, int) and intervals >= 2**31
