@@ -17,7 +17,7 @@ def axes_of(dims: Dims) -> Axes:
 
 
 def long_dims(shape: Sequence[int]) -> Dims:
-    return dims_of(d for d, n in enumerate(shape) if n != 1)
+    return sum([1 << d for d, n in enumerate(shape) if n != 1])
 
 
 def shape_along(space: Shape, dims: Dims) -> Shape:

@@ -88,8 +88,9 @@ def _instructions(tiling: Tiling, cost: int) -> float:
     step += packs * tiling.lanes * (COST * cost + len(streams))
 
     job = JOB
+    layer_dims = long_dims(tiling.layer)
     for _, along in layout.sums:
-        dropped = (long_dims(tiling.layer) & ~along).bit_count()
+        dropped = (layer_dims & ~along).bit_count()
         job += (TOTAL + TOTAL_DIMENSION * dropped) * tiling.totals(along)
         job += ELEMENT * size_along(tiling.tile, along) / tiling.threads
     if not layout.is_large:
@@ -108,7 +109,7 @@ def _traffic(tiling: Tiling) -> float:
 
     def stretch(box: Shape) -> tuple[int, bool]:
         """The consecutive bytes that the box touches, and whether they may split a sector."""
-        split = max((d for d, n in enumerate(layout.extents) if box[d] < n), default=0)
+        split = next((d for d in reversed(range(layout.rank)) if box[d] < layout.extents[d]), 0)
         size = prod(box[split:]) * width
         return size, bool(size % SECTOR or prod(layout.extents[split:]) * width % SECTOR)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
@@ -18,7 +18,8 @@ WARP = 32
 THREADS = 256  # To a block, unless another number fits a large array's tiles better.
 
 
-def size_along(extents: Sequence[int], dims: Dims) -> int:
+@functools.lru_cache(maxsize=1024)  # The search among tilings asks the same many times.
+def size_along(extents: Shape, dims: Dims) -> int:
     return prod(n for d, n in enumerate(extents) if dims >> d & 1)
 
 
@@ -132,8 +133,8 @@ class Layout:
 
     def pack_dims(self, lanes: int) -> Dims:
         """The dimensions whose coordinate can change within an aligned pack of `lanes`."""
-        evenly = (d for d in range(self.rank) if prod(self.extents[d:]) % lanes == 0)
-        return self.inner(max(evenly, default=0))
+        evenly = (d for d in reversed(range(self.rank)) if prod(self.extents[d:]) % lanes == 0)
+        return self.inner(next(evenly, 0))
 
     def divisors(self, extents: Iterable[int]) -> tuple[int, ...]:
         """The launch arguments that make a `Divisor` of each extent."""

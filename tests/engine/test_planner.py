@@ -2,6 +2,7 @@
 
 import random
 import time
+import timeit
 from math import prod
 
 import jax
@@ -95,9 +96,9 @@ def test_the_index_widens_before_it_could_overflow(size, width):
 def test_a_high_rank_is_planned_quickly(space):
     even, odd = (tuple(range(first, len(space), 2)) for first in (0, 1))
     case = Case(space, BF16, ((), even, odd), ((), even, odd))
-    start = time.thread_time()
+    # `timeit` holds off the garbage collector, whose pauses depend on the tests before.
+    assert timeit.timeit(lambda: planned(case), timer=time.thread_time, number=1) < 1
     layout, _ = planned(case)
-    assert time.thread_time() - start < 1
     assert layout.rank == len(space)
 
 
