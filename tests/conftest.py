@@ -1,5 +1,6 @@
 import collections
 import contextlib
+import gc
 import os
 import random
 from unittest import mock
@@ -14,6 +15,8 @@ import jax
 
 from jaxops.fusion import limits, worth
 from tests import emulator
+
+gc.set_threshold(50_000)  # Tracing makes many objects, and little garbage with cycles.
 
 GPU = jax.default_backend() == "gpu"
 

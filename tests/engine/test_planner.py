@@ -1,8 +1,6 @@
 """What the kernels take for granted of a plan."""
 
 import random
-import time
-import timeit
 from math import prod
 
 import jax
@@ -15,6 +13,7 @@ from jaxops.cuda.layout import Layout, ceil_div, size_along
 from tests import hlo
 from tests.engine import kinds
 from tests.engine.cases import Case
+from tests.work import lines_run
 
 MOST_BLOCKS = 2**31 - 1  # CUDA's limit on a grid.
 
@@ -92,12 +91,13 @@ def test_the_index_widens_before_it_could_overflow(size, width):
     assert f"using Index = u{width};" in source
 
 
+@pytest.mark.slow
+@pytest.mark.unsampled
 @pytest.mark.parametrize("space", [(2,) * 24, (3,) * 16, (7, 6) * 5, (16,) * 10], ids=len)
 def test_a_high_rank_is_planned_quickly(space):
     even, odd = (tuple(range(first, len(space), 2)) for first in (0, 1))
     case = Case(space, BF16, ((), even, odd), ((), even, odd))
-    # `timeit` holds off the garbage collector, whose pauses depend on the tests before.
-    assert timeit.timeit(lambda: planned(case), timer=time.thread_time, number=1) < 1
+    assert lines_run(lambda: planned(case)) < 6_000_000  # Under a second.
     layout, _ = planned(case)
     assert layout.rank == len(space)
 

@@ -1,8 +1,6 @@
 """What becomes a kernel, and what goes into it."""
 
 import itertools
-import os
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +19,7 @@ from tests.fusion.checks import (
     uniform,
     with_gradients,
 )
+from tests.work import lines_run
 
 X = abstract(8, 8)
 
@@ -219,21 +218,7 @@ def of_layers(x, count):
 
 
 def lines_run_tracing(function, count):
-    """Lines of the library's own code, which unlike time do not depend on the machine's load."""
-    lines, package = itertools.count(), os.path.dirname(jaxops.__file__)
-
-    def hook(frame, event, arg):
-        if frame.f_code.co_filename.startswith(package):
-            next(lines)
-            return hook
-
-    previous = sys.gettrace()
-    sys.settrace(hook)
-    try:
-        jax.eval_shape(jaxops.fuse(lambda x: function(x, count)), X)
-    finally:
-        sys.settrace(previous)
-    return next(lines)
+    return lines_run(lambda: jax.eval_shape(jaxops.fuse(lambda x: function(x, count)), X))
 
 
 @pytest.mark.parametrize("function", [chain, with_barriers, of_constants, of_views, of_layers])
