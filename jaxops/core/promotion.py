@@ -32,10 +32,21 @@ def result_type(name: str, operands: Sequence[Array]) -> Type:
     return result
 
 
-def float_type(name: str, operands: Sequence[Array]) -> Type:
+def float_type(name: str, operands: Sequence[Array]) -> DType:
     check_operand_types(name, operands)
-    dtype, weak = jnp.result_type(*operands), all(Type.of(x).weak for x in operands)
-    return Type(dtype if dtype in FLOATS else float_for(dtype), weak)
+    dtype = jnp.result_type(*operands)
+    return dtype if dtype in FLOATS else float_for(dtype)
+
+
+def as_in_hypot(name: str, operands: Sequence[Array]) -> Type:
+    """Whether an integer array and a Python float give a weak type depends on JAX's version."""
+
+    def hypot(first: Array, *rest: Array) -> Array:
+        return jnp.hypot(first, functools.reduce(jnp.add, rest or [first]))
+
+    dtype, types = float_type(name, operands), map(Type.of, operands)
+    points = (jax.ShapeDtypeStruct((), each.dtype, weak_type=each.weak) for each in types)
+    return Type(dtype, jax.eval_shape(hypot, *points).weak_type)
 
 
 def float_for(integer: DType) -> DType:

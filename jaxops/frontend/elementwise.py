@@ -67,7 +67,7 @@ def elementwise(
 
     @functools.partial(jax.jit, static_argnums=0)
     def jitted(implementation: Implementation, *xs: Array) -> Array:
-        types = tuple(map(Type.of, xs)), promotion.float_type(label, xs), jax.enable_x64.value
+        types = tuple(map(Type.of, xs)), promotion.as_in_hypot(label, xs), jax.enable_x64.value
         return _operator(name)(function(*types), promotion.align(label, xs), implementation)
 
     @functools.cache

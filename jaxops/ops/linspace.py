@@ -121,7 +121,7 @@ def _linspace(
 ) -> Array:
     promotion.check_operand_types("linspace", [start, stop])
     if dtype is None:
-        dtype = promotion.float_type("linspace", [start, stop]).dtype
+        dtype = promotion.float_type("linspace", [start, stop])
 
     ends = promotion.align("linspace", [start, stop])
     if not -(rank := ends[0].ndim + 1) <= axis < rank:
