@@ -39,14 +39,16 @@ def float_type(name: str, operands: Sequence[Array]) -> DType:
 
 
 def as_in_hypot(name: str, operands: Sequence[Array]) -> Type:
-    """Whether an integer array and a Python float give a weak type depends on JAX's version."""
+    """Whether the type is weak depends on JAX's version, and on which operands are scalars."""
 
     def hypot(first: Array, *rest: Array) -> Array:
         return jnp.hypot(first, functools.reduce(jnp.add, rest or [first]))
 
-    dtype, types = float_type(name, operands), map(Type.of, operands)
-    points = (jax.ShapeDtypeStruct((), each.dtype, weak_type=each.weak) for each in types)
-    return Type(dtype, jax.eval_shape(hypot, *points).weak_type)
+    def point(x: Array) -> jax.ShapeDtypeStruct:
+        of = Type.of(x)
+        return jax.ShapeDtypeStruct((1,) if x.ndim else (), of.dtype, weak_type=of.weak)
+
+    return Type(float_type(name, operands), jax.eval_shape(hypot, *map(point, operands)).weak_type)
 
 
 def float_for(integer: DType) -> DType:

@@ -57,6 +57,7 @@ def test_operands_promote_as_in_hypot(x64):
     kinds = "bool", "int8", "uint32", "bfloat16", "float16", "float32", *["int64", "float64"] * x64
     operands = [*(np.ones(2, jnp.dtype(kind)) for kind in kinds), 1, 300, 1.5]
     with jax.enable_x64(x64):
+        operands += [np.int8(1), jnp.full(2, 1.5)]  # A strong scalar, and a weak array.
         for x in operands:
             for y in operands:
                 ours, theirs = (jax.eval_shape(f, x, y) for f in (op, jnp.hypot))
