@@ -43,7 +43,7 @@ MAX, MIN = (
 # An added epsilon is how a program keeps a power's base above 0.
 ADD = Op("add", "plus({args})", jnp.add, positive=(0, 1))
 SUB = Op("sub", "minus({args})", lax.sub)
-MUL = Op("mul", "times({args})", lax.mul)
+MUL = Op("mul", "times({args})", lax.mul, is_product=True)
 NEG = Op("neg", "negate({0})", lax.neg, inexact=False)
 EQUAL = Op("eq", "{0} == {1}", jnp.equal, decides=True)
 AND_NOT = Op("", "{0} && !{1}", lambda a, b: a & ~b)

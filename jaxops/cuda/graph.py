@@ -39,6 +39,7 @@ class Op:
         decides: Whether the last bit of an argument can change the result, or its derivative, by a
             whole step.
         inexact: Whether the result may need more bits than its arguments have.
+        is_product: Whether it multiplies its first argument by its last.
         rough: A cheaper function that is a few float32 roundings further from the truth.
         snippet: The user's source that `cuda` needs.
     """
@@ -52,6 +53,7 @@ class Op:
     positive: bool | tuple[int, ...] = ()
     decides: bool = False
     inexact: bool = True
+    is_product: bool = False
     rough: Op | None = None
     snippet: Snippet | None = None
 

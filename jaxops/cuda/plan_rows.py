@@ -9,7 +9,7 @@ from jaxops.cuda.dims import Dims
 from jaxops.cuda.graph import Graph
 from jaxops.cuda.layout import WARP, Layout, ceil_div, power_of_two, size_along
 from jaxops.cuda.plan import MULTIPROCESSORS, SHARED_BYTES, VECTOR_BITS, Plan, Stage
-from jaxops.cuda.sweeps import along_row, sweeps
+from jaxops.cuda.sweeps import along_row, repeated_cost, sweeps
 
 TEAMS = 1, 2, 4, 8, 16, *range(WARP, 641, WARP)  # Their threads in one block.
 BLOCK = 128  # The threads that small teams fill a block with.
@@ -19,7 +19,9 @@ CLUSTERED_MULTIPROCESSORS = 120
 
 SCHEDULERS, LANE_REGISTERS = 4, 512  # Of a multiprocessor; and of each lane of a scheduler.
 SPARE_REGISTERS, LONG_SPARE_REGISTERS = 52, 72  # What a walking thread needs besides its elements.
-COSTLY = 60  # From this cost on, a program needs the second.
+COSTLY = 60  # From this cost on, a program needs the second to work on several packs.
+WORTH_KEEPING = 4  # The cost from which a value is not worked out again in a later sweep.
+MOST_BLOCKS, MOST_CLUSTERED_BLOCKS = 16, 8  # That a multiprocessor runs at once.
 WIDEST = 2**30  # Columns are counted in 32 bits.
 USUAL_ELEMENTS = 32  # Of a thread.
 
@@ -68,6 +70,7 @@ class RowPlanner:
         )
         self.weights = sum(bool(along & self.row) for along in layout.broadcasts)
         self.cost, self.exchanged = graph.cost, len(along_row(graph, rows.dims))
+        self.repeated_cost = repeated_cost(graph, rows.dims)
         self.vector = VECTOR_BITS // max([16, *layout.streams])
         self.aligned = gcd(self.vector, layout.extents[-1])
 
@@ -84,13 +87,14 @@ class RowPlanner:
         )
         if not self.combines:
             return Team(lanes, 2, 256, blocks=ceil_div(self.width // lanes, 2 * 256))
-        if is_awkward and (team := next(self.tiled(), None)):
-            return team
+        if is_awkward and (tiled := list(self.tiled())):
+            return min(tiled, key=lambda x: 0 < x.occupancy < 3)
         if self.sweeps == 1 and not self.columns and self.width > 256 * USUAL_ELEMENTS:
             return self.streaming(lanes)
         teams = [team for n in (1, *self.clusters) for team in self.resident(lanes, n)]
         if team := self.best_for_one_row([each for each in teams if not each.jobs]):
-            return team
+            has_room = team.threads <= 256 and team.elements <= 40
+            return replace(team, keeps=has_room and self.repeated_cost >= WORTH_KEEPING)
         if walkers := [each for each in teams if each.jobs]:
             return max(walkers, key=self.merit)
         return None if self.columns else self.streaming(lanes)
@@ -114,8 +118,9 @@ class RowPlanner:
         """Of a team that walks. Threads hide the latency of arithmetic, which a long program has
         more of; blocks, that of a barrier; and the rows in flight, that of memory."""
         threads = team.occupancy * team.teams * team.threads * self.used(team)
-        enough = 640 if self.cost >= COSTLY else 256
-        return min(threads, enough), min(team.occupancy, 3), team.jobs * team.teams, team.occupancy
+        enough = 512 if self.cost >= COSTLY else 256
+        rows = team.jobs * team.teams
+        return min(threads, enough), min(team.occupancy, 3), rows, self.used(team), team.occupancy
 
     def used(self, team: Team) -> float:
         return self.width / (team.elements * team.threads * team.blocks)
@@ -128,9 +133,10 @@ class RowPlanner:
 
     def walking(self, team: Team) -> Team:
         """With as many blocks as the GPU holds at once."""
-        spare = LONG_SPARE_REGISTERS if self.cost >= COSTLY else SPARE_REGISTERS
+        spare = LONG_SPARE_REGISTERS if self.cost >= COSTLY and team.packs > 1 else SPARE_REGISTERS
         warps = SCHEDULERS * int(LANE_REGISTERS / (self.registers(team) + spare))
-        occupancy = min(warps * WARP // (team.threads * team.teams), 16)
+        most = MOST_BLOCKS if team.blocks == 1 else MOST_CLUSTERED_BLOCKS
+        occupancy = min(warps * WARP // (team.threads * team.teams), most)
         usable = MULTIPROCESSORS if team.blocks <= 2 else CLUSTERED_MULTIPROCESSORS
         team = replace(
             team, keeps=True, occupancy=occupancy, jobs=usable * occupancy // team.blocks
@@ -150,7 +156,7 @@ class RowPlanner:
         return total + 16 * self.exchanged * threads * team.blocks // WARP + 16
 
     def fits(self, team: Team, walks: bool) -> bool:
-        registers = 100 if walks else 64 if team.tiled else 32
+        registers = LANE_REGISTERS // 3 - SPARE_REGISTERS if walks else 64 if team.tiled else 32
         elements = USUAL_ELEMENTS if self.columns or team.tiled else 2 * USUAL_ELEMENTS
         is_small = team.packs == 1 or (
             self.registers(team) <= registers and team.elements <= elements
@@ -170,12 +176,13 @@ class RowPlanner:
                 threads,
                 teams=BLOCK // threads,
                 tiled=True,
+                holds=bool(self.weights) and threads > 1,  # Or else a warp loads each as one.
                 keeps=True,
                 staged=True,
             )
-            team = self.walking(team) if self.columns else team
+            team = self.walking(team) if (walks := bool(self.columns) or team.holds) else team
             is_whole = team.teams * self.width * min(layout.streams) % VECTOR_BITS == 0
-            if is_whole and self.fits(team, bool(self.columns)):
+            if is_whole and self.fits(team, walks):
                 yield team
 
     def resident(self, lanes: int, blocks: int) -> Iterator[Team]:
@@ -213,7 +220,7 @@ class RowPlanner:
         layout, skewed = self.layout, self.width % team.lanes != 0
         runs, shares = self.rows // self.length, ceil_div(self.length, team.teams)
         if team.jobs:
-            alike = team.lanes // gcd(team.lanes, team.teams) if skewed else 1
+            alike = team.lanes // gcd(team.lanes, team.teams * self.width)
             shares = min(shares, max(team.jobs // runs // alike, 1) * alike)
         spec = {
             name: n

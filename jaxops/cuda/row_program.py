@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from jaxops.cuda.dims import Dims
-from jaxops.cuda.graph import Graph
+from jaxops.cuda.dtypes import FLOATS
+from jaxops.cuda.graph import Graph, Op
 from jaxops.cuda.layout import Layout
 from jaxops.cuda.program import Program, function
 from jaxops.cuda.sweeps import Sweep, along_row, sweeps
@@ -39,19 +40,26 @@ class RowProgram(Program):
             "template <class Team>", "static", "row(Team& team)", lines
         )
 
+    def _term(self, n: int) -> tuple[str, tuple[int, ...]]:
+        """The type of what a reduction takes, and the nodes that make it."""
+        args, reducer = self.graph.nodes[n].args, self.graph.reductions[n].reducer
+        op, factors, dtype, _ = self.graph.nodes[args[0]]
+        if reducer.cuda == "Plus" and dtype in FLOATS and isinstance(op, Op) and op.is_product:
+            return f"Product<{self.type_of(n)}>", (factors[0], factors[-1])
+        return self.type_of(n), args
+
     def _sweep(self, name: str, sweep: Sweep) -> Iterator[str]:
         """Its definition, and then the statements that run it."""
-        graph, nodes = self.graph, self.graph.nodes
-        totals = {
-            n: f"Running<{graph.reductions[n].reducer.cuda}, {self.type_of(n)}>"
-            for n in sweep.reductions
-        }
-        # Each sink, with its type and the nodes that make its term.
-        sinks = [(f"total{n}", running, nodes[n].args) for n, running in totals.items()]
+        graph = self.graph
+        totals, sinks = {}, []  # Each sink, with the type of its term and the nodes that make it.
+        for n in sweep.reductions:
+            kind, term = self._term(n)
+            totals[n] = f"Running<{graph.reductions[n].reducer.cuda}, {self.type_of(n)}, {kind}>"
+            sinks.append((f"total{n}", f"{totals[n]}::Value", term))
         for i in sweep.writes:
-            n, output = graph.writes[i].node, self.outputs[i]
-            term = nodes[n].args if self.is_sum(n) else (n,)
-            sinks.append((f"team.template sink<{output}>()", output, term))
+            n = graph.writes[i].node
+            kind, term = self._term(n) if self.is_sum(n) else (self.type_of(n), (n,))
+            sinks.append((f"team.template sink<{self.outputs[i]}, {kind}>()", kind, term))
 
         needed = graph.ancestors((n for *_, term in sinks for n in term), self._between)
         given, inside = sorted(needed & self._between), needed - self._between
@@ -59,7 +67,7 @@ class RowProgram(Program):
         parameters = [
             "Haste& haste",
             *(f"{self.type_of(n)} v{n}" for n in reads),
-            *(f"{kind}::Value& out{k}" for k, (_, kind, _) in enumerate(sinks)),
+            *(f"{kind}& out{k}" for k, (_, kind, _) in enumerate(sinks)),
         ]
         lines = self.statements(inside)
         for k, (*_, term) in enumerate(sinks):

@@ -1,10 +1,10 @@
 """The sweeps along a row that a graph needs: one for each round of the row's reductions."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from jaxops.cuda.dims import Dims
-from jaxops.cuda.graph import Graph
+from jaxops.cuda.graph import Graph, Op
 
 
 class Sweep(NamedTuple):
@@ -26,3 +26,15 @@ def sweeps(graph: Graph, row: Dims) -> dict[int, Sweep]:
         if write.dims & row:
             found[rounds[write.node]].writes.append(i)
     return dict(found)
+
+
+def repeated_cost(graph: Graph, row: Dims) -> int:
+    """Of the operations on each element that more than one sweep needs."""
+    between = {n for n, node in enumerate(graph.nodes) if not node.dims & row}
+    needs: Counter[int] = Counter()
+    for sweep in sweeps(graph, row).values():
+        terms = [arg for n in sweep.reductions for arg in graph.nodes[n].args]
+        terms += [graph.writes[i].node for i in sweep.writes]
+        needs.update(graph.ancestors(terms, between) - between)
+    ops = ((graph.nodes[n].op, count) for n, count in needs.items())
+    return sum(op.cost for op, count in ops if count > 1 and isinstance(op, Op))

@@ -86,6 +86,26 @@ def with_reciprocals(graph: Graph, linear: Collection[int]) -> Graph:
     return graph.rewritten(rule)
 
 
+def without_repeated_terms(graph: Graph, linear: Collection[int]) -> Graph:
+    """a + x * k + k * x = a + x * (k + k), where k is small. The derivative of x * x is such."""
+    moving = linear_nodes(graph, linear)
+
+    def factors(x: Value) -> list[Value]:
+        return sorted(x.args, key=lambda y: y.dims) if x.node.op is scalar.MUL else []
+
+    def rule(builder: Builder, n: int, args: Sequence[Value]) -> Value | None:
+        op, _, dtype, _ = graph.nodes[n]
+        if n not in moving or op is not scalar.ADD or args[0].node.op is not scalar.ADD:
+            return None
+        (rest, first), second = args[0].args, factors(args[1])
+        if not second or factors(first) != second or second[0].dims == first.dims:
+            return None
+        k, x = second
+        return scalar.ADD(rest, scalar.MUL(x, scalar.ADD(k, k), dtype=first.dtype), dtype=dtype)
+
+    return graph.rewritten(rule)
+
+
 def with_multiply_adds(graph: Graph, linear: Collection[int]) -> Graph:
     """The compiler makes none itself, lest a value that two passes compute differ between them."""
     moving = linear_nodes(graph, linear)

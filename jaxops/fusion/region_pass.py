@@ -116,7 +116,8 @@ class RegionPass(Pass):
         first = len(self.jaxpr.in_avals) - self.linear
         linear = [k for k, i in enumerate(self.taken) if i >= first]
         if self.has_statistics:
-            graph = algebra.in_fewer_rounds(algebra.with_reciprocals(graph, linear), linear)
+            graph = algebra.without_repeated_terms(algebra.with_reciprocals(graph, linear), linear)
+            graph = algebra.in_fewer_rounds(graph, linear)
         graph = precision.settle(graph, linear, self.has_statistics)
         return algebra.with_multiply_adds(graph, linear)
 

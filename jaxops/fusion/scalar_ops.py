@@ -25,7 +25,7 @@ _OF_NUMBERS = {
         scalar.SUB,
         scalar.MUL,
         scalar.NEG,
-        _op("square", "times({0}, {0})"),
+        _op("square", "times({0}, {0})", is_product=True),
         _op("abs", "magnitude({0})", **_STEPS),
         _op("sign", "sign({0})", 3, **_STEPS),
         _op("max", "maximum({args})", positive=(0, 1), **_STEPS),  # As a floor, for a power's base.
@@ -37,7 +37,7 @@ _OF_FLOATS = _OF_NUMBERS | {
     for op in [
         *(_op(name, name + "({0})", **_STEPS) for name in ("floor", "ceil")),
         *(_op(name, name + "({0})", 10) for name in ("rsqrt", "exp2")),
-        *(_op(name, name + "({0})", 25) for name in ("expm1", "log1p", "tanh", "erf")),
+        *(_op(name, name + "({0})", 25) for name in ("expm1", "log1p", "erf")),
         *(_op(name, name + "({0})", 60) for name in ("erfc", "sin", "cos")),
     ]
 }
@@ -71,6 +71,12 @@ def _logistic(dtype: DType) -> Op:
 
 
 @functools.cache
+def _tanh(dtype: DType) -> Op:
+    rough = _tanh(BF16) if dtype == F32 else None
+    return _op("tanh", f"hyperbolic_tangent<{spell(dtype)}>({{0}})", 25, rough=rough)
+
+
+@functools.cache
 def _logarithm(dtype: DType) -> Op:
     return _op("log", f"logarithm<{spell(dtype)}, Hasty>({{0}}, haste)", 16, hasty=dtype == F32)
 
@@ -93,6 +99,7 @@ _BY_TYPE = {
     "log": _logarithm,
     "logistic": _logistic,
     "sqrt": _square_root,
+    "tanh": _tanh,
 }
 _EXACT = "convert_element_type", "select_n", "copy", "copy_p", "stop_gradient"
 

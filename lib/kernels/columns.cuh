@@ -29,8 +29,8 @@ struct ColumnTotals {
     for (auto& each : pack) each = Lanes<V, kLanes>::filled(R::template none<V>());
   }
 
-  template <int N>
-  JAXOPS_FN void add(int p, const Lanes<V, N>& terms) {
+  template <class Term, int N>
+  JAXOPS_FN void add(int p, const Lanes<Term, N>& terms) {
 #pragma unroll
     for (int i = 0; i < N; ++i) pack[p][i] = R::of(pack[p][i], terms[i]);
   }

@@ -99,11 +99,13 @@ JAXOPS_FN bool is_finite(F x) {
 }
 
 // a / b, for a normal b and a finite result: the reciprocal and a step of Newton's method. It is
-// exact where it can be, and has none of a full division's branches.
-JAXOPS_FN f32 quotient(f32 a, f32 b) {
-  const f32 reciprocal = hardware::reciprocal_ftz(b), estimate = a * reciprocal;
+// exact where it can be, from a = 2**-102 up, and has none of a full division's branches.
+JAXOPS_FN f32 quotient(f32 a, f32 b, f32 reciprocal) {
+  const f32 estimate = a * reciprocal;
   return fmaf(fmaf(-estimate, b, a), reciprocal, estimate);
 }
+
+JAXOPS_FN f32 quotient(f32 a, f32 b) { return quotient(a, b, hardware::reciprocal_ftz(b)); }
 
 // Near 1 the hardware's absolute error of 2**-22 is too much of the logarithm. There, three terms
 // of the series for log2(1 + f) are good to 2**-17 of it.
@@ -121,10 +123,11 @@ JAXOPS_FN F divide(F a, F b, Haste& haste) {
   if constexpr (kHalf<T>) {
     return hardware::divide(a, b);
   } else if constexpr (kSame<T, f32>) {
-    const f32 result = copysignf(quotient(a, b), a * b);
-    const bool ordinary = (fabsf(result) >= 0x1p-126f) | (result == a);  // Normal, or 0 of 0.
-    haste.require(ordinary);
-    return Hasty || ordinary ? result : a / b;
+    // Every rare case ends in NaN. So does a subnormal reciprocal, for which 4 * b overflows.
+    const f32 reciprocal = fmaf(4 * b, 0, hardware::reciprocal_ftz(b));
+    const f32 result = copysignf(quotient(a, b, reciprocal), a * reciprocal);
+    haste.require(result == result);
+    return Hasty || result == result ? result : a / b;
   } else {
     return a / b;
   }
@@ -174,6 +177,17 @@ JAXOPS_FN F logarithm(F x, Haste& haste) {
     return near_one_log2(x, hardware::log2(x)) * kLn2;
   } else {
     return log(x);
+  }
+}
+
+template <class T, class F>
+JAXOPS_FN F hyperbolic_tangent(F x) {
+  if constexpr (kHalf<T>) {
+    const f32 e = hardware::exp2_ftz(fabsf(x) * (2 / kLn2));
+    const f32 far = copysignf(fmaf(hardware::reciprocal_ftz(e + 1), -2, 1), x);
+    return fabsf(x) < 0x1p-4f ? x * fmaf(x * x, -1.0f / 3, 1) : far;  // Near 0 the other cancels.
+  } else {
+    return tanh(x);
   }
 }
 

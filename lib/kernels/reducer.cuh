@@ -5,6 +5,12 @@
 
 namespace jaxops {
 
+// A term of a sum that has yet to be multiplied out, so that adding it is one instruction.
+template <class F>
+struct Product {
+  F a, b;
+};
+
 struct Plus {
   // Adding to -0 changes nothing, so the compiler can leave that addition out.
   template <class V>
@@ -21,6 +27,11 @@ struct Plus {
   template <class V>
   static JAXOPS_FN V of(V a, V b) {
     return plus(a, b);
+  }
+
+  template <class F>
+  static JAXOPS_FN F of(F total, Product<F> term) {
+    return fma(term.a, term.b, total);
   }
 };
 

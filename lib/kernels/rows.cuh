@@ -52,7 +52,7 @@ struct Rows<Spec, List<Inputs...>, List<Sums...>> : Team<Spec> {
 
   struct Row {
     Point point;
-    bool present;  // One past the end repeats the last, since its team must reach every barrier.
+    bool present;  // One past the end repeats another, since its team must reach every barrier.
     u32 head;      // The elements before its first whole pack.
 
     JAXOPS_FN u32 packs() const { return (kWidth - head) / kLanes; }
@@ -201,9 +201,9 @@ struct Rows<Spec, List<Inputs...>, List<Sums...>> : Team<Spec> {
   }
 
   // Where a sweep's values go: into an array, or into the sum of their column.
-  template <class Out>
+  template <class Out, class Term>
   struct Sink {
-    using Value = typename Out::Value;
+    using Value = Term;
     Rows& rows;
 
     template <int N>
@@ -227,8 +227,8 @@ struct Rows<Spec, List<Inputs...>, List<Sums...>> : Team<Spec> {
     }
   };
 
-  template <class Out>
-  JAXOPS_FN Sink<Out> sink() {
+  template <class Out, class Term>
+  JAXOPS_FN Sink<Out, Term> sink() {
     return {*this};
   }
 
@@ -305,7 +305,14 @@ struct Rows<Spec, List<Inputs...>, List<Sums...>> : Team<Spec> {
     const Point along = geometry.space.template point<kRun>(minimum(step, length - 1));
 #pragma unroll
     for (int d = 0; d < Spec::kRank; ++d) point[d] += along[d];
-    return {point, step < length, kSkewed ? u32(-geometry.space.offset(point)) % kLanes : 0};
+    const u32 head = kSkewed ? u32(-geometry.space.offset(point)) % kLanes : 0;
+    return {point, kTeams == 1 || step < length, head};
+  }
+
+  // With the head of the team's first row, the compiler can see that its columns never change.
+  JAXOPS_FN Row later_row(const Row& first, Point start, Index step) const {
+    const Row later = row_at(start, step);
+    return {kSkewed && !later.present ? first.point : later.point, later.present, first.head};
   }
 
   // Neighbouring blocks take neighbouring rows, so the blocks in flight sweep memory together.
@@ -331,7 +338,7 @@ struct Rows<Spec, List<Inputs...>, List<Sums...>> : Team<Spec> {
       if constexpr (Spec::kTiled) __syncthreads();
       (fetch_if<kStream<Inputs> && kResident, Inputs>(), ...);
       if (Spec::kTiled && !is_last) __syncthreads();
-      const Row next = row_at(start, step + stride + team);
+      const Row next = later_row(first, start, step + stride + team);
       (advance<Inputs>(), ...);
       if (!is_last) (fetch_single<Inputs>(next), ...);
       if (!is_last) (fetch_ahead<Inputs>(next, step + stride), ...);

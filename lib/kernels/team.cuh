@@ -20,15 +20,23 @@ JAXOPS_FN V reduced(Lanes<V, N> lanes) {
   return lanes[0];
 }
 
+template <class R, class F, int N>
+JAXOPS_FN F reduced(Lanes<Product<F>, N> terms) {
+  F total = R::template none<F>();
+#pragma unroll
+  for (int i = 0; i < N; ++i) total = R::of(total, terms[i]);
+  return total;
+}
+
 // A reduction along a row, as far as one thread has come.
-template <class R, class V>
+template <class R, class V, class Term = V>
 struct Running {
-  using Value = V;
+  using Value = Term;
   V state = R::template none<V>();
 
   template <int N>
-  JAXOPS_FN void take(int, u32, const Lanes<V, N>& lanes) {
-    state = R::of(state, reduced<R>(lanes));
+  JAXOPS_FN void take(int, u32, const Lanes<Term, N>& lanes) {
+    state = N == 1 ? R::of(state, lanes[0]) : R::of(state, reduced<R>(lanes));
   }
 
   JAXOPS_FN void flush() {}

@@ -110,9 +110,10 @@ KINDS = [
     RowCase((5, 760), F16, Team(8, 3, 32, teams=2)),
     RowCase((3, 1100), F64, Team(2, 3, 192, keeps=True)),
     RowCase((1, 40), I32, Team(4, 2, 8, teams=4)),
-    # ByRows that start anywhere in a pack.
+    # Rows that start anywhere in a pack.
     RowCase((75, 19), BF16, Team(1, 10, 2, teams=16, tiled=True, staged=True)),
     RowCase((99, 42), F32, _walking(2, 6, 4, teams=8, tiled=True, staged=True), summed=(0,)),
+    RowCase((99, 43), BF16, _walking(1, 22, 2, teams=16, tiled=True, holds=True, staged=True)),
     RowCase((11, 131), BF16, Team(8, 1, 16, teams=2)),
     RowCase((41, 1001), F32, _walking(4, 4, 64, holds=True, staged=True)),
     RowCase((67, 203), BF16, _walking(8, 2, 16, teams=4, holds=True, staged=True), summed=(0,)),
@@ -124,7 +125,7 @@ KINDS = [
     # A row of two dimensions, along one of which the weight is broadcast.
     RowCase((4, 3, 5, 8), F32, Team(4, 2, 8, teams=4), row=(2, 3), weight=(1, 2)),
     RowCase((6, 7, 9), BF16, Team(1, 8, 8, teams=4), row=(1, 2), weight=(2,)),
-    # ByRows that are read at each sweep.
+    # Rows that are read at each sweep.
     RowCase((3, 2056), BF16, Team(8, 2, 64, chunks=3)),
     RowCase((9, 1499), F32, Team(4, 2, 32, chunks=6)),
 ]

@@ -192,3 +192,26 @@ def test_the_least_integer_wraps_before_it_is_widened(dtype):
     least = np.iinfo(dtype).min
     actual = in_kernels(tests, np.full(64, least, dtype))
     assert_equal(actual, {"abs": least, "neg": least, "negative": True})
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_every_16_bit_tanh_is_within_one_rounding(dtype):
+    x = np.arange(2**16, dtype=np.uint16).view(jnp.dtype(dtype))
+    x = x[abs(np.float32(x)) >= 2.0**-126]
+    info = jnp.finfo(dtype)
+    actual, expected = np.float64(in_kernels(fused(jnp.tanh), x)), np.tanh(np.float64(x))
+    spacing = np.maximum(2 ** np.floor(np.log2(abs(expected))), float(info.tiny)) * float(info.eps)
+    assert (abs(actual - expected) <= 0.52 * spacing).all()
+
+
+def test_float32_quotients_are_right_over_the_whole_range():
+    """Dividing by a power of two is exact. A tiny dividend leaves no remainder to correct by."""
+    sizes = np.float32([0, 2.0**-140, *(2.0**k for k in (-126, -60, 0, 60, 126, 127)), np.inf])
+    x, y = np.meshgrid(np.float32([*sizes, 1.5 * 2.0**127, -0.0, -3]), [*sizes, *-sizes])
+    actual = in_kernels(fused(jnp.divide), x, y)
+    with np.errstate(all="ignore"):
+        expected = x / y
+    is_tiny = abs(x) < 2.0**-102
+    np.testing.assert_array_equal(actual[~is_tiny], expected[~is_tiny], strict=True)
+    np.testing.assert_allclose(actual[is_tiny], expected[is_tiny], rtol=2**-22)
+    np.testing.assert_array_equal(*(np.signbit(each[expected == 0]) for each in (actual, expected)))
