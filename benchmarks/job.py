@@ -40,10 +40,6 @@ class Kind(Enum):
         """Whether each job gets a new process."""
         return self in (Kind.COLD, Kind.LARGE_COLD)
 
-    @property
-    def has_whole_gpu(self) -> bool:
-        return self in (Kind.LARGE, Kind.LARGE_COLD, Kind.LARGE_TORCH)
-
 
 @dataclass(frozen=True)
 class Job:

@@ -77,7 +77,7 @@ class Gpt2(Transformer):
         return _predicting(embedding.attend(norm()(x)), tokens)
 
 
-def _rotated(x: Array, base: float = 1e6) -> Array:
+def rotated(x: Array, base: float = 1e6) -> Array:
     _, length, _, head = x.shape
     frequencies = base ** (-jnp.arange(head // 2) / (head // 2))
     angles = (jnp.arange(length)[:, None] * frequencies)[:, None]
@@ -102,7 +102,7 @@ class Qwen3(Transformer):
         for _ in range(self.depth):
             normed = norm()(x)
             q, k, v = (self.in_heads(linear(n * self.width, normed)) for n in (2, 1, 1))
-            mixed = self.attend(_rotated(norm()(q)), _rotated(norm()(k)), v, True)
+            mixed = self.attend(rotated(norm()(q)), rotated(norm()(k)), v, True)
             x = x + linear(self.width, mixed.reshape(*tokens.shape, -1))
             normed = norm()(x)
             gate, up = (linear(3 * self.width, normed) for _ in range(2))
@@ -167,11 +167,11 @@ class ResNet50(Model):
 
 
 class Setup(NamedTuple):
-    model: Model
+    model: Any  # A `Model`, or what has its `init` and `apply`.
     batch: Operand
 
 
-def _tokens(rows: int, length: int, words: int) -> Operand:
+def random_tokens(rows: int, length: int, words: int) -> Operand:
     return Operand((rows, length), "int32", 0, words, whole=True)
 
 
@@ -180,15 +180,15 @@ def _noise(*shape: int) -> Operand:
 
 
 FULL = {
-    "GPT-2": Setup(Gpt2(), _tokens(16, 1024, 50257)),
-    "Qwen3": Setup(Qwen3(), _tokens(8, 2048, 151936)),
+    "GPT-2": Setup(Gpt2(), random_tokens(16, 1024, 50257)),
+    "Qwen3": Setup(Qwen3(), random_tokens(8, 2048, 151936)),
     "DiT": Setup(DiT(), _noise(128, 256, 16)),
     "U-Net": Setup(UNet(), _noise(64, 64, 64, 4)),
     "ResNet-50": Setup(ResNet50(), _noise(128, 224, 224, 3)),
 }
 TINY = {
-    "GPT-2": Setup(Gpt2(depth=1, width=64, words=96), _tokens(4, 16, 96)),
-    "Qwen3": Setup(Qwen3(depth=1, width=32, head=32, words=96), _tokens(4, 16, 96)),
+    "GPT-2": Setup(Gpt2(depth=1, width=64, words=96), random_tokens(4, 16, 96)),
+    "Qwen3": Setup(Qwen3(depth=1, width=32, head=32, words=96), random_tokens(4, 16, 96)),
     "DiT": Setup(DiT(depth=1, width=64), _noise(4, 16, 8)),
     "U-Net": Setup(UNet(widths=(128,)), _noise(4, 4, 4, 4)),
     "ResNet-50": Setup(ResNet50(width=8, stages=(1,)), _noise(4, 32, 32, 3)),

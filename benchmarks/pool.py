@@ -37,10 +37,12 @@ class Limits:
 
     def share(self, kind: Kind) -> tuple[int, float]:
         """How many workers of a kind run at once, and the share of the GPU's memory for each."""
-        if kind.has_whole_gpu:
+        if kind in _WITH_WHOLE_GPU.values():
             return 1, 0.9
         fitting = int(0.95 * self.gpu_bytes / (WORKER_BYTES + CONTEXT_BYTES))
         workers = max(1, min(self.workers, fitting)) if self.gpu_bytes else self.workers
+        if kind is Kind.LARGE_COLD:  # Each grows only as it measures, and then ends.
+            return workers, 0.9
         return workers, max(0.9 / workers - CONTEXT_BYTES / max(self.gpu_bytes, 2**36), 0.01)
 
 
@@ -159,7 +161,7 @@ class _Pool:
                 job = worker.prepared.popleft()
                 worker.ask(None, self._limits.seconds * job.patience)
                 reply = worker.reply()
-                if reply.pop("fatal", False):
+                if reply.pop("fatal", False) or self._kind is Kind.LARGE_COLD:
                     self._retire(worker)
                 yield job, reply
 

@@ -16,6 +16,7 @@ FORWARD, STEP = ("forward",), ("step",)
 JAX_LIBRARIES = ("jaxops", "xla")
 ALL_LIBRARIES = (*JAX_LIBRARIES, "torch")
 MODELS = ("GPT-2", "Qwen3", "DiT", "U-Net", "ResNet-50")  # Those of `models`, which imports JAX.
+HELD_OUT = ("Gemma 2 in NNX", "BERT in Equinox")
 
 
 def _timed(
@@ -143,9 +144,10 @@ def _resnet() -> Iterator[Job]:
 
 
 def _models() -> Iterator[Job]:
-    for name, variant in product(MODELS, ("fuse-jnp", "xla")):
+    for name, variant in product(MODELS + HELD_OUT, ("fuse-jnp", "xla")):
         labels = ("models", name, "bfloat16", "step", variant)
-        yield Job(*labels, "training.timed", Kind.LARGE_COLD, patience=3)
+        task = "training.timed" if name in MODELS else "held_out.timed"
+        yield Job(*labels, task, Kind.LARGE_COLD, patience=3)
 
 
 def _model_accuracy() -> Iterator[Job]:

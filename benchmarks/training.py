@@ -44,7 +44,7 @@ def step(model: Model, variant: str) -> Callable[..., Any]:
 
 
 def initial_state(model: Model, batch: Array) -> tuple[Any, Any, Any]:
-    others = dict(model.init(jax.random.key(0), batch[:1]))
+    others = dict(model.init(jax.random.key(0, impl="unsafe_rbg"), batch[:1]))  # Compiles soonest.
     params = others.pop("params")
     return params, others, OPTIMISER.init(params)
 
@@ -59,9 +59,9 @@ def _setup(job: Job) -> Setup:
     return (models.TINY if job.is_shrunk else models.FULL)[job.name]
 
 
-def timed(job: Job) -> Measure:
+def timed(job: Job, setup: Setup | None = None) -> Measure:
     """The first step, whose process has compiled nothing like it, and then later ones."""
-    model, batch = _setup(job)
+    model, batch = setup or _setup(job)
     arguments = _arguments(model, batch)
 
     def measure() -> Record:

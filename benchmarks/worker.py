@@ -12,14 +12,15 @@ from benchmarks.job import Job, Kind, Measure, Record
 
 def _configure(kind: Kind, memory_share: float) -> None:
     # Without CUDA graphs, every kernel is a launch of its own that the profiler is sure to see,
-    # and no two overlap, so their times add up.
-    flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_enable_command_buffer="
+    # and no two overlap, so their times add up. A whole model keeps them, as its users do.
+    is_model = kind is Kind.LARGE_COLD
+    flags = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_enable_command_buffer=" * (not is_model)
     # JAX refuses to start with both this older name and the newer one set.
     os.environ.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", None)
     os.environ.update(
         XLA_FLAGS=flags.strip(),
         # A share that grows piece by piece may have no piece large enough for a later job.
-        XLA_PYTHON_CLIENT_PREALLOCATE="true",
+        XLA_PYTHON_CLIENT_PREALLOCATE="false" if is_model else "true",
         XLA_CLIENT_MEM_FRACTION=f"{memory_share:.4f}",
         TORCHINDUCTOR_COMPILE_THREADS="1",
         TEARDOWN_CUPTI="0",
