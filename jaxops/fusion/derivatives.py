@@ -143,7 +143,9 @@ class _Saved:
         self.masks_written = call.masks_written
         packed = tuple((among[var], masks[var]) for var in self.new if masks.get(var) in MASKS)
         space = call.space.for_masks([var.aval for var in inputs])
-        if packed and space and not call.masks_read and not call.masks_written:
+        # A kernel walks along packed bits only in their own order.
+        reorders = call.is_transposed or any(each.name == "rev" for each in both.equations)
+        if packed and space and not (reorders or call.masks_read or call.masks_written):
             self.space, self.masks_written = space, packed
 
     def _is_small(self, var: Var) -> bool:

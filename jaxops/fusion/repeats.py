@@ -9,6 +9,7 @@ from jaxops.fusion import flat
 from jaxops.fusion.flat import Equation, Var
 from jaxops.fusion.members import Member, Members, kind_of
 from jaxops.fusion.region import Region
+from jaxops.fusion.worth import Readers
 
 MOST_TO_NARROWER = 3  # Operations.
 MOST_FROM_INDICES = 16  # Instructions.
@@ -42,12 +43,14 @@ class Repeats:
                 if sum(max(each.cost, 1) for each in chain) <= MOST_FROM_INDICES:
                     self.from_indices[equation] = chain
 
-    def widened(self, region: Region) -> Region:
+    def widened(self, region: Region, readers: Readers) -> Region:
+        own = {member.equation for member in region.members}
         whole = (x for x, placed in region.inputs if region.is_whole(placed) and not placed.windows)
         repeated = {
             member
             for var in whole
-            for member in self.from_indices.get(var.producer) or self._to_narrower(var)
+            for member in self.from_indices.get(var.producer)
+            or self._to_narrower(var, own, readers)
         }.difference(region.members)
         if repeated:
             with contextlib.suppress(UnsupportedError):
@@ -57,9 +60,13 @@ class Repeats:
                 return wider
         return region
 
-    def _to_narrower(self, var: Var) -> Sequence[Member]:
-        """Otherwise XLA would write out, say, its float32 copy of a bfloat16 array."""
-        chain, source = [], var
+    def _to_narrower(self, var: Var, own: set[Equation], readers: Readers) -> Sequence[Member]:
+        """Otherwise XLA would write out, say, its float32 copy of a bfloat16 array.
+
+        But if that has another gradient too, the two must add up before they are rounded.
+        """
+        chain: list[Member] = []
+        source = var
         for _ in range(MOST_TO_NARROWER):
             maker = self.left_to_xla.get(source.producer)
             if not maker or maker.reduced or maker.cost > 2 or maker.kind != kind_of(var):
@@ -67,8 +74,18 @@ class Repeats:
             large = [view for each, view in maker.views.items() if maker.is_whole(each)]
             if len(large) != 1 or flat.rule_body(maker.equation.eqn):
                 break
+            others = {x for _, x in readers.of[source]} - own - {each.equation for each in chain}
+            if any(map(_has_gradient, others)):
+                break
             chain.append(maker)
             source = large[0].source
             if source.aval.dtype.itemsize < var.aval.dtype.itemsize:
                 return chain
         return []
+
+
+def _has_gradient(reader: Equation | None) -> bool:
+    if reader is None:
+        return True
+    is_float = any(var.aval.dtype in DIFFERENTIABLE for var in reader.outputs)
+    return is_float and reader.name != "stop_gradient"

@@ -32,7 +32,7 @@ def schedule(
             continue
         for region in _cut(tuple(members[each] for each in group), region_of):
             reason = worth.refusal(region, readers)
-            yield region if reason else repeats.widened(region), reason
+            yield region if reason else repeats.widened(region, readers), reason
             if reason or not (worth.is_demanded(region) or worth.is_of_large_arrays(region)):
                 repeats.left_to_xla.update((member.equation, member) for member in region.members)
 

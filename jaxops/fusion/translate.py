@@ -14,7 +14,7 @@ from jaxops.core import scalar
 from jaxops.core.operator_pass import OperatorPass
 from jaxops.core.passes import Masks, UnsupportedError
 from jaxops.cuda.dims import Axes, Dims, Shape, dims_of, long_dims
-from jaxops.cuda.dtypes import BOOL, DIFFERENTIABLE, FLOAT8S, FLOATS, I32, INTEGERS, DType
+from jaxops.cuda.dtypes import BOOL, DIFFERENTIABLE, FLOAT8S, FLOATS, I32, INTEGERS, MASKS, DType
 from jaxops.cuda.graph import Builder, Graph, Reducer, Value
 from jaxops.cuda.view import PLAIN, View, Window
 from jaxops.fusion import factors, pieces, scalar_ops
@@ -113,7 +113,10 @@ def translate(
         parts = dict(zip(views, np.broadcast_to(value_of(var), shape).flat, strict=True))
         return parts.get(PLAIN) or builder.join(parts), dict(written).get(j, var.aval.dtype), dims
 
-    return builder.finish([store(*each) for each in enumerate(body.outputs)])
+    graph = builder.finish([store(*each) for each in enumerate(body.outputs)])
+    if any(x.dtype in MASKS and graph.view_of(n) for n, x in enumerate(graph.nodes)):
+        raise UnsupportedError("it reads a packed mask in another order")
+    return graph
 
 
 def _orders(equations: Sequence[Equation]) -> dict[Var, Axes]:

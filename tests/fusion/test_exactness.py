@@ -215,3 +215,17 @@ def test_float32_quotients_are_right_over_the_whole_range():
     np.testing.assert_array_equal(actual[~is_tiny], expected[~is_tiny], strict=True)
     np.testing.assert_allclose(actual[is_tiny], expected[is_tiny], rtol=2**-22)
     np.testing.assert_array_equal(*(np.signbit(each[expected == 0]) for each in (actual, expected)))
+
+
+@pytest.mark.slow
+def test_gradients_that_cancel_are_added_before_they_are_rounded():
+    """The region could repeat the cast, which XLA keeps for its gather."""
+    rows, labels = np.arange(2048), np.arange(2048) % 1024
+
+    def loss(x):
+        wide = x.astype("float32")
+        return jax.nn.logsumexp(wide - wide[rows, labels][:, None], -1).sum()
+
+    x = uniform(2048, 1024, low=-1, high=1, dtype="bfloat16").at[rows, labels].set(14)
+    ours, theirs = (np.float64(jit(jax.grad(f))(x)) for f in (jaxops.fuse(loss), loss))
+    assert np.linalg.norm(ours - theirs) < 2**-8 * np.linalg.norm(theirs)

@@ -220,3 +220,22 @@ def test_views_hold_on_a_mesh(name, kind, split):
     # Neighbours that rotate together lie on one device. Halves do not.
     assert len(large) == (0 if split == "last" and name != "interleaved RoPE" else 2)
     assert split == "last" or set(hlo.collectives(compiled)) <= {"all-reduce"}
+
+
+MASKED = {
+    "a flip before": lambda x, w: jaxops.maximum((x + w)[:, ::-1], 2.5),
+    "a flip of the last axis": lambda x, w: jaxops.clip(x[..., ::-1], 0.75, 1.5) * 2,
+    "a flip after": lambda x, w: (jaxops.minimum(x, 1.0) * w)[::-1, ..., ::-1],
+    "a transpose": lambda x, w: jaxops.maximum((x * 2).swapaxes(1, 2), 2.5) * w,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.emulated
+@pytest.mark.usefixtures("every_region")
+@pytest.mark.parametrize("name", MASKED)
+def test_an_operators_mask_follows_a_view(name):
+    x, w = uniform(*SHAPE), uniform(SHAPE[-1])
+    assert len(hlo.kernels(with_gradients(jaxops.fuse(MASKED[name])), x, w)) == 2
+    assert_same(MASKED[name], x, w, tolerance=2e-4)
+    assert_same(MASKED[name], x, w, under=lambda f: lambda *xs: jax.jvp(f, xs, xs))
