@@ -15,6 +15,7 @@ from jaxops.cuda import call
 from jaxops.cuda.dims import axes_of, shape_along
 from jaxops.cuda.dtypes import MASKS, U64, register
 from jaxops.cuda.graph import Builder, Graph, Iota, Load, Node, Reduce, Store, Value
+from jaxops.cuda.loop import Loop
 from jaxops.cuda.sweeps import along_row
 
 
@@ -26,6 +27,7 @@ class Launcher:
     spent: frozenset[int] = frozenset()  # Operands that nothing is likely to read afterwards.
     # Whether devices exchange 16-bit totals in float32, as operators promise, and not as XLA does.
     sends_wide: bool = True
+    loop: Loop | None = None
 
     def __call__(
         self, graph: Graph, space: Space, operands: Sequence[Array], mesh: Any = None
@@ -33,6 +35,9 @@ class Launcher:
         """With a `mesh`, the operands and the results are this device's shards."""
         shard = space.shard(mesh)
         with jax.enable_x64(True):  # Scratch space and coordinates may need it.
+            if self.loop:
+                loop = self.loop._replace(space=shard.shape)
+                return call.launch(self.name, graph, operands, loop, (), self.prefetch)
             graph, operands = _counting_from_shard(graph, space, shard, operands)
             graph, parts = rounds.split(graph, shard.shape, self.clusters)
             arrays = {

@@ -103,7 +103,8 @@ def with_kernels(ctx: Any, *values: Any, call: Pass, spent: frozenset[int]) -> A
         devices //= prod(context.mesh.shape[name] for name in context.manual_axes)
     soon = devices == 1 and "cuda" in ctx.module_context.platforms and not for_export
     clusters = not for_export and runtime.has_clusters()
-    launch = Launcher(call.primitive.name, soon, clusters, spent, call.has_operator)
+    loop = call.loop(ctx.avals_in)
+    launch = Launcher(call.primitive.name, soon, clusters, spent, call.has_operator, loop)
 
     if devices in (1, prod(mesh.shape[name] for name in mesh.explicit_axes)):
         packed = [ctx.avals_in[i] for i, _ in call.masks_read]

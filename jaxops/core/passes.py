@@ -16,6 +16,7 @@ from jaxops.core.space import Space
 from jaxops.cuda.dims import Shape
 from jaxops.cuda.dtypes import U8, DType
 from jaxops.cuda.graph import Graph
+from jaxops.cuda.loop import Loop
 
 Implementation = Literal["cuda", "xla"] | None
 # Which operands, or outputs, are packed masks, each with its type.
@@ -70,6 +71,10 @@ class Pass(abc.ABC):
     @property
     def has_operator(self) -> bool:
         return True
+
+    def loop(self, operands: Sequence[Any]) -> Loop | None:
+        """What repeats the graph, if that is one step."""
+        return None
 
     def shapes_as_made(self, operands: Sequence[Any]) -> list[Shape]:
         """Each output's, before it is reshaped to lie in the space."""

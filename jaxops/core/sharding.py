@@ -22,7 +22,6 @@ from jaxops.core.kernels import Launcher
 from jaxops.core.passes import Pass
 from jaxops.core.space import Space, names_of, ways
 from jaxops.cuda.dims import Dims, Shape, axes_of, dims_of, long_dims
-from jaxops.cuda.dtypes import MASKS
 
 # Under a mesh with explicit axes JAX annotates each value, which is wrong for a single shard.
 _NO_MESH = AbstractMesh((), ())
@@ -41,8 +40,8 @@ def explicit(launch: Launcher, mesh: AbstractMesh, call: Pass, operands: Sequenc
         (space.mask_spec if i in masks else space.spec)(x.shape) for i, x in enumerate(operands)
     )
     after = [
-        (space.mask_spec if store.dtype in MASKS else space.spec)(graph.shape_of(store))
-        for store in graph.stores
+        (space.mask_spec if j in dict(call.masks_written) else space.spec)(shape)
+        for j, shape in enumerate(_output_shapes(call, operands))
     ]
     run = space.on_shards(lambda *shards: launch(graph, space, shards, mesh), mesh, before, after)
     return run(*space._replace(mesh=mesh).conform(operands, masks))
@@ -59,7 +58,7 @@ def automatic(launch: Launcher, devices: int, call: Pass, operands: Sequence[Arr
     viewed = [d for view in graph.views for d in axes_of(view.unsharded)]
     outer = min(viewed, default=len(space.shape))
     shardable = graph.every & dims_of(range(outer))
-    in_shapes, stored = [x.shape for x in operands], list(map(graph.shape_of, graph.stores))
+    in_shapes, stored = [x.shape for x in operands], _output_shapes(call, operands)
     out_shapes, spares = stored, []
     if viewed and call.implementation is None:
         made = zip(stored, call.shapes_as_made(operands), strict=True)
@@ -98,6 +97,10 @@ def automatic(launch: Launcher, devices: int, call: Pass, operands: Sequence[Arr
     unpartitioned.def_partition(partition, decode_shardings=False, sharding_rule=rule)
     with jax.sharding.use_abstract_mesh(_NO_MESH):
         return list(map(jnp.reshape, unpartitioned(*operands, *spares), stored))
+
+
+def _output_shapes(call: Pass, operands: Sequence[Array]) -> list[Shape]:
+    return [aval.shape for aval in call.outputs([jax.typeof(x) for x in operands])]
 
 
 def _with_inner_axes_of(shape: Shape, made: Shape, outer: int) -> Shape:

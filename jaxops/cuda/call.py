@@ -16,22 +16,30 @@ from jaxops.cuda.dims import Dims, Shape, shape_along
 from jaxops.cuda.dtypes import MASKS, SPELLINGS, U8, DType, register, size_in_bytes
 from jaxops.cuda.graph import Graph, Op, Write
 from jaxops.cuda.layout import Layout
+from jaxops.cuda.loop import Loop
+from jaxops.cuda.loop_program import LoopProgram
 from jaxops.cuda.plan import Plan
+from jaxops.cuda.plan_loop import plan_loop
 from jaxops.cuda.plan_map import plan_map
 from jaxops.cuda.plan_reduce import plan_reduce
 from jaxops.cuda.plan_rows import ByRows, long_rows, plan_rows
 from jaxops.cuda.program import Program
 from jaxops.cuda.row_program import RowProgram
 from jaxops.cuda.source import source, trial
-from jaxops.cuda.view import View
+from jaxops.cuda.view import PLAIN, View
 
 # The version of the attributes below. lib/runtime/record.h reads this one and all before it.
 FORMAT_VERSION = 1
+
+# Asks for a template that the graph alone does not imply.
+Form = ByRows | Loop | None
 
 
 class Call(NamedTuple):
     attributes: dict[str, Any]
     results: list[jax.ShapeDtypeStruct]  # The kernel's outputs, and then its scratch space.
+    read: Sequence[View] = ()
+    written: Sequence[View] = ()
 
 
 def plan(graph: Graph, layout: Layout, rows: ByRows | None = None) -> Plan:
@@ -41,9 +49,11 @@ def plan(graph: Graph, layout: Layout, rows: ByRows | None = None) -> Plan:
 
 
 @functools.lru_cache(maxsize=1024)
-def describe(name: str, graph: Graph, rows: ByRows | None = None) -> Call:
+def describe(name: str, graph: Graph, form: Form = None) -> Call:
+    if isinstance(form, Loop):
+        return _describe_loop(name, graph, form)
     layout = Layout.of(graph)
-    rows = rows or long_rows(graph, layout)
+    rows = form or long_rows(graph, layout)
     program = RowProgram(graph, layout, rows.dims) if rows else Program(graph, layout)
     return describe_plan(name, program, plan(graph, layout, rows))
 
@@ -63,7 +73,26 @@ def describe_plan(name: str, program: Program, chosen: Plan) -> Call:
         results.append(jax.ShapeDtypeStruct((size,), dtype))
 
     loads = zip(graph.loads.values(), graph.views_read, strict=True)
-    buffers = [*(array(load.dtype, load.dims, view) for load, view in loads), *results]
+    operands = [array(load.dtype, load.dims, view) for load, view in loads]
+    attributes = _attributes(name, program, chosen, [*operands, *results])
+    return Call(attributes, results, graph.views_read, [x.view for x in _first_writes(graph)])
+
+
+def _describe_loop(name: str, graph: Graph, loop: Loop) -> Call:
+    program, shape = LoopProgram(graph, loop), functools.partial(loop.time.shape, loop.space)
+    operands = [
+        jax.ShapeDtypeStruct(shape_along(shape(role), dims), dtype)
+        for role, dtype, dims, _ in loop.operands
+    ]
+    results = [jax.ShapeDtypeStruct(shape(kind), dtype) for kind, dtype, _ in loop.outputs]
+    chosen = plan_loop(loop, program.layout, graph.cost)
+    attributes = _attributes(name, program, chosen, [*operands, *results])
+    return Call(attributes, results, [PLAIN] * len(operands), [PLAIN] * len(results))
+
+
+def _attributes(
+    name: str, program: Program, chosen: Plan, buffers: Sequence[jax.ShapeDtypeStruct]
+) -> dict[str, Any]:
     text = source(name, program, chosen)
     attributes = {
         "version": np.int64(FORMAT_VERSION),
@@ -75,7 +104,7 @@ def describe_plan(name: str, program: Program, chosen: Plan) -> Call:
         "buffers": _words([(SPELLINGS[b.dtype].ffi, prod(b.shape)) for b in buffers]),
     }
     attributes["checksum"] = np.int64(runtime.checksum(attributes))
-    return Call(attributes, results)
+    return attributes
 
 
 def _first_writes(graph: Graph) -> list[Write]:
@@ -91,7 +120,7 @@ def launch(
     name: str,
     graph: Graph,
     operands: Sequence[jax.Array],
-    rows: ByRows | None = None,
+    form: Form = None,
     overwrites: tuple[tuple[int, int], ...] = (),
     prefetch: bool = False,
 ) -> list[jax.Array]:
@@ -109,22 +138,21 @@ def launch(
         if isinstance(op, Op) and op.snippet:
             runtime.require_to_compile(op.name, trial(op, len(args), register(dtype)))
     if prefetch:
-        attributes = describe(name, graph, rows).attributes
+        attributes = describe(name, graph, form).attributes
         runtime.prefetch(attributes["digest"], attributes["source"])
-    return _custom_call(name, graph, rows, overwrites, *operands)
+    return _custom_call(name, graph, form, overwrites, *operands)
 
 
 # As a function of the module, a kernel's source stands there once, however often it is launched.
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _custom_call(
-    name: str, graph: Graph, rows: ByRows | None, overwrites: Any, *operands: jax.Array
+    name: str, graph: Graph, form: Form, overwrites: Any, *operands: jax.Array
 ) -> list[jax.Array]:
-    attributes, results = describe(name, graph, rows)
+    attributes, results, read, written = describe(name, graph, form)
     # Inside shard_map, the results vary over the same mesh axes as the operands.
     if operands and (like := jax.typeof(operands[0])).manual_axis_type.varying:
         results = [like.update(shape=r.shape, dtype=r.dtype, weak_type=False) for r in results]
     # In these layouts, the transposes that XLA has beside the call move nothing.
-    read, written = graph.views_read, [write.view for write in _first_writes(graph)]
     values = jax.ffi.ffi_call(
         runtime.TARGET,
         results,

@@ -44,6 +44,10 @@ class Program:
                 self._constant.append(isinstance(node.op, Constant))
                 self._positive.append(isinstance(node.op, Constant) and bool(node.constant > 0))
 
+    @property
+    def buffers(self) -> int:
+        return len(self.layout.inputs) + len(self.graph.stores) + len(self.sums)
+
     def is_sum(self, n: int) -> bool:
         return n in self.graph.reductions
 

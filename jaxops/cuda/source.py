@@ -77,7 +77,7 @@ def source(name: str, program: Program, plan: Plan) -> str:
         sums=", ".join(program.outputs[i] for i in program.sums),
         body=program.body(),
         template=plan.template,
-        buffers=len(layout.inputs) + len(graph.stores) + len(program.sums),
+        buffers=program.buffers,
     )
     return text + "".join(
         _ENTRY_POINT.format(name=name, kernel=kernel, bounds=bounds, geometry=geometry)

@@ -14,6 +14,7 @@ from jaxops.core.primitives import PRIMITIVES
 from jaxops.cuda.dims import Dims, Shape, axes_of, shape_along
 from jaxops.cuda.dtypes import DIFFERENTIABLE, SPELLINGS, DType, size_in_bytes
 from jaxops.cuda.graph import Graph, Iota, Load, Op, Reduce
+from jaxops.cuda.loop import Loop
 from jaxops.cuda.view import View
 from jaxops.frontend.call import Call
 from jaxops.frontend.report import Launch, LeftToXla, Report
@@ -49,7 +50,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     try:
         first, (results, pullback, _) = jax.make_jaxpr(forward, return_shape=True)(arrays)
         second = jax.make_jaxpr(lambda pullback, g: pullback(g))(pullback, results)
-    except Exception as error:  # A `while_loop`, say.
+    except Exception as error:  # A `while_loop` that is not elementwise, say.
         reason = str(error).partition("\n")[0] or repr(error)
         return Report(_launches(alone), (), 0, reason, _left_to_xla(alone))
     residual_bytes = sum(map(_bytes, jax.tree.leaves(pullback)))
@@ -82,6 +83,9 @@ def _launches_of(eqn: JaxprEqn, repeats: int) -> Iterator[Launch]:
     call, operands = eqn.params["call"], [atom.aval for atom in eqn.invars]
     if lowering.is_xlas(call, operands):
         return
+    if loop := call.loop(operands):
+        yield _launch_of_loop(eqn, loop, repeats)
+        return
     _, parts = rounds.split(call.graph(operands), call.space.shape, clusters=True)
     for graph in (part.graph for part in parts if part.is_kernel):
         loads = zip(graph.loads.values(), graph.views_read, strict=True)
@@ -100,6 +104,29 @@ def _launches_of(eqn: JaxprEqn, repeats: int) -> Iterator[Launch]:
             sources.source_line(eqn),
             () if call.direction in _DERIVATIVES else getattr(call, "notes", ()),
         )
+
+
+def _launch_of_loop(eqn: JaxprEqn, loop: Loop, repeats: int) -> Launch:
+    call: Any = eqn.params["call"]
+    reads: Any = [atom.aval for atom in eqn.invars]
+    writes: Any = [var.aval for var in eqn.outvars]
+    steps = loop.space[loop.time.axis]
+    return Launch(
+        eqn.primitive.name,
+        _DERIVATIVES.get(call.direction, ""),
+        _operations(call.value_graph()),
+        (),
+        tuple(_array(x.dtype, x.shape) for x in reads),
+        tuple(_array(x.dtype, x.shape) for x in writes),
+        sum(map(_bytes, [*reads, *writes])),
+        repeats,
+        sources.source_line(eqn),
+        (
+            f"takes {steps} steps"
+            if loop.goes_on is None
+            else "takes steps until each element stops",
+        ),
+    )
 
 
 def _seen(graph: Graph, dtype: DType, dims: Dims, view: View) -> tuple[DType, Shape]:

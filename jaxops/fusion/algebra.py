@@ -8,7 +8,7 @@ from jax import lax
 
 from jaxops.core import scalar
 from jaxops.cuda.dims import Dims
-from jaxops.cuda.dtypes import F32, FLOATS, register
+from jaxops.cuda.dtypes import BOOL, F32, FLOATS, register
 from jaxops.cuda.graph import Builder, Graph, Load, Op, Reduce, Value
 from jaxops.cuda.layout import size_along
 from jaxops.fusion import scalar_ops
@@ -102,6 +102,23 @@ def without_repeated_terms(graph: Graph, linear: Collection[int]) -> Graph:
             return None
         k, x = second
         return scalar.ADD(rest, scalar.MUL(x, scalar.ADD(k, k), dtype=first.dtype), dtype=dtype)
+
+    return graph.rewritten(rule)
+
+
+def sparing_zeros(graph: Graph, linear: Collection[int]) -> Graph:
+    """A tangent of 0 stays 0. Walking back, the `where` that made it would come after the slope."""
+    moving = linear_nodes(graph, linear)
+
+    def rule(builder: Builder, n: int, args: Sequence[Value]) -> Value | None:
+        node = graph.nodes[n]
+        if n not in moving or getattr(node.op, "name", "") not in ("mul", "div"):
+            return None
+        tangent, slope = args if node.args[0] in moving else args[::-1]
+        if slope.node.constant is not None:
+            return None
+        is_zero = scalar.EQUAL(tangent, zero := tangent.constant(0), dtype=BOOL)
+        return scalar.WHERE(is_zero, zero, builder.copy(node, args), dtype=node.dtype)
 
     return graph.rewritten(rule)
 

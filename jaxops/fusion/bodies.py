@@ -12,6 +12,7 @@ from jax.interpreters import ad
 from jaxops.core.derivatives import replacing
 from jaxops.fusion import flat, sources
 from jaxops.fusion.exclusions import RULE_SCOPE
+from jaxops.fusion.loops.loop_pass import LoopPass
 from jaxops.fusion.region_pass import RegionPass
 
 CONTROL_FLOW = {"jit", "closed_call", "scan", "while", "cond", "checkpoint", "remat2"}
@@ -58,7 +59,7 @@ def _retraced(closed: Any, run: Run) -> Any:
 
 def _has_region(jaxpr: Any) -> bool:
     return any(
-        isinstance(eqn.params.get("call"), RegionPass)
+        isinstance(eqn.params.get("call"), RegionPass | LoopPass)
         or any(map(_has_region, jaxprs_in_params(eqn.params)))
         for eqn in jaxpr.eqns
     )

@@ -52,6 +52,7 @@ class Member:
     cost: int = 1
     beats_xla: bool = False  # Even alone: it has a power, or a user's operator.
     has_statistics: bool = False  # Of a custom rule: it reduces, and uses the result again.
+    gradients: Graph | None = None  # Of a custom rule: its inputs and cotangents are the operands.
     implementations: frozenset[Implementation] = frozenset()  # Those of the operators in it.
     # Of a slice that is no set of pieces, by axis. Only an operand of a region can be sliced so.
     window: dict[int, cuts.Span] = field(default_factory=dict)
@@ -123,6 +124,9 @@ class Members(dict[Equation, Member]):
         self.refusals |= reasons
         for equation in reasons:
             del self[equation]
+
+    def is_constant(self, var: Var) -> bool:
+        return bool(self._constant(var))
 
     def _constant(self, var: Var) -> int:
         origin = var.origin
@@ -215,7 +219,7 @@ class Members(dict[Equation, Member]):
             raise UnsupportedError(f"in the custom rule of {name}, {reason}") from None
         _weigh(member, forward)
         member.cost = max(member.cost, backward.cost // BACKWARD_COST)
-        member.has_statistics = bool(forward.reductions)
+        member.has_statistics, member.gradients = bool(forward.reductions), backward
         if member.cost > limits.COST:
             raise UnsupportedError(f"the custom rule of {name} would not fit in one kernel")
 

@@ -26,11 +26,14 @@ _LINEAR = {
 }
 
 
-def settle(graph: Graph, linear: Collection[int], has_statistics: bool) -> Graph:
+def settle(
+    graph: Graph, linear: Collection[int], has_statistics: bool, is_repeated: bool = False
+) -> Graph:
     """`linear` are the operands that are tangents or cotangents.
 
     A pass that loads a row's statistics must recompute just the values that those came from,
     though it cannot see what decided anything. So with statistics every primal value is rounded.
+    In the step of a loop, which `is_repeated`, any of them may decide something in a later step.
     """
     nodes = graph.nodes
     exact = graph.ancestors(arg for node in nodes if _decides(node) for arg in node.args)
@@ -38,7 +41,7 @@ def settle(graph: Graph, linear: Collection[int], has_statistics: bool) -> Graph
     primal = set(range(len(nodes))) - moving if has_statistics else set()
     # A rough exponential errs in proportion to its argument, and beside the largest few count.
     rough = _hidden_by_rounding(graph) | rows.shifted_exponentials(graph).keys()
-    rough -= exact
+    rough -= exact | primal if is_repeated else exact
 
     def rule(builder: Builder, n: int, args: Sequence[Value]) -> Value:
         node = nodes[n]

@@ -190,6 +190,14 @@ class RegionPass(Pass):
         return {"direction": direction, "linear": linear, "primal": self.primal or self, **masks}
 
 
+def unfused_body(eqn: JaxprEqn) -> Any:
+    """For `flatten`. An inner `fuse` is undone, so that its regions can grow."""
+    call = eqn.params.get("call")
+    if isinstance(call, RegionPass) and call.direction is Direction.FORWARD and not call.primal:
+        return call.jaxpr if len(call.kept) == len(call.jaxpr.out_avals) else None
+    return flat.jit_body(eqn)
+
+
 def bind_for_xla(eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
     """An operator becomes its XLA definition, which XLA can fuse.
 

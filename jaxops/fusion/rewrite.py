@@ -8,19 +8,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import JaxprEqn
 
 from jaxops.core.operator_pass import OperatorPass
-from jaxops.core.passes import Direction
+from jaxops.core.passes import UnsupportedError
 from jaxops.core.space import partitions_of, varying_over
 from jaxops.cuda.dtypes import F32, HALVES
 from jaxops.fusion import bodies, exclusions, flat, notes, picking, sources, worth
 from jaxops.fusion.derivatives import FUSED
 from jaxops.fusion.flat import Equation, Var
+from jaxops.fusion.loops.fused_loop import FusedLoop
 from jaxops.fusion.members import Member, Members
 from jaxops.fusion.placed import reshaped
 from jaxops.fusion.region import Operand, Region
-from jaxops.fusion.region_pass import RegionPass, bind_for_xla
+from jaxops.fusion.region_pass import RegionPass, bind_for_xla, unfused_body
 from jaxops.fusion.repeats import Repeats
 from jaxops.fusion.schedule import schedule
 
@@ -32,7 +32,7 @@ FirstReaders = dict[Var, Equation | None]  # The first to read each value. None 
 
 def run(closed: Any, *args: Any, tangents: int = 0) -> list[Any]:
     """So many of the last arguments are tangents."""
-    for body_of in _inlined, flat.jit_body:  # Beside a derivative, an inner `fuse` is kept.
+    for body_of in unfused_body, flat.jit_body:  # Beside a derivative, an inner `fuse` is kept.
         inputs, results, every = flat.flatten(closed, body_of)
         if not (kept := exclusions.differentiated(every, inputs[len(inputs) - tangents :])):
             break
@@ -72,6 +72,9 @@ def run(closed: Any, *args: Any, tangents: int = 0) -> list[Any]:
     for each, wanted in reversed(units):
         if isinstance(each, Equation):
             operands = flat.compute(each.inputs, values)
+            if each in members.refusals and (loop := _as_loop(each)):
+                values.update(loop(operands, readers))
+                continue
             if each in members.refusals:
                 outputs: Sequence[Any] = bodies.bind(each.eqn, operands, run)
             else:
@@ -83,12 +86,12 @@ def run(closed: Any, *args: Any, tangents: int = 0) -> list[Any]:
     return flat.compute(results, values)
 
 
-def _inlined(eqn: JaxprEqn) -> Any:
-    """An inner `fuse` is undone, so that its regions can grow."""
-    call = eqn.params.get("call")
-    if isinstance(call, RegionPass) and call.direction is Direction.FORWARD and not call.primal:
-        return call.jaxpr if len(call.kept) == len(call.jaxpr.out_avals) else None
-    return flat.jit_body(eqn)
+def _as_loop(equation: Equation) -> FusedLoop | None:
+    try:
+        return FusedLoop(equation) if equation.name in ("scan", "while") else None
+    except UnsupportedError as reason:
+        notes.of_loop(equation, str(reason))
+        return None
 
 
 def _call(

@@ -7,7 +7,7 @@ POISON = b"\xff"  # NaN in every float type.
 
 class Memory:
     def __init__(self, case, launch, aligned):
-        self.case, self.outputs = case, launch.results[: len(case.graph.stores)]
+        self.case, self.outputs = case, launch.results[: len(launch.written)]
         self.operands = [x.tobytes() for x in case.data()]
         sizes = [result.size * result.dtype.itemsize for result in launch.results]
         self.buffers = self.operands + [POISON * size for size in sizes]

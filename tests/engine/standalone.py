@@ -18,7 +18,8 @@ class SanitizerError(AssertionError):
 
 def check(case, folder, *, aligned=True, launch=None):
     """`launch` takes the place of the case's own."""
-    attributes, _ = launch = launch or case.launch
+    launch = launch or case.launch
+    attributes = launch.attributes
     memory = Memory(case, launch, aligned)
     words = attributes["stages"], attributes["geometry"], np.int64(memory.skews)
     fields = [*(x.tobytes() for x in words), *memory.buffers]

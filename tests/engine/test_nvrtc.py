@@ -16,7 +16,7 @@ from jaxops.cuda.dtypes import F32, F64, FLOAT8S
 from jaxops.cuda.graph import Builder
 from jaxops.cuda.layout import Layout
 from tests import hlo
-from tests.engine import kinds, row_kinds, view_kinds
+from tests.engine import kinds, loop_kinds, row_kinds, view_kinds
 from tests.engine.cases import Case
 
 pytestmark = pytest.mark.slow
@@ -110,6 +110,12 @@ def test_every_kind_of_row_compiles(library, request):
 def test_views_compile(nvrtc, seed):
     for case in view_kinds.of_program(seed):
         assert_compiles(nvrtc, case.launch, CAPABILITIES[seed % 4], aligned=seed % 2 == 0)
+
+
+@pytest.mark.parametrize("seed", loop_kinds.SEEDS)
+def test_loops_compile(nvrtc, seed):
+    for case, capability in zip(loop_kinds.of_program(seed), itertools.cycle(CAPABILITIES)):
+        assert_compiles(nvrtc, case.launch, capability, aligned=seed % 2 == 0)
 
 
 @pytest.mark.parametrize("capability", [80, 89])

@@ -3,7 +3,7 @@
 import pytest
 
 from jaxops.cuda.dtypes import F32
-from tests.engine import kinds, row_kinds, standalone, view_kinds
+from tests.engine import kinds, loop_kinds, row_kinds, standalone, view_kinds
 from tests.engine.cases import Case, edited
 
 pytestmark = pytest.mark.slow
@@ -28,6 +28,14 @@ def test_every_kind_of_row_stays_in_bounds_and_is_right(number, tmp_path):
 @pytest.mark.parametrize("seed", view_kinds.SEEDS)
 def test_the_views_of_a_random_program_stay_in_bounds(seed, tmp_path):
     cases = view_kinds.of_program(seed)
+    assert cases
+    for case in cases:
+        standalone.check(case, tmp_path, aligned=seed % 3 != 2)
+
+
+@pytest.mark.parametrize("seed", loop_kinds.SEEDS)
+def test_the_loops_of_a_random_program_stay_in_bounds(seed, tmp_path):
+    cases = loop_kinds.of_program(seed)
     assert cases
     for case in cases:
         standalone.check(case, tmp_path, aligned=seed % 3 != 2)

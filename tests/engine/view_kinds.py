@@ -49,16 +49,21 @@ class ViewCase(NamedTuple):
             )
 
 
+def described(fused, inputs):
+    """The arguments of `call.describe` for each kernel of a step."""
+    spy = mock.patch.object(call, "describe", wraps=call.describe)
+    jax.clear_caches()
+    with jax.enable_x64(True), kernels_of_every_region(), spy as describe:
+        hlo.lower(with_gradients(fused), *inputs)
+    return dict.fromkeys(each.args for each in describe.call_args_list)
+
+
 @functools.cache
 def of_program(seed):
     program = programs.generate_views(seed)
     fused = jaxops.fuse(lambda *inputs: program.run(inputs, programs.UNCHECKED)[-1])
-    spy = mock.patch.object(call, "describe", wraps=call.describe)
-    jax.clear_caches()
-    with jax.enable_x64(True), kernels_of_every_region(), spy as describe:
-        hlo.lower(with_gradients(fused), *program.inputs)
-    described = dict.fromkeys(each.args for each in describe.call_args_list)
-    return [ViewCase(args[1], call.describe(*args)) for args in described if args[1].views]
+    found = described(fused, program.inputs)
+    return [ViewCase(args[1], call.describe(*args)) for args in found if args[1].views]
 
 
 def every():

@@ -21,6 +21,7 @@ LENGTH = 9
 class Context(NamedTuple):
     ops: Callable  # From one of our operators to the implementation to use.
     away: Callable  # (x, gap): x, moved a little wherever the gap to a tie is small.
+    has_while_gradients: bool = False
 
 
 def _off_steps(c, x, offset):
@@ -229,6 +230,58 @@ VIEWS = {
     "shift": (_shifted, 5),
     "tile": (_tiled, 8),
 }
+
+
+def _stepping(detail, a, b):
+    """One of the elementwise operations, on operands that stay within BOUND at every step."""
+    function, bound = ELEMENTWISE[detail.step]
+    return function(UNCHECKED, a, b) / max(bound / 2, 1)
+
+
+def _scan(c, a, b, detail):
+    def step(state, now):
+        h = _stepping(detail, state[0], now) + state[1] / 4
+        return (h, (h + other) / 2), h
+
+    sequence, others = (jnp.moveaxis(x, detail.axis, 0) for x in jnp.broadcast_arrays(a, b))
+    other = others[0].astype(jnp.result_type(a, b))
+    _, stacked = lax.scan(step, (other, other / 2), sequence, reverse=detail.reverse)
+    return jnp.moveaxis(stacked, 0, detail.axis)
+
+
+def _fori(c, a, b, detail):
+    def step(i, h):
+        return lax.cond(i == 1, jnp.negative, lambda h: _stepping(detail, h, b) + h / 4, h)
+
+    return lax.fori_loop(0, 3, step, a.astype(jnp.result_type(a, b)))
+
+
+def _while(c, a, b, detail):
+    """Each row takes its own number of steps. JAX's own reverse mode needs it written out."""
+    counts, h = np.arange(len(a)) % 3, a.astype(jnp.result_type(a, b))
+
+    def of_row(h, b, count):
+        def step(state):
+            return _stepping(detail, state[0], b) + state[0] / 4, state[1] + 1
+
+        if c.has_while_gradients:
+            return lax.while_loop(lambda state: state[1] < count, step, (h, 0))[0]
+        for k in range(2):
+            h = jnp.where(k < count, step((h, k))[0], h)
+        return h
+
+    return jax.vmap(of_row)(h, jnp.broadcast_to(b, a.shape), counts)
+
+
+class Looping(NamedTuple):
+    step: str
+    axis: int
+    reverse: bool
+
+
+# These take a `Looping`. A step has no ties, which could not be nudged away inside a loop.
+LOOPS = {"scan": (_scan, 4), "fori_loop": (_fori, 4), "while_loop": (_while, 4)}
+SMOOTH = "mul", "div", "sqrt", "exp", "log1p", "tanh", "sigmoid", "sin", "softplus", "stop_gradient"
 BARRIERS = "sum", "mean", "matmul", "slice"
 NAMES = (*ANCHORS, *ELEMENTWISE, *BARRIERS, "cast", "broadcast")
 
@@ -273,8 +326,8 @@ def _apply(line, context, cast, a, b):
         return cast(a, detail)
     if name == "broadcast":
         return jnp.broadcast_to(a, detail)
-    function, bound = {**ANCHORS, **ELEMENTWISE, **HARD, **ROWS, **VIEWS}[name]
-    result = function(context, a, b, *[detail] * (name in ROWS | VIEWS))
+    function, bound = {**ANCHORS, **ELEMENTWISE, **HARD, **ROWS, **VIEWS, **LOOPS}[name]
+    result = function(context, a, b, *[detail] * (name in ROWS | VIEWS | LOOPS))
     return result if bound <= BOUND else result * (BOUND / 2 ** np.ceil(np.log2(bound))).item()
 
 
@@ -367,6 +420,21 @@ def generate_views(seed):
     for count, name in enumerate(names, len(inputs)):
         axes = (-1,) if rng.random() < 0.6 else _axes(rng)
         lines.append(Line(name, (last, int(rng.integers(count))), axes))
+        last = count
+    program = _with_directions(rng, inputs, lines, [last])
+    return program._replace(second_order=(None, "forward", None, "reverse")[seed % 4])
+
+
+def generate_loops(seed):
+    """A chain with a scan and one more loop. Time may be any axis."""
+    rng = np.random.default_rng([seed, 3])
+    _, inputs = _inputs(rng, [3, 8, 21], ([2, 5, 19], [3, 4, 16]))
+    names = ["scan", list(LOOPS)[seed % len(LOOPS)], _pick(rng, list(ELEMENTWISE))]
+    rng.shuffle(names)
+    lines, last = [], 0
+    for count, name in enumerate(names, len(inputs)):
+        detail = Looping(_pick(rng, SMOOTH), int(rng.integers(3)), bool(rng.integers(2)))
+        lines.append(Line(name, (last, int(rng.integers(count))), detail))
         last = count
     program = _with_directions(rng, inputs, lines, [last])
     return program._replace(second_order=(None, "forward", None, "reverse")[seed % 4])

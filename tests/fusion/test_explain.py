@@ -101,7 +101,7 @@ def test_it_lists_the_kernels_that_are_launched(function):
 
 
 def test_a_kernel_in_a_scan_is_counted_each_time():
-    report = jaxops.explain(jaxops.fuse(lambda x: lax.map(lambda row: row**1.5, x)), X)
+    report = jaxops.explain(jaxops.fuse(lambda x: lax.map(lambda y: jnp.sort(y**1.5), x)), X)
     assert [launch.repeats for launch in report.forward + report.backward] == [1000, 1000]
     assert "4.0 MB moved\n  jaxops_fused: 4.0 kB, 1000 times" in str(report)
 
@@ -120,7 +120,7 @@ def test_it_takes_whatever_fuse_takes():
 def test_a_function_without_a_gradient_has_a_forward_report():
     report = jaxops.explain(jaxops.fuse(lambda x: lax.while_loop(jnp.any, lambda x: x**1.5, x)), X)
     assert len(report.forward) == 1
-    assert re.match("no gradient: .*while_loop", str(report).splitlines()[-1])
+    assert re.search("^no gradient: .*while_loop", str(report), re.MULTILINE)
 
 
 def test_the_functions_own_error_is_raised():

@@ -17,6 +17,7 @@ BATCHES, BATCH = (32, 10) if GPU else (3, 10)
 HARD_SEEDS = range(16 if GPU else 8)
 ROW_SEEDS = range(12 if GPU else 8)
 VIEW_SEEDS = range(18 if GPU else 9)
+LOOP_SEEDS = range(12)
 # A line of a program rounds several times, where the reference disturbs it once.
 ROUNDINGS = 8
 PASSES = {"jaxops_fused", "jaxops_fused_backward", "jaxops_fused_tangent"}
@@ -44,7 +45,7 @@ def check(program):
 
     @jaxops.fuse
     def fused(nudges, inputs):
-        values = program.run(inputs, programs.nudged(nudges))
+        values = program.run(inputs, programs.nudged(nudges)._replace(has_while_gradients=True))
         return {number: values[number] for number in program.results}
 
     def step(nudges, *arguments):
@@ -101,6 +102,13 @@ def test_reductions_have_the_values_and_two_derivatives_of_float64(seed):
 @pytest.mark.parametrize("seed", VIEW_SEEDS)
 def test_views_have_the_values_and_derivatives_of_float64(seed):
     assert check(programs.generate_views(seed)) >= PASSES
+
+
+@pytest.mark.slow
+@pytest.mark.emulated
+@pytest.mark.parametrize("seed", LOOP_SEEDS)
+def test_loops_have_the_values_and_derivatives_of_float64(seed):
+    assert check(programs.generate_loops(seed)) >= {x.replace("fused", "loop") for x in PASSES}
 
 
 def test_the_programs_use_every_operation():

@@ -15,7 +15,7 @@ import pytest
 
 from jaxops.cuda import runtime
 from jaxops.cuda.dtypes import F32
-from tests.engine import kinds, on_device, row_kinds, view_kinds
+from tests.engine import kinds, loop_kinds, on_device, row_kinds, view_kinds
 from tests.engine.cases import Case, edited
 
 pytestmark = pytest.mark.proof
@@ -73,7 +73,7 @@ def run(job):
         rows = row_kinds.EVERY if on_device.start() >= 90 else row_kinds.KINDS
         runs = [
             (case, case.launch, aligned)
-            for case in [*kinds.kinds(), *rows, *view_kinds.every()]
+            for case in [*kinds.kinds(), *rows, *view_kinds.every(), *loop_kinds.every()]
             for aligned in (True, False)
         ]
     else:

@@ -1,0 +1,220 @@
+"""Times elementwise loops with and without `fuse`: python -m benchmarks.loops
+
+These are wall times, with XLA's own settings and no profiler, since XLA's loops wait on the host.
+"""
+
+import argparse
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import product
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+import jaxops
+from benchmarks import jax_runner, timing
+from benchmarks.tables import table
+from benchmarks.workload import Operand
+
+TOLERANCE = 2e-2  # Of the mean error. A spike or an escape that comes a step later is a whole one.
+
+
+def recurrence(decay: Array, x: Array) -> Array:
+    """Of (batch, time, width), with its state in float32."""
+
+    def step(state: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+        state = now[0] * state + now[1]
+        return state, state.astype(x.dtype)
+
+    by_time = jnp.moveaxis(decay, 1, 0), jnp.moveaxis(x, 1, 0)
+    _, states = lax.scan(step, jnp.zeros_like(by_time[1][0], "float32"), by_time)
+    return jnp.moveaxis(states, 0, 1)
+
+
+def associative_recurrence(decay: Array, x: Array) -> Array:
+    def compose(early: Any, late: Any) -> tuple[Array, Array]:
+        return early[0] * late[0], late[0] * early[1] + late[1]
+
+    wide = decay.astype("float32"), x.astype("float32")
+    return lax.associative_scan(compose, wide, axis=1)[1].astype(x.dtype)
+
+
+@jax.custom_jvp
+def fires(excess: Array) -> Array:
+    return jnp.astype(excess > 0, excess.dtype)
+
+
+fires.defjvps(lambda tangent, _, excess: tangent / (1 + 10 * abs(excess)) ** 2)
+
+
+def neurons(current: Array, leak: Array) -> Array:
+    def step(potential: Array, now: Array) -> tuple[Array, Array]:
+        potential = leak * potential + now
+        spikes = fires(potential - 1)
+        return potential - spikes, spikes
+
+    return lax.scan(step, jnp.zeros(current.shape[1:]), current)[1]
+
+
+def advantages(rewards: Array, values: Array, endings: Array) -> Array:
+    def step(later: Any, now: Any) -> tuple[Any, Array]:
+        (advantage, next_value), (reward, value, ending) = later, now
+        goes_on = ending < 0.99
+        advantage = reward + 0.99 * next_value * goes_on - value + 0.94 * goes_on * advantage
+        return (advantage, value), advantage
+
+    last = jnp.zeros(values.shape[1:]), values[-1]
+    return lax.scan(step, last, (rewards, values, endings), reverse=True)[1]
+
+
+def euler(voltage: Array, drive: Array, steps: int = 100) -> Array:
+    """The FitzHugh-Nagumo model."""
+
+    def step(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        v, w = state
+        return v + 0.01 * (v - v**3 / 3 - w + drive), w + 0.001 * (v + 0.7 - 0.8 * w)
+
+    return lax.fori_loop(0, steps, step, (voltage, jnp.zeros_like(voltage)))[0]
+
+
+@jax.vmap
+def kepler(mean: Array, eccentricity: Array) -> Array:
+    def newton(state: Any) -> Any:
+        angle, _, count = state
+        residual = angle - eccentricity * jnp.sin(angle) - mean
+        change = residual / (1 - eccentricity * jnp.cos(angle))
+        return angle - change, abs(change), count + 1
+
+    start = jnp.full_like(mean, jnp.pi), jnp.ones_like(mean), 0
+    return lax.while_loop(lambda state: (state[1] > 1e-5) & (state[2] < 50), newton, start)[0]
+
+
+def escape_time(real: Array, imaginary: Array, steps: int = 200) -> Array:
+    def of_point(a: Array, b: Array) -> Array:
+        def square(state: Any) -> Any:
+            x, y, count = state
+            return x * x - y * y + a, 2 * x * y + b, count + 1
+
+        def is_inside(state: Any) -> Array:
+            return (state[0] ** 2 + state[1] ** 2 < 4) & (state[2] < steps)
+
+        return lax.while_loop(is_inside, square, (a, b, 0))[2]
+
+    return jax.vmap(of_point)(real, imaginary)
+
+
+class Loop(NamedTuple):
+    name: str
+    function: Callable[..., Array]
+    operands: tuple[Operand, ...]
+    modes: tuple[str, ...] = ("forward", "step")  # Those that JAX has without `fuse`.
+    passes: tuple[int, ...] = ()  # The floor of each, in multiples of the first operand's bytes.
+
+
+def _uniform(shape: tuple[int, ...], *ranges: tuple[float, float]) -> tuple[Operand, ...]:
+    return tuple(Operand(shape, "float32", *each) for each in ranges)
+
+
+def _sequences(*shape: int) -> tuple[Operand, ...]:
+    return Operand(shape, "bfloat16", 0.5, 1), Operand(shape, "bfloat16", -1, 1)
+
+
+MANY, FORWARD = (2**22,), ("forward",)
+LOOPS = [
+    Loop("linear recurrence", recurrence, _sequences(32, 2048, 2560), passes=(3, 8)),
+    Loop("the same, 8 of 8192 steps", recurrence, _sequences(8, 8192, 2560), passes=(3, 8)),
+    Loop(
+        "spiking neurons",
+        neurons,
+        _uniform((1000, 128, 1024), (0, 0.5)) + _uniform((1024,), (0.8, 0.99)),
+        passes=(2, 5),
+    ),
+    Loop("advantages", advantages, _uniform((1024, 8192), *[(0, 1)] * 3), passes=(4, 9)),
+    Loop("100 Euler steps", euler, _uniform(MANY, (-1, 1), (0, 1))),
+    Loop("Kepler's equation", kepler, _uniform(MANY, (0, 6.28), (0, 0.95)), FORWARD),
+    Loop("escape time", escape_time, _uniform(MANY, (-2, 1), (-1.5, 1.5)), FORWARD),
+]
+ASSOCIATIVE = LOOPS[0]._replace(name="the same by associative_scan")
+
+
+def of_every_size() -> Iterator[Loop]:
+    """Each kind of loop, as far as XLA's gradient fits in memory."""
+    for size, steps in product((1, 2**10, 2**22), (2, 100, 10**5)):
+        name, inside = f"{size} elements, {steps} steps", _uniform((size,), *[(-0.2, 0.2)] * 2)
+        if size * steps < 2**30:
+            yield Loop(f"recurrence, {name}", recurrence, _sequences(1, steps, size))
+            yield Loop(f"Euler, {name}", partial(euler, steps=steps), inside)
+            yield Loop(f"escape, {name}", partial(escape_time, steps=steps), inside, FORWARD)
+
+
+class Measured(NamedTuple):
+    microseconds: float
+    first_seconds: float
+    results: Any
+
+
+def measure(function: Callable[..., Array], arrays: list[Array], mode: str) -> Measured:
+    wanted = range(len(arrays))
+    if mode == "step":
+        like = jax.eval_shape(function, *arrays)
+        arrays = [*arrays, *jax_runner.make_arrays([Operand(like.shape, like.dtype.name)])]
+    jitted = jax.jit(jax_runner.program(function, wanted, mode))
+    start = time.perf_counter()
+    results = jax.block_until_ready(jitted(*arrays))
+    first = time.perf_counter() - start
+
+    def queued(calls: int) -> float:
+        def call() -> None:
+            for _ in range(calls - 1):
+                jitted(*arrays)
+            jax.block_until_ready(jitted(*arrays))
+
+        return timing.wall_time(call, 3 if calls > 1 else 1) / calls
+
+    once = queued(1)
+    return Measured(queued(min(int(2e4 / once), 200)) if once < 1e4 else once, first, results)
+
+
+_error = jax.jit(
+    lambda *pair: jax_runner.relative_error(*(x.astype("float32") for x in pair), mean=True)
+)
+
+
+def rows(loop: Loop, bytes_a_microsecond: float, plain: Any = None) -> Iterator[list[str]]:
+    """`plain` is what runs without `fuse`, if that is another function."""
+    arrays = jax_runner.make_arrays(loop.operands)
+    for k, mode in enumerate(loop.modes):
+        functions = jaxops.fuse(loop.function), plain or loop.function
+        ours, xla = (measure(function, arrays, mode) for function in functions)
+        is_right = all(x <= TOLERANCE for x in map(_error, ours.results, xla.results))
+        floor = loop.passes and loop.passes[k] * arrays[0].nbytes / bytes_a_microsecond
+        yield [
+            f"{loop.name}, {mode}" + " (DIFFERS)" * (not is_right),
+            f"{ours.microseconds:.0f}",
+            f"{xla.microseconds:.0f}",
+            f"{xla.microseconds / ours.microseconds:.2f}",
+            f"{ours.microseconds / floor:.2f}" if floor else "-",
+            f"{ours.first_seconds:.2f}",
+        ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sizes", action="store_true", help="from 1 to 2**22 elements instead")
+    options = parser.parse_args()
+    (x,) = arrays = jax_runner.make_arrays([Operand((2**28,), "float32")])
+    speed = 2 * x.nbytes / measure(jnp.negative, arrays, "forward").microseconds
+    found = [
+        row for loop in (of_every_size() if options.sizes else LOOPS) for row in rows(loop, speed)
+    ]
+    found += [] if options.sizes else rows(ASSOCIATIVE, speed, associative_recurrence)
+    print(f"{jax.devices()[0].device_kind}, at {speed / 1e6:.2f} TB/s\n")
+    headings = ["Loop", "fuse (µs)", "XLA (µs)", "Times as fast", "Over floor", "First call (s)"]
+    print(table(headings, found))
+
+
+if __name__ == "__main__":
+    main()

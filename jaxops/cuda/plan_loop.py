@@ -1,0 +1,69 @@
+"""Plans for lib/kernels/loop.cuh."""
+
+from math import prod
+
+from jaxops.cuda.dims import axes_of, long_dims
+from jaxops.cuda.dtypes import bits, register
+from jaxops.cuda.layout import WARP, Layout, ceil_div, power_of_two
+from jaxops.cuda.loop import Kind, Loop, Role
+from jaxops.cuda.plan import (
+    FULL_GPU_THREADS,
+    MULTIPROCESSORS,
+    UNROLLED_COST,
+    VECTOR_BITS,
+    Plan,
+    Stage,
+)
+
+LONGEST_CHUNK = 16
+CHUNK_REGISTERS = 128  # For a chunk, the one that is loaded meanwhile, and the resumed carries.
+
+
+def chunk_for(cost: int, registers: float) -> int:
+    """From the cost of a step, and the registers that a chunk needs for each."""
+    most = min(UNROLLED_COST / (cost + 1), CHUNK_REGISTERS / max(registers, 1))
+    return power_of_two(min(LONGEST_CHUNK, most))
+
+
+def _registers(loop: Loop, lanes: int) -> float:
+    words = {
+        Role.SCANNED: lambda dtype: 2 * max(lanes * bits(dtype) / 32, 1),
+        Role.RESUMED: lambda dtype: lanes * bits(register(dtype)) / 32,
+    }
+    return sum(words[role](dtype) for role, dtype, _, _ in loop.operands if role in words)
+
+
+def plan_loop(loop: Loop, layout: Layout, cost: int) -> Plan:
+    """Steps wait for each other, so threads come before wide packs. But a warp should fill a line
+    of memory, which takes 32 bits from each."""
+    time, steps = loop.time, loop.space[loop.time.axis]
+    each_step = time.along(loop.space, 1)
+    size, last = prod(each_step), max(axes_of(long_dims(each_step)), default=time.axis)
+    streams = [bits(x.dtype) for x in loop.operands if x.role is Role.SCANNED]
+    streams += [bits(y.dtype) for y in loop.outputs if y.kind is Kind.STACKED]
+    widest, chunk = max(streams, default=32), time.chunk or chunk_for(cost, _registers(loop, 1))
+
+    def suits(lanes: int) -> bool:
+        if lanes * widest > VECTOR_BITS or each_step[last] % lanes:
+            return False
+        if lanes * widest <= 32:
+            return size >= lanes * WARP * MULTIPROCESSORS
+        fits = chunk_for(lanes * cost, _registers(loop, lanes)) >= min(chunk, steps)
+        return fits and size >= lanes * FULL_GPU_THREADS
+
+    can_pack = loop.goes_on is None and (last > time.axis or not (streams or time.chunk))
+    lanes = next(filter(suits, (16, 8, 4, 2) if can_pack else ()), 1)
+    threads = min(max(power_of_two(size / lanes / (4 * MULTIPROCESSORS)), WARP), 128)
+    spec = {
+        "fixed": True,
+        "threads": threads,
+        "lanes": lanes,
+        "pack_dims": (lanes > 1) << last,
+        "time": time.axis,
+        "steps": steps,
+        "chunk": chunk,
+        "reverse": time.reverse,
+        "resumed_reverse": time.resumed_reverse,
+    }
+    stage = Stage(ceil_div(size // lanes, threads), threads)
+    return Plan("Loop", spec, (stage,), layout.divisors(loop.space))

@@ -1,0 +1,158 @@
+"""A loop's primitives, and their derivatives: loops again, whose steps are JAX's of its own."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.interpreters import ad
+
+from jaxops.core import primitives
+from jaxops.core.derivatives import moving_among, replacing, zero_tangent
+from jaxops.core.passes import Direction
+from jaxops.cuda.dtypes import DIFFERENTIABLE, register
+from jaxops.cuda.loop import Kind, Role
+from jaxops.cuda.plan_loop import chunk_for
+from jaxops.fusion import flat
+from jaxops.fusion.derivatives import linearised
+from jaxops.fusion.flat import Var
+from jaxops.fusion.loops import slopes, walking_back
+from jaxops.fusion.loops.loop_pass import LoopPass
+from jaxops.fusion.loops.step import Step, Wanted, avals
+from jaxops.fusion.members import BACKWARD_COST
+
+LOOP = primitives.family("loop")
+
+
+def _jvp(primals: Any, tangents: Any, *, call: LoopPass) -> tuple[Any, Any]:
+    """Two passes: this one, which may save its carries, and one for the tangents."""
+    moving = moving_among(primals, tangents)
+    if call.time.chunk:
+        return _jvp_without_chunks(primals, tangents, moving, call)
+    step, inputs, moved = _with_tangents(call.step, moving)
+    if not moved:
+        outputs = call.primitive.bind(*primals, call=call)
+        return outputs, list(map(zero_tangent, outputs))
+
+    values = dict(zip(step.roles, primals, strict=False))
+    for i, var in inputs.items():
+        values[var] = tangents[i] if i in moving else call.filled(var)
+    call = replace(call, primal=call.primal or call)
+    forward = replace(step, wanted=step.wanted[: -len(moved)], linear=_renamed(call.step, step))
+    pushing = replace(step, wanted=step.wanted[-len(moved) :]).pruned()
+    saved = [] if slopes.suit(pushing) else [x for x in pushing.nexts if x not in pushing.linear]
+    time = call.time._replace(chunk=_chunk(call), resumed_reverse=call.time.reverse)
+
+    saving = replace(forward, wanted=[*forward.wanted, *(Wanted(Kind.SAVED, x) for x in saved)])
+    outputs = replace(call, step=saving, time=time)(values)
+    outputs, checkpoints = outputs[: len(forward.wanted)], outputs[len(forward.wanted) :]
+    pushing = replace(pushing, roles=pushing.roles | dict.fromkeys(saved, Role.RESUMED))
+    tangent = replace(call, step=pushing, time=time, direction=call.direction or Direction.TANGENT)
+    pushed = tangent(values | dict(zip(saved, checkpoints, strict=True)))
+    return outputs, replacing(list(map(zero_tangent, outputs)), moved, pushed)
+
+
+def _renamed(before: Step, after: Step) -> frozenset[Var]:
+    """The linear inputs of a step, in one whose first inputs are the same."""
+    pairs = zip(before.roles, after.roles, strict=False)
+    return frozenset(new for old, new in pairs if old in before.linear)
+
+
+def _chunk(call: LoopPass) -> int:
+    """One that the backward pass has the registers for."""
+    step = call.step
+    streams = len(step.in_role(Role.SCANNED)) + len(step.stacked)
+    cost = step.graph((), for_xla=True).cost
+    return chunk_for((1 + BACKWARD_COST) * cost, 2 * streams + len(step.nexts))
+
+
+def _with_tangents(step: Step, moving: Sequence[int]) -> tuple[Step, dict[int, Var], list[int]]:
+    """The step with tangents after its inputs and after what it wants; each new input, by the
+    number of the old one; and the numbers of the outputs that have a tangent."""
+    inputs, yields = list(step.roles), step.yields
+    carries = list(map(inputs.index, step.nexts))
+
+    def function(*xs: Array) -> list[Array]:
+        return flat.compute(yields, dict(zip(inputs, xs, strict=True)))
+
+    if not moving:
+        return step, {}, []
+    both, moved = linearised(function, avals(inputs), moving)
+    if more := {carries[j] for j in moved if j < len(carries)} - set(moving):
+        return _with_tangents(step, sorted({*moving, *more}))
+
+    new = dict(zip(moving, both.inputs[len(inputs) :], strict=True))
+    pushed = dict(zip(moved, both.outputs[len(yields) :], strict=True))
+    nexts = {both.inputs[i]: both.outputs[j] for j, i in enumerate(carries)}
+    for j, i in enumerate(carries):
+        if i in new:
+            nexts[new[i]] = pushed.get(j) or Var(new[i].aval, value=np.zeros((), new[i].aval.dtype))
+    wanted, tangents = [], {}
+    for k, (kind, var) in enumerate(step.wanted):
+        number = (yields if kind is Kind.STACKED else inputs).index(var)
+        value, tangent = (both.outputs, pushed) if kind is Kind.STACKED else (both.inputs, new)
+        wanted.append(Wanted(kind, value[number]))
+        if number in tangent:
+            tangents[k] = Wanted(kind, tangent[number])
+    roles = [*step.roles.values(), *(step.roles[inputs[i]] for i in new)]
+    joint = Step(
+        dict(zip(both.inputs, roles, strict=True)),
+        nexts,
+        [*wanted, *tangents.values()],
+        step.goes_on and both.outputs[len(yields) - 1],
+        frozenset(new.values()),
+    )
+    return joint, new, list(tangents)
+
+
+def _jvp_without_chunks(
+    primals: Any, tangents: Any, moving: Sequence[int], call: LoopPass
+) -> tuple[Any, Any]:
+    def of_moving(*xs: Array) -> list[Array]:
+        return call.without_chunks(*replacing(primals, moving, xs))
+
+    at, along = [primals[i] for i in moving], [tangents[i] for i in moving]
+    outputs, pushed = jax.jvp(of_moving, at, along)
+    pairs = zip(outputs, pushed, strict=True)
+    return outputs, [t if y.dtype in DIFFERENTIABLE else zero_tangent(y) for y, t in pairs]
+
+
+def _transpose(cotangents: Any, *operands: Any, call: LoopPass) -> list[Any]:
+    given = [j for j, g in enumerate(cotangents) if not isinstance(g, ad.Zero)]
+    if not given:
+        return [None] * len(operands)
+    values = dict(zip(call.step.roles, operands, strict=True))
+    step = replace(call.step, wanted=[call.step.wanted[j] for j in given]).pruned()
+    call, cotangents = replace(call, step=step), [cotangents[j] for j in given]
+    unknown = {var: values[var].aval for var in step.roles if ad.is_undefined_primal(values[var])}
+
+    if not unknown:
+        return [None] * len(operands)
+    if step.spares_zeros or not step.linear.issuperset(unknown):  # It is linear only in effect.
+        zeros = map(ad.zeros_like_aval, unknown.values())
+        _, pullback = jax.vjp(
+            lambda *xs: call(values | dict(zip(unknown, xs, strict=True))), *zeros
+        )
+        gradients = pullback(cotangents)
+    else:
+        call = replace(call, direction=call.direction.transposed)
+        is_walked = step.linear.issuperset(step.in_role(Role.CARRIED)) and not step.goes_on
+        method = walking_back if is_walked else slopes
+        terms = method.gradients(call, values, list(unknown), cotangents)
+        gradients = list(map(_summed, terms, unknown.values()))
+    found = dict(zip(unknown, gradients, strict=True))
+    return [found.get(var) for var in values]
+
+
+def _summed(terms: Array | None, like: Any) -> Array | None:
+    if terms is None:
+        return None
+    axes = tuple(d for d, n in enumerate(terms.shape) if n != like.shape[d])
+    return terms.sum(axes, register(like.dtype), keepdims=True).astype(like.dtype)
+
+
+for _primitive in LOOP:
+    ad.primitive_jvps[_primitive] = _jvp
+    ad.primitive_transposes[_primitive] = _transpose

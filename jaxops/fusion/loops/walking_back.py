@@ -1,0 +1,64 @@
+"""Gradients from a loop that goes the other way, with the carries resumed where they were saved."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops.cuda.loop import Kind, Role
+from jaxops.fusion import flat
+from jaxops.fusion.flat import Var
+from jaxops.fusion.loops.loop_pass import LoopPass
+from jaxops.fusion.loops.step import Step, Wanted, avals, totals, traced
+
+
+def gradients(
+    call: LoopPass, values: dict[Var, Any], unknown: Sequence[Var], cotangents: Sequence[Array]
+) -> Sequence[Array | None]:
+    """Each element's term of them. Those of fixed operands add up in new carries."""
+    step = call.step
+    known = [var for var in step.roles if var not in step.linear]
+    linear = [var for var in step.roles if var in step.linear]
+    carries, resumed = step.in_role(Role.CARRIED), step.in_role(Role.RESUMED)
+    fixed = [var for var in unknown if step.roles[var] is Role.FIXED]
+
+    def backward(xs: Any, of_carries: Any, of_stacks: Any, sums: Any) -> tuple[Any, Any]:
+        given = dict(zip(known, xs, strict=True))
+
+        def pushing(*tangents: Array) -> list[Array]:
+            results = [*(step.nexts[var] for var in carries), *step.stacked]
+            return flat.compute(results, given | dict(zip(linear, tangents, strict=True)))
+
+        pull = jax.linear_transpose(pushing, *(jnp.zeros((), var.aval.dtype) for var in linear))
+        pulled = dict(zip(linear, pull([*of_carries, *of_stacks]), strict=True))
+        nexts = flat.compute([step.nexts[var] for var in resumed], dict(given))
+        nexts += [pulled[var] for var in carries]
+        nexts += [x + pulled[var].astype(x.dtype) for x, var in zip(sums, fixed, strict=True)]
+        return nexts, [pulled[var] for var in unknown]
+
+    (own, seeds, stacks, sums), (nexts, pulled) = traced(
+        backward, avals(known), avals(carries), avals(step.stacked), totals(fixed)
+    )
+    new = dict(zip([*known, *carries, *fixed], [*own, *seeds, *sums], strict=True))
+    back = Step(
+        {new[var]: step.roles[var] for var in known}
+        | dict.fromkeys([*seeds, *sums], Role.CARRIED)
+        | dict.fromkeys(stacks, Role.SCANNED),
+        dict(zip((new[var] for var in (*resumed, *carries, *fixed)), nexts, strict=True)),
+        [
+            Wanted(Kind.LAST, new[var]) if var in new else Wanted(Kind.STACKED, each)
+            for var, each in zip(unknown, pulled, strict=True)
+        ],
+        linear=frozenset([*seeds, *stacks, *sums]),
+    )
+
+    of_lasts, of_stacks = step.sorted_out(cotangents)
+    operands = {new[var]: values[var] for var in known}
+    operands |= {var: call.filled(var) for var in (*seeds, *sums)}
+    operands |= {new[var]: g for var, g in of_lasts.items()}
+    operands |= zip(stacks, of_stacks, strict=True)
+    time = call.time._replace(reverse=not call.time.reverse)
+    return replace(call, step=back, time=time)(operands)

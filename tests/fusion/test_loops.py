@@ -1,0 +1,393 @@
+"""Elementwise loops as kernels, and through XLA, against JAX's own."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.experimental import checkify
+from jax.sharding import PartitionSpec as P
+
+import jaxops
+from benchmarks import loops
+from tests import hlo
+from tests.fusion.checks import (
+    abstract,
+    assert_close,
+    assert_same,
+    forward_only,
+    jit,
+    uniform,
+    with_gradients,
+)
+from tests.transformations import meshes
+
+slow = pytest.mark.slow
+STEP = ["jaxops_loop", "jaxops_loop_backward"]
+
+
+@pytest.fixture(params=["xla", pytest.param("kernels", marks=pytest.mark.emulated)])
+def either_way(request):
+    """On a GPU the second is the only way, and the first runs on its CPU."""
+    with jax.default_device(jax.devices("cpu" if request.param == "xla" else None)[0]):
+        yield
+
+
+def gated(x, w, reverse=False):
+    """Its slopes need the carry. The parameter is broadcast along all but the last axis."""
+
+    def step(h, now):
+        h = jnp.tanh(h * w + now) / 2 + h / 4
+        return h, h * now
+
+    return lax.scan(step, jnp.zeros(x.shape[1:]), x, reverse=reverse)
+
+
+def settling(x, w, steps=21):
+    return lax.fori_loop(0, steps, lambda i, y: y + jnp.sin(y * w) / (4 + i), x)
+
+
+def root(x, k):
+    """Newton's square root of a scalar, and its count of steps."""
+
+    def step(state):
+        return (state[0] + k * x / state[0]) / 2, state[1] + 1
+
+    return lax.while_loop(lambda state: abs(state[0] ** 2 - k * x) > 0.05, step, (x + 9, 0))
+
+
+def roots(x, k):
+    return jax.vmap(root, (0, None))(x, k)[0]
+
+
+def with_tangents(fn):
+    return lambda *args: jax.jvp(fn, args, tuple(jnp.cos(x) for x in args))
+
+
+def total(fn):
+    return lambda *args: sum(jnp.sin(y).sum() for y in jax.tree.leaves(fn(*args)))
+
+
+@pytest.mark.parametrize("loop", loops.LOOPS, ids=lambda loop: loop.name)
+def test_each_benchmark_is_one_kernel_each_way(loop):
+    arrays = [abstract(*x.shape, dtype=x.dtype) for x in loop.operands]
+    fused = jaxops.fuse(loop.function)
+    assert hlo.kernels(fused, *arrays) == STEP[:1]
+    if loop.function is not loops.escape_time:
+        lowered = hlo.lower(with_gradients(fused), *arrays)
+        assert [call.name for call in hlo.calls(lowered)] == STEP
+        assert "stablehlo.while" not in {op.name for op in hlo.operations(lowered)}
+
+
+@slow
+@pytest.mark.usefixtures("either_way")
+@pytest.mark.parametrize("loop", loops.LOOPS[1:], ids=lambda loop: loop.name)
+def test_each_benchmark_gives_jaxs_results(loop):
+    arrays = [
+        uniform(*x.shrunk(18, ()).shape, low=x.low, high=x.high, dtype=x.dtype, seed=seed)
+        for seed, x in enumerate(loop.operands)
+    ]
+    under = with_gradients if "step" in loop.modes else forward_only
+    tolerance = 2e-2 if arrays[0].itemsize == 2 else 1e-4
+    assert_same(loop.function, *arrays, under=under, tolerance=tolerance)
+
+
+@pytest.mark.usefixtures("either_way")
+@pytest.mark.parametrize(
+    ("steps", "reverse"),
+    [
+        (19, True),
+        *(pytest.param(n, r, marks=slow) for n in (0, 1, 2, 16, 37) for r in (False, True)),
+    ],
+)
+def test_a_scan_of_any_length(steps, reverse):
+    fn = functools.partial(gated, reverse=reverse)
+    assert_same(fn, uniform(steps, 3, 5), uniform(5))
+    assert_same(fn, uniform(steps, 3, 5), uniform(5), under=with_tangents)
+
+
+@slow
+@pytest.mark.emulated
+@pytest.mark.parametrize(("dtype", "width"), [("bfloat16", 2**12), ("float32", 2**19)])
+def test_a_thread_takes_a_pack(dtype, width):
+    def fn(x, scale):
+        return lax.scan(lambda h, now: (h / 2 + now * scale, h), x[0], x.swapaxes(0, 1))[1]
+
+    x, scale = (
+        jnp.round(uniform(3, 3, width, high=9, dtype=dtype)),
+        jnp.array([[1], [2], [4]], dtype),
+    )
+    assert "kLanes = 1;" not in hlo.lower(jaxops.fuse(fn), x, scale).as_text()
+    assert_same(fn, x, scale, under=forward_only, tolerance=0)
+
+
+def _branching(x, w):
+    def step(h, now):
+        branches = lambda: jnp.sqrt(now[1] - 1) * h, lambda: h + w, lambda: jnp.log(-h * h)
+        h = lax.switch((now[1] < 1).astype(int) - 1 + (now[1] < 1), branches)
+        return lax.cond(now[1] > 1.5, jnp.sin, lambda y: jnp.where(y > 1, y / 2, y), h), h
+
+    return lax.scan(step, w, (x, x[:, 0]))
+
+
+def _small_carries(x, w):
+    def step(state, now):
+        h, time, count = state
+        return (h * jnp.cos(time) + now, time + w[0] / 8, count + 1), (time, h > 1)
+
+    return lax.scan(step, (x[0], 0.5, jnp.int8(120)), x)
+
+
+def _with_invariants(x, w):
+    def step(h, now):
+        decay = jax.nn.softmax(jnp.outer(w, w) @ w / 9) + jnp.arange(len(w)) / 16
+        return decay * h + now, None
+
+    return lax.scan(step, jnp.ones_like(w), x)[0]
+
+
+def _with_operators(x, w):
+    square = jaxops.elementwise(
+        "template <class T> __device__ T square(T x) { return x * x; }",
+        "square",
+        reference=jnp.square,
+    )
+    return lax.scan(lambda h, now: (jaxops.clip(square(h) / 2, 0.25, w) + now / 4,) * 2, w, x)
+
+
+@jax.custom_vjp
+def _clipping(x):
+    return x
+
+
+_clipping.defvjp(lambda x: (x * 1.25, None), lambda _, g: (jnp.clip(g, -0.75, 0.75),))
+
+BODIES = {
+    "cond and switch": _branching,
+    "small and integer carries": _small_carries,
+    "invariant work": _with_invariants,
+    "operators": _with_operators,
+    "checkpoint": lambda x, w: lax.scan(jax.checkpoint(lambda h, now: (jnp.sin(h * now), h)), w, x),
+    "inner fuse": lambda x, w: lax.scan(jaxops.fuse(lambda h, now: (now**h / 2, h)), w, x),
+    "no carry": lambda x, w: lax.map(lambda now: jnp.exp(now) * w, x),
+    "swapped carries": lambda x, w: lax.scan(lambda c, now: ((c[1], c[0] * now), c[0]), (w, -w), x),
+    "small scanned input": lambda x, w: lax.scan(lambda h, t: (jnp.sin(h + t),) * 2, w, x[:, 0]),
+    "trajectory": lambda x, w: lax.scan(lambda h, _: (jnp.sin(h * w),) * 2, x, length=7),
+    "vmap inside": lambda x, w: jax.vmap(lambda x: gated(x, w))(jnp.stack([x, x / 2])),
+    "time last": lambda x, w: gated(x.T.T, w)[1].T,
+    "clipped gradient": lambda x, w: lax.scan(lambda h, now: (_clipping(h) * now,) * 2, w, x),
+    "clipped, no inputs": lambda x, w: lax.fori_loop(0, 5, lambda _, h: _clipping(h) * w, x),
+    "masked root": lambda x, w: lax.fori_loop(0, 3, lambda _, h: jnp.sqrt(jax.nn.relu(h - w)), x),
+}
+
+
+@slow
+@pytest.mark.usefixtures("either_way")
+@pytest.mark.parametrize("name", BODIES)
+def test_a_body_gives_jaxs_results_and_gradients(name):
+    fn, args = BODIES[name], (uniform(18, 4), uniform(4, seed=1))
+    names = {op.name for op in hlo.operations(hlo.lower(with_gradients(jaxops.fuse(fn)), *args))}
+    assert set(STEP) <= names and "stablehlo.while" not in names
+    assert_same(fn, *args, tolerance=1e-4)
+
+
+@pytest.mark.usefixtures("either_way")
+def test_a_while_loop_has_the_transpose_of_its_tangent():
+    x, k = uniform(6, high=400), jnp.float32(1.5)
+    assert_same(jax.vmap(root, (0, None)), x, k, under=forward_only)
+    expected = jit(jax.jacfwd(total(roots), (0, 1)))(x, k)
+    assert_close(jit(jax.grad(total(jaxops.fuse(roots)), (0, 1)))(x, k), expected)
+
+
+@slow
+@pytest.mark.usefixtures("either_way")
+def test_a_while_loop_of_scalars_may_be_batched_or_differentiated_outside():
+    x, k, fused = uniform(6, high=400), jnp.float32(1.5), jaxops.fuse(lambda x, k: root(x, k)[0])
+    assert hlo.kernels(fused, k, k) == []
+    assert hlo.kernels(jax.vmap(fused, (0, None)), x, k) == STEP[:1]
+    expected = jit(jax.vmap(jax.jacfwd(lambda x: root(x, k)[0])))(x)
+    assert_close(jit(jax.vmap(jax.grad(fused), (0, None)))(x, k), expected)
+    assert_close(jax.grad(fused)(x[0], k), expected[0])
+
+
+@pytest.mark.usefixtures("either_way")
+def test_each_element_stops_on_its_own_and_nan_stops_it():
+    def halvings(x):
+        return lax.while_loop(lambda s: s[0] > 1, lambda s: (s[0] / 2, s[1] + 1), (x, 0))
+
+    x, count = jaxops.fuse(jax.vmap(halvings))(jnp.array([0.5, np.nan, 2, 1024, -np.inf]))
+    np.testing.assert_array_equal(x, [0.5, np.nan, 1, 1, -np.inf])
+    assert count.tolist() == [0, 0, 1, 10, 0]
+
+
+@pytest.mark.usefixtures("either_way")
+@pytest.mark.parametrize(("dtype", "last"), [("bfloat16", 256), ("float16", 2048)])
+def test_a_16_bit_carry_is_rounded_at_each_step(dtype, last):
+    counting = jaxops.fuse(lambda x: lax.fori_loop(0, 3000, lambda _, x: x + 1, x))
+    assert counting(jnp.zeros(2, dtype)).tolist() == [last] * 2
+
+
+def _hessian_product(outer):
+    def under(fn):
+        def product(x, w):
+            gradients = jax.grad(total(fn), (0, 1))
+            if outer == "forward":
+                return jax.jvp(gradients, (x, w), (jnp.cos(x), w))[1]
+            return jax.vjp(gradients, x, w)[1]((jnp.cos(x), w))
+
+        return product
+
+    return under
+
+
+TRANSFORMATIONS = {
+    "forward over reverse": _hessian_product("forward"),
+    "reverse over reverse": _hessian_product("reverse"),
+    "reverse over forward": lambda fn: with_gradients(with_tangents(fn)),
+    "vmap of grad": lambda fn: jax.vmap(with_gradients(fn), (1, 0), 0),
+    "grad of vmap": lambda fn: with_gradients(
+        lambda x, w: jax.vmap(fn, (None, 0))(x, w[:, None] * w)
+    ),
+    "checkpoint": lambda fn: with_gradients(jax.checkpoint(fn)),
+    "scan": lambda fn: with_gradients(lambda x, w: lax.map(lambda w: fn(x, w), w[:, None] * w)),
+    "transposed pullback": lambda fn: (
+        lambda x, w: (lambda y, pull: jax.linear_transpose(pull, y)((x, w)))(*jax.vjp(fn, x, w))
+    ),
+}
+
+
+@slow
+@pytest.mark.usefixtures("either_way")
+@pytest.mark.parametrize(
+    "fn", [functools.partial(gated, reverse=True), settling], ids=["scan", "fori"]
+)
+@pytest.mark.parametrize("name", TRANSFORMATIONS)
+def test_transformations(name, fn):
+    x, w = uniform(19, 3), uniform(3, high=1, seed=1)
+    assert_same(fn, x, w, under=TRANSFORMATIONS[name], tolerance=2e-4)
+
+
+@slow
+@pytest.mark.usefixtures("either_way")
+def test_a_while_loop_has_second_derivatives_in_reverse_too():
+    x, k = uniform(3, high=40), jnp.float32(1.5)
+    expected = jit(jax.jacfwd(jax.jacfwd(total(roots))))(x, k)
+    assert_close(jit(jax.jacrev(jax.grad(total(jaxops.fuse(roots)))))(x, k), expected, 1e-4)
+
+
+@slow
+@pytest.mark.usefixtures("either_way")
+def test_operators_have_second_derivatives_in_a_loop():
+    def fn(x, w):
+        return lax.scan(lambda h, now: (jaxops.pow(now, h) / 2,) * 2, w, x)
+
+    under = _hessian_product("forward")
+    assert_same(fn, uniform(5, 3), uniform(3), under=under, tolerance=2e-4)
+
+
+def test_a_linear_loop_can_be_transposed():
+    def transposed(fn):
+        return lambda x: jax.linear_transpose(fn, x)(x)
+
+    x = uniform(5, 3)
+    running = jaxops.fuse(lambda x: lax.scan(lambda h, now: (h + now,) * 2, jnp.zeros(3), x)[1])
+    assert_close(jit(transposed(running))(x), transposed(lambda x: x.cumsum(0))(x))
+
+
+def test_only_a_few_carries_are_saved_and_none_without_scanned_inputs():
+    x, w = abstract(8, 1600, 128), abstract(128)
+    elements = jaxops.explain(jaxops.fuse(loops.recurrence), x, x).residual_bytes // 4
+    assert elements == pytest.approx((2 + 1 / 16) * x.size, abs=4)
+    sizes = {
+        jaxops.explain(jaxops.fuse(functools.partial(settling, steps=n)), x, w).residual_bytes
+        for n in (10, 10_000)
+    }
+    assert len(sizes) == 1
+
+
+def test_the_source_does_not_grow_with_the_steps():
+    def size(steps):
+        return len(hlo.lower(jaxops.fuse(gated), abstract(steps, 8), abstract(8)).as_text())
+
+    assert size(10**5) < size(100) + 200
+
+
+@jax.custom_vjp
+def _normalising(x):
+    return x
+
+
+_normalising.defvjp(lambda x: (x, None), lambda _, g: (g / jnp.linalg.norm(g),))
+
+REFUSED = {
+    "no kernel has dot_general": lambda h, now: h @ jnp.outer(now, now) / 9,
+    "reduce_sum is not elementwise": lambda h, now: h - (h * now).mean(),
+    "rev is not elementwise": lambda h, now: h[::-1] * now,
+    "two different axes": lambda h, now: h.T * now,
+    "rule of _normalising is not elementwise": lambda h, now: _normalising(h) * now,
+    "rule of _clipping needs a whole sum": lambda h, now: h * _clipping(now),
+}
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_any_other_loop_stays_with_xla_and_explain_says_why(reason):
+    def fn(h, x):
+        return lax.scan(lambda h, now: (REFUSED[reason](h, now), None), h, x)[0]
+
+    args = uniform(3, 3), uniform(4, 3)
+    report = jaxops.explain(jaxops.fuse(fn), *args)
+    (left,) = report.left_to_xla
+    assert not report.forward and left.operations == ("scan",) and reason in left.reason
+    assert_same(fn, *args)
+
+
+def test_explain_gives_a_loops_steps():
+    report = str(jaxops.explain(jaxops.fuse(gated), abstract(50, 8), abstract(8)))
+    assert "jaxops_loop:" in report and "takes 50 steps" in report and "tanh" in report
+
+
+def test_checkify_sees_inside_a_loop():
+    fused = jaxops.fuse(lambda x: lax.scan(lambda h, now: (jnp.log(h - now), None), x[0], x)[0])
+    error, _ = checkify.checkify(fused, checkify.float_checks)(uniform(3, 2))
+    assert "nan generated by primitive: log" in error.get()
+
+
+@slow
+@pytest.mark.parametrize("fn", [gated, settling], ids=["scan", "fori"])
+@pytest.mark.parametrize("kind", [*meshes.KINDS, "manual"])
+def test_each_device_loops_over_its_own_elements(kind, fn, emulated_cpu):
+    def from_its_input(x, w):
+        if fn is settling:
+            return settling(x, w)
+        return lax.scan(lambda h, now: (jnp.tanh(h * w + now),) * 2, x[0], x)[1]
+
+    specs, args = (P(None, "rows", "columns"), P("columns")), (uniform(18, 8, 6), uniform(6))
+    expected = jit(with_gradients(from_its_input))(*args)
+    mesh, fused = (
+        meshes.make_mesh("auto" if kind == "manual" else kind),
+        jaxops.fuse(from_its_input),
+    )
+    if kind == "manual":
+        fused = jax.shard_map(fused, mesh=mesh, in_specs=specs, out_specs=specs[0])
+    with jax.set_mesh(mesh):
+        args = meshes.place(mesh, args, specs)
+        compiled = jit(with_gradients(fused)).lower(*args).compile()
+    calls = hlo.compiled_calls(compiled)
+    assert sorted(call.name for call in calls) == STEP
+    assert {call.results[0].shape[-2:] for call in calls} == {(2, 3)}
+    assert set(hlo.collectives(compiled)) == {"all-reduce"}
+    assert_close(*jax.device_get((compiled(*args), expected)), 1e-4)
+
+
+@slow
+@pytest.mark.emulated
+def test_a_loop_is_exported_with_its_kernels_or_over_symbolic_shapes():
+    args, step = (uniform(18, 4, 3), uniform(3)), jax.jit(with_gradients(jaxops.fuse(gated)))
+    expected = jit(with_gradients(gated))(*args)
+    for shape in "18, 4, 3", "18, b, 3", "t, 4, 3":
+        like = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), "float32")
+        exported = jax.export.export(step, disabled_checks=jaxops.export_checks())(like, args[1])
+        assert ("jaxops_loop" in exported.mlir_module()) == (shape == "18, 4, 3")
+        assert_close(jax.export.deserialize(exported.serialize()).call(*args), expected, 1e-4)
