@@ -87,7 +87,7 @@ class Formulas:
         except UnsupportedError as reason:
             raise UnsupportedError(f"in the derivative of {self.label}, {reason}") from None
         stores = tuple(store._replace(dtype=self.dtype) for store in graph.stores)
-        return precision.settle(replace(graph, stores=stores), [0], has_statistics=False)
+        return precision.settle(replace(graph, stores=stores), [0], is_recomputed=False)
 
     def _gradient(self, i: int, *arrays: Array) -> Array:
         """Of operand `i`, from the cotangent and the operands."""

@@ -106,18 +106,22 @@ def without_repeated_terms(graph: Graph, linear: Collection[int]) -> Graph:
     return graph.rewritten(rule)
 
 
-def sparing_zeros(graph: Graph, linear: Collection[int]) -> Graph:
-    """A tangent of 0 stays 0. Walking back, the `where` that made it would come after the slope."""
+def as_if_walking_back(graph: Graph, linear: Collection[int]) -> Graph:
+    """Slopes that go forwards may be far larger than any cotangent that would come back. So they
+    are never rounded to 16 bits, and a factor of 0 makes 0 of an infinite one."""
     moving = linear_nodes(graph, linear)
 
     def rule(builder: Builder, n: int, args: Sequence[Value]) -> Value | None:
         node = graph.nodes[n]
-        if n not in moving or getattr(node.op, "name", "") not in ("mul", "div"):
+        if n not in moving:
             return None
-        tangent, slope = args if node.args[0] in moving else args[::-1]
-        if slope.node.constant is not None:
+        if scalar.is_rounding(node.op, node.dtype):
+            return scalar.widen(args[0], node.dtype)._replace(dtype=node.dtype)
+        factors = args if node.op is scalar.MUL else args[: node.op is scalar.divide(node.dtype)]
+        if not factors or any(arg.node.constant for arg in args):
             return None
-        is_zero = scalar.EQUAL(tangent, zero := tangent.constant(0), dtype=BOOL)
+        zero = builder.constant(0, node.dtype)
+        is_zero = functools.reduce(scalar.OR, (scalar.EQUAL(x, zero, dtype=BOOL) for x in factors))
         return scalar.WHERE(is_zero, zero, builder.copy(node, args), dtype=node.dtype)
 
     return graph.rewritten(rule)

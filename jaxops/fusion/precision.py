@@ -27,18 +27,18 @@ _LINEAR = {
 
 
 def settle(
-    graph: Graph, linear: Collection[int], has_statistics: bool, is_repeated: bool = False
+    graph: Graph, linear: Collection[int], is_recomputed: bool, is_repeated: bool = False
 ) -> Graph:
     """`linear` are the operands that are tangents or cotangents.
 
     A pass that loads a row's statistics must recompute just the values that those came from,
-    though it cannot see what decided anything. So with statistics every primal value is rounded.
+    though it cannot see what decided anything. So if it `is_recomputed`, every primal is rounded.
     In the step of a loop, which `is_repeated`, any of them may decide something in a later step.
     """
     nodes = graph.nodes
     exact = graph.ancestors(arg for node in nodes if _decides(node) for arg in node.args)
     moving = linear_nodes(graph, linear)
-    primal = set(range(len(nodes))) - moving if has_statistics else set()
+    primal = set(range(len(nodes))) - moving if is_recomputed else set()
     # A rough exponential errs in proportion to its argument, and beside the largest few count.
     rough = _hidden_by_rounding(graph) | rows.shifted_exponentials(graph).keys()
     rough -= exact | primal if is_repeated else exact
@@ -46,7 +46,7 @@ def settle(
     def rule(builder: Builder, n: int, args: Sequence[Value]) -> Value:
         node = nodes[n]
         is_whole = node.dims == graph.every  # Elsewhere there is nothing to save.
-        if has_statistics and is_whole and (factor := _reciprocal(node, args)):
+        if is_recomputed and is_whole and (factor := _reciprocal(node, args)):
             value = scalar.MUL(args[0], factor, dtype=node.dtype)
         elif isinstance(node.op, Op) and node.op.rough and n in rough and is_whole:
             value = node.op.rough(*args, dtype=node.dtype)

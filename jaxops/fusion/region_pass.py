@@ -24,12 +24,15 @@ from jaxops.core.operator_pass import OperatorPass
 from jaxops.core.passes import Direction, Masks, Pass, UnsupportedError, kept_masks
 from jaxops.core.space import Space
 from jaxops.cuda.dims import Shape
+from jaxops.cuda.dtypes import F32, HALVES
 from jaxops.cuda.graph import Graph
-from jaxops.fusion import algebra, flat, precision
+from jaxops.fusion import algebra, flat, precision, sources
 from jaxops.fusion.flat import Flat
 from jaxops.fusion.translate import translate
 
 SMALL = 2**21  # Elements. Below this a kernel takes a few microseconds, whoever made it.
+# Their derivatives hold constants that JAX would round to 16 bits.
+_IRRATIONAL = {"erf", "erfc", "exp2"}
 
 
 def is_large(shape: Shape) -> bool:
@@ -71,11 +74,8 @@ class RegionPass(Pass):
         return self.primitive.bind(*(inputs[i] for i in self.taken), call=self)
 
     def show_to_checkify(self, *inputs: Array) -> None:
-        """`checkify` sees only JAX's own primitives, but does not ask whether they are used."""
-        operands = [lax.stop_gradient(inputs[i]) for i in self.taken]
-        is_staged = any(isinstance(x, partial_eval.DynamicJaxprTracer) for x in operands)
-        if is_staged and not self.masks_read:
-            jax.jit(self._operations)(*operands)
+        if not self.masks_read:
+            show_as_dead_code(jax.jit(self._operations), [inputs[i] for i in self.taken])
 
     def woken(self, sums: bool = False) -> Self:
         """`sums` says that a broadcast operand is differentiated."""
@@ -196,6 +196,22 @@ def unfused_body(eqn: JaxprEqn) -> Any:
     if isinstance(call, RegionPass) and call.direction is Direction.FORWARD and not call.primal:
         return call.jaxpr if len(call.kept) == len(call.jaxpr.out_avals) else None
     return flat.jit_body(eqn)
+
+
+def show_as_dead_code(function: Callable[..., Any], args: Sequence[Any]) -> None:
+    """`checkify` sees only JAX's own primitives, but does not ask whether they are used."""
+    args = list(map(lax.stop_gradient, args))
+    if any(isinstance(x, partial_eval.DynamicJaxprTracer) for x in args):
+        function(*args)
+
+
+def bind_for_kernel(eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
+    if eqn.primitive.name in _IRRATIONAL and (dtype := jax.typeof(args[0]).dtype) in HALVES:
+        with sources.in_place_of(eqn):
+            return [eqn.primitive.bind(args[0].astype(F32), **eqn.params).astype(dtype)]
+    if isinstance(call := eqn.params.get("call"), OperatorPass):
+        eqn = eqn.replace(params={"call": replace(call, packs=False)})
+    return flat.bind(eqn, args)
 
 
 def bind_for_xla(eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:

@@ -2,32 +2,24 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops.core.operator_pass import OperatorPass
 from jaxops.core.passes import UnsupportedError
 from jaxops.core.space import partitions_of, varying_over
-from jaxops.cuda.dtypes import F32, HALVES
 from jaxops.fusion import bodies, exclusions, flat, notes, picking, sources, worth
 from jaxops.fusion.derivatives import FUSED
 from jaxops.fusion.flat import Equation, Var
-from jaxops.fusion.loops.fused_loop import FusedLoop
+from jaxops.fusion.loops.fused_loop import FirstReaders, FusedLoop
 from jaxops.fusion.members import Member, Members
 from jaxops.fusion.placed import reshaped
 from jaxops.fusion.region import Operand, Region
-from jaxops.fusion.region_pass import RegionPass, bind_for_xla, unfused_body
+from jaxops.fusion.region_pass import RegionPass, bind_for_kernel, bind_for_xla, unfused_body
 from jaxops.fusion.repeats import Repeats
 from jaxops.fusion.schedule import schedule
-
-# Their derivatives hold constants that JAX would round to 16 bits.
-_IRRATIONAL = {"erf", "erfc", "exp2"}
-
-FirstReaders = dict[Var, Equation | None]  # The first to read each value. None is the caller.
 
 
 def run(closed: Any, *args: Any, tangents: int = 0) -> list[Any]:
@@ -73,7 +65,7 @@ def run(closed: Any, *args: Any, tangents: int = 0) -> list[Any]:
         if isinstance(each, Equation):
             operands = flat.compute(each.inputs, values)
             if each in members.refusals and (loop := _as_loop(each)):
-                values.update(loop(operands, readers))
+                values.update(loop(operands, readers, run))
                 continue
             if each in members.refusals:
                 outputs: Sequence[Any] = bodies.bind(each.eqn, operands, run)
@@ -157,15 +149,11 @@ def _as(var: Var, x: Array) -> Array:
 
 
 def _bind(member: Member, args: Sequence[Array]) -> Sequence[Array]:
-    equation, eqn = member.equation, member.equation.eqn
+    eqn = member.equation.eqn
+    if eqn.primitive.name != "gather":
+        return bind_for_kernel(eqn, args)
     with sources.in_place_of(eqn):
-        if equation.name == "gather":
-            return [picking.pick(eqn, *args)]
-        if equation.name in _IRRATIONAL and (dtype := equation.outputs[0].aval.dtype) in HALVES:
-            return [eqn.primitive.bind(args[0].astype(F32), **eqn.params).astype(dtype)]
-    if isinstance(call := eqn.params.get("call"), OperatorPass):
-        eqn = eqn.replace(params={"call": replace(call, packs=False)})
-    return flat.bind(eqn, args)
+        return [picking.pick(eqn, *args)]
 
 
 def _ending(var: Var, reader: Equation | None, members: Members) -> str:

@@ -142,6 +142,8 @@ def apply(name: str, params: Mapping[str, Any], args: Sequence[Value]) -> Value:
             return functools.reduce(lambda y, c: call("add", call("mul", y, x), c), args[:0:-1])
         case "bitcast_convert_type" if x.dtype.itemsize == params["new_dtype"].itemsize >= 4:
             return _bit_cast(params["new_dtype"])(x, dtype=params["new_dtype"])
+        case "clamp" if args[1].dtype.kind in "iu":  # As in a `switch`.
+            return call("min", call("max", x, args[1]), args[2])
         case "round":
             return _ROUNDINGS[params["rounding_method"]](x)
         case "pow" if is_float:

@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxops
 from benchmarks import loops
+from jaxops.fusion import limits
 from tests import hlo
 from tests.fusion.checks import (
     abstract,
@@ -164,6 +165,29 @@ def _clipping(x):
 
 _clipping.defvjp(lambda x: (x * 1.25, None), lambda _, g: (jnp.clip(g, -0.75, 0.75),))
 
+
+@jax.custom_vjp
+def _gate(x, width):
+    return jnp.round(x * 8) / 8
+
+
+@jax.custom_vjp
+def _decaying(x):
+    return x
+
+
+_gate.defvjp(
+    lambda x, w: (jnp.round(x * 8) / 8, (x, w)),
+    lambda at, g: (jnp.where(at[0] < 4 * at[1], g, 0) / 2, None),
+)
+_decaying.defvjp(lambda x: (x, x), lambda x, g: (g + x / 2,))
+
+
+def _chaotic(x, rate):
+    """At a rate of 4 its slope overflows."""
+    return lax.fori_loop(0, 400, lambda _, x: rate * x * (1 - x), x)
+
+
 BODIES = {
     "cond and switch": _branching,
     "small and integer carries": _small_carries,
@@ -177,8 +201,11 @@ BODIES = {
     "trajectory": lambda x, w: lax.scan(lambda h, _: (jnp.sin(h * w),) * 2, x, length=7),
     "vmap inside": lambda x, w: jax.vmap(lambda x: gated(x, w))(jnp.stack([x, x / 2])),
     "time last": lambda x, w: gated(x.T.T, w)[1].T,
-    "clipped gradient": lambda x, w: lax.scan(lambda h, now: (_clipping(h) * now,) * 2, w, x),
-    "clipped, no inputs": lambda x, w: lax.fori_loop(0, 5, lambda _, h: _clipping(h) * w, x),
+    "backward rule": lambda x, w: lax.scan(lambda h, now: (_gate(h, w[0]) * now,) * 2, w, x),
+    "backward rule, no inputs": lambda x, w: lax.fori_loop(0, 5, lambda _, h: _gate(h, w) * w, x),
+    "diverged members": lambda x, w: jnp.where(
+        w < 1, _chaotic(x[0] / 3, jnp.where(w < 1, 2.5, 4)), 0
+    ),
     "masked root": lambda x, w: lax.fori_loop(0, 3, lambda _, h: jnp.sqrt(jax.nn.relu(h - w)), x),
 }
 
@@ -327,7 +354,11 @@ REFUSED = {
     "rev is not elementwise": lambda h, now: h[::-1] * now,
     "two different axes": lambda h, now: h.T * now,
     "rule of _normalising is not elementwise": lambda h, now: _normalising(h) * now,
-    "rule of _clipping needs a whole sum": lambda h, now: h * _clipping(now),
+    "rule of _clipping is not linear": lambda h, now: _clipping(h) * now,
+    "rule of _decaying is not linear": lambda h, now: h * _decaying(now),
+    "a long branch": lambda h, now: lax.cond(
+        jnp.array(True), lambda: jnp.sin(jnp.cos(jnp.sin(jnp.cos(h)))), lambda: h
+    ),
 }
 
 
@@ -341,6 +372,54 @@ def test_any_other_loop_stays_with_xla_and_explain_says_why(reason):
     (left,) = report.left_to_xla
     assert not report.forward and left.operations == ("scan",) and reason in left.reason
     assert_same(fn, *args)
+
+
+def test_a_backward_rule_sees_each_steps_cotangent_even_of_what_does_not_change():
+    def fn(x, w):
+        return lax.scan(lambda h, now: (h + _clipping(w) * now, None), w, x)[0]
+
+    assert_same(fn, uniform(10, 3), uniform(3))
+
+
+@slow
+@pytest.mark.usefixtures("either_way")
+def test_slopes_are_not_rounded_to_16_bits():
+    def last(w):
+        return lax.fori_loop(0, 1000, lambda _, h: (h + w).astype(h.dtype), jnp.ones(2, "bfloat16"))
+
+    assert jax.grad(lambda w: jaxops.fuse(last)(w).sum())(jnp.ones(2)).tolist() == [1000] * 2
+
+
+@slow
+@pytest.mark.usefixtures("either_way")
+def test_an_element_that_takes_no_step_gets_no_gradient_from_one():
+    def growing(x, w):
+        return lax.while_loop(lambda x: x < 3, lambda x: x * jnp.sqrt(w), x)
+
+    fused = jaxops.fuse(jax.vmap(growing))
+    gradients = jax.grad(lambda *xs: fused(*xs).sum(), (0, 1))(
+        jnp.array([5.0, 2]), jnp.array([0.0, 4])
+    )
+    assert [each.tolist() for each in gradients] == [[1, 2], [0, 0.5]]
+
+
+def test_terms_that_would_be_huge_are_summed_at_each_step(monkeypatch):
+    def fn(h, times):
+        return lax.scan(lambda h, t: (0.9 * h + t, None), h, times)[0]
+
+    report = jaxops.explain(jaxops.fuse(fn), abstract(2**22), abstract(10**5))
+    assert not report.backward and "too large to store" in report.left_to_xla[0].reason
+    monkeypatch.setattr(limits, "TERM_BYTES", 0)
+    assert_same(fn, uniform(2, 3), uniform(2, 5), under=lambda f: jax.vmap(with_gradients(f)))
+    assert_same(fn, uniform(3), uniform(3), under=_hessian_product("reverse"))
+
+
+def test_results_that_never_meet_keep_their_own_shardings():
+    def fn(x, y):
+        return lax.fori_loop(0, 3, lambda _, pair: (jnp.sin(pair[0]), jnp.cos(pair[1])), (x, y))
+
+    with jax.set_mesh(mesh := meshes.make_mesh("explicit")):
+        assert_same(fn, *meshes.place(mesh, [uniform(8)] * 2, [P("rows"), P()]), under=forward_only)
 
 
 def test_explain_gives_a_loops_steps():

@@ -1,81 +1,102 @@
-"""Whether a loop's body is elementwise, and which axes of its arrays are the same."""
+"""The body of a `scan` or a `while` equation, on the user's own shapes, and the step that it is."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
 
-from jaxops.core import scalar
-from jaxops.core.operator_pass import OperatorPass
-from jaxops.core.passes import Implementation, UnsupportedError
+from jaxops.core.passes import UnsupportedError
 from jaxops.cuda.dtypes import DIFFERENTIABLE
-from jaxops.cuda.graph import Graph, Iota
-from jaxops.fusion import algebra, factors, flat, sources
-from jaxops.fusion.factors import Factor, Placing
+from jaxops.cuda.loop import Kind, Role
+from jaxops.fusion import flat
 from jaxops.fusion.flat import Equation, Var
-from jaxops.fusion.loops.step import alike, as_element
-from jaxops.fusion.members import Member, Members
-from jaxops.fusion.region_pass import unfused_body
+from jaxops.fusion.loops import rules
+from jaxops.fusion.loops.step import Step, Wanted, alike, as_element, avals, traced
+from jaxops.fusion.members import Members
+from jaxops.fusion.region_pass import bind_for_kernel, unfused_body
 
 
 class Body:
     """
     Attributes:
-        implementations: Those of the operators in it.
+        arguments: One for each of the equation's operands.
+        roles: Of what a step reads: the carries, the scanned inputs, and what is worked out from
+            the other arguments before the loop.
+        results: One for each of the equation's.
     """
 
-    def __init__(self) -> None:
-        self._placings: dict[Var, Placing] = {}
-        self._rules: list[Member] = []
-        self.implementations: set[Implementation] = set()
+    def __init__(self, equation: Equation) -> None:
+        self.goes_on: Var | None = None
+        if equation.name == "scan":
+            self.arguments, outputs, _ = flatten(equation.eqn.params["jaxpr"])
+        else:
+            self.arguments, (*outputs, self.goes_on), _ = flatten(_with_its_test(equation.eqn))
+        scanned, stacked = (
+            [inner for outer, inner in zip(*pair, strict=True) if outer.aval.ndim > inner.aval.ndim]
+            for pair in [(equation.inputs, self.arguments), (equation.outputs, outputs)]
+        )
+        count, end = len(outputs) - len(stacked), len(self.arguments) - len(scanned)
+        self.nexts = dict(zip(self.arguments[end - count : end], outputs[:count], strict=True))
+        self.results = [Wanted(Kind.LAST, var) for var in self.nexts]
+        self.results += [Wanted(Kind.STACKED, var) for var in stacked]
+        self.yields = [*outputs, *filter(None, [self.goes_on])]
+        self.roles = dict.fromkeys(self.nexts, Role.CARRIED) | dict.fromkeys(scanned, Role.SCANNED)
+        self.roles = dict.fromkeys(self._hoisted(), Role.FIXED) | self.roles
 
-    def placing(self, var: Var) -> Placing:
-        if var not in self._placings:
-            self._placings[var] = factors.fresh(var.aval.shape)
-        return self._placings[var]
-
-    def dimensions(self, var: Var) -> list[Factor]:
-        own = factors.finest(self.placing(var))
-        if len(set(own)) < len(own):
-            raise UnsupportedError("its body uses one array along two different axes")
-        return own
-
-    def unify(self, firsts: Iterable[Var], seconds: Iterable[Var]) -> None:
-        for first, second in zip(firsts, seconds, strict=True):
-            factors.unify(self.placing(first), self.placing(second))
-
-    def add(self, equations: Sequence[Equation]) -> None:
-        members = Members(each for each in equations if not each.is_view)
-        for equation in equations:
-            if _is_choice(equation.eqn):
-                for branch in map(flatten, equation.eqn.params["branches"]):
-                    self.unify(branch.inputs, equation.inputs[1:])
-                    self.unify(branch.outputs, equation.outputs)
-                    self.add(branch.equations)
+    def _hoisted(self) -> list[Var]:
+        """A backward rule must see each step's cotangent. And an element that takes no step must
+        get no gradient from a slope that is infinite, so a `while` hoists only what it has to."""
+        changing, equations = set(self.roles), flat.needed(self.yields)
+        for each in equations:
+            if not changing.isdisjoint(each.inputs) or rules.has_backward_rule(each.eqn):
+                changing.update(each.outputs)
+        members = Members(x for x in equations if changing.isdisjoint(x.outputs) and not x.is_view)
+        fixed, pending, seen = [], list(self.yields), set()
+        while pending:
+            var = pending.pop().origin
+            if var in seen or var in self.roles or members.is_constant(var):
                 continue
-            if member := members.get(equation):
-                self.implementations |= member.implementations
-                self._rules += [member] * bool(member.gradients)
-            if not _is_index(equation) and (reason := _obstacle(equation, members)):
-                raise UnsupportedError(f"{reason}, at {sources.source_line(equation.eqn)}")
-            if equation.name == "reduce_sum":  # Over no axes.
-                self.unify(equation.inputs, equation.outputs)
+            seen.add(var)
+            member = var.producer and members.get(var.producer)
+            if var.producer and (var in changing or (self.goes_on and member and member.is_plain)):
+                pending += var.producer.inputs
             else:
-                factors.relate(equation, [*map(self.placing, equation.inputs + equation.outputs)])
+                fixed.append(var)
+        return fixed
 
-    def check_rules(self, dimensions: Sequence[Factor]) -> None:
-        """A rule on a smaller array gets its cotangent term by term, so it must be linear."""
-        for member in self._rules:
-            equation = member.equation
-            floats = (var for var in member.views if var.aval.dtype in DIFFERENTIABLE)
-            arrays = [*floats, *equation.outputs]
-            is_whole = all(set(self.dimensions(var)) >= set(dimensions) for var in arrays)
-            if not is_whole and not _is_linear(equation):
-                raise UnsupportedError(f"the custom rule of {equation.label} needs a whole sum")
+    def step(self) -> Step:
+        """Its inputs are in the order of `roles`."""
+
+        def function(xs: list[Array]) -> list[Array]:
+            given = {var: alike(x, var.aval) for var, x in zip(self.roles, xs, strict=True)}
+            return list(map(as_element, flat.compute(self.yields, given, _bind)))
+
+        if not self.roles:
+            raise UnsupportedError("it has no operands")
+        (inputs,), yields = traced(function, avals(self.roles))
+        read = dict(zip(self.roles, inputs, strict=True))
+        made = dict(zip(self.yields, yields, strict=True))
+        return Step(
+            {read[var]: role for var, role in self.roles.items()},
+            {read[var]: made[value] for var, value in self.nexts.items()},
+            [Wanted(kind, (read if kind is Kind.LAST else made)[x]) for kind, x, _ in self.results],
+            self.goes_on and made[self.goes_on],
+        )
+
+
+def _with_its_test(eqn: JaxprEqn) -> Any:
+    """The jaxpr from a `while`'s operands to the next carries, and whether to take that step."""
+    test, step, first = (eqn.params[key] for key in ("cond_jaxpr", "body_jaxpr", "cond_nconsts"))
+    second = first + eqn.params["body_nconsts"]
+
+    def both(*args: Array) -> list[Array]:
+        goes_on = jaxpr_as_fun(test)(*args[:first], *args[second:])
+        return [*jaxpr_as_fun(step)(*args[first:]), *goes_on]
+
+    return jax.make_jaxpr(both)(*test.in_avals[:first], *step.in_avals)
 
 
 def flatten(closed: Any) -> flat.Flat:
@@ -90,67 +111,12 @@ def _inner_body(eqn: JaxprEqn) -> Any:
     return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())
 
 
-def _is_choice(eqn: JaxprEqn) -> bool:
+def is_choice(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name == "cond" and not eqn.params.get("branches_platforms")
 
 
-def _is_index(equation: Equation) -> bool:
-    """A `switch` clamps its own."""
-    return equation.name == "clamp" and equation.outputs[0].aval.dtype.kind == "i"
-
-
-def _obstacle(equation: Equation, members: Members) -> str | None:
-    if equation.is_view or equation.name == "transpose":
-        return None
-    if equation in members.refusals:
-        return members.refusals[equation]
-    member = members.get(equation)
-    if member and (member.reduced or member.is_movement or member.has_statistics):
-        return f"{equation.label} is not elementwise"
-    if member and member.gradients and _mixes_elements(member.gradients, len(equation.inputs)):
-        return f"the custom rule of {equation.label} is not elementwise"
-    return None
-
-
-def _mixes_elements(graph: Graph, primals: int) -> bool:
-    """Of a rule's gradients. The only sums that it may have are those of a broadcast operand's."""
-    linear = algebra.linear_nodes(graph, [i for i in graph.loads if i >= primals])
-    for n, reduction in graph.reductions.items():
-        after = graph.descendants([n])
-        dims = [graph.nodes[k].dims for k in after] + [
-            x.dims for x in graph.stores if x.node in after
-        ]
-        is_spread = any(each & reduction.over for each in dims)
-        if is_spread or n not in linear or reduction.reducer is not scalar.SUM:
-            return True
-    return bool(graph.views) or any(isinstance(node.op, Iota) for node in graph.nodes)
-
-
-def _is_linear(equation: Equation) -> bool:
-    def pushing(*xs: Any) -> Any:
-        def floats(changed: dict[int, Any]) -> list[Any]:
-            outputs = flat.bind(equation.eqn, [changed.get(i, x) for i, x in enumerate(xs)])
-            return [y for y in outputs if y.dtype in DIFFERENTIABLE]
-
-        moving = {i: x for i, x in enumerate(xs) if x.dtype in DIFFERENTIABLE}
-        results, pullback = jax.vjp(floats, moving)
-        return jax.linear_transpose(pullback, results)((moving,))
-
-    try:
-        jax.make_jaxpr(pushing)(*(var.aval for var in equation.inputs))
-    except Exception:  # JAX has no one error for it.
-        return False
-    return True
-
-
-def bind(eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
-    """As a step holds the equation."""
-    if isinstance(call := eqn.params.get("call"), OperatorPass):
-        return flat.bind(eqn.replace(params={"call": replace(call, packs=False)}), args)
-    if eqn.primitive.name == "clamp":
-        low, index, high = args
-        return [lax.min(lax.max(low, index), high)]
-    return _choice(eqn, *args) if _is_choice(eqn) else flat.bind(eqn, args)
+def _bind(eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
+    return _choice(eqn, *args) if is_choice(eqn) else bind_for_kernel(eqn, args)
 
 
 def _choice(eqn: JaxprEqn, index: Array, *args: Array) -> list[Array]:
@@ -159,10 +125,9 @@ def _choice(eqn: JaxprEqn, index: Array, *args: Array) -> list[Array]:
     for k, (inputs, outputs, _) in enumerate(map(flatten, eqn.params["branches"])):
         is_taken, values = as_element(index) == k, {}
         for var, x in zip(inputs, map(as_element, args), strict=True):
-            is_float = x.dtype in DIFFERENTIABLE
-            values[var] = alike(
-                jnp.where(is_taken, x, lax.stop_gradient(x)) if is_float else x, var.aval
-            )
-        results = list(map(as_element, flat.compute(outputs, values, bind)))
+            if x.dtype in DIFFERENTIABLE:
+                x = jnp.where(is_taken, x, lax.stop_gradient(x))
+            values[var] = alike(x, var.aval)
+        results = list(map(as_element, flat.compute(outputs, values, _bind)))
         chosen = [lax.select(is_taken, *x) for x in zip(results, chosen, strict=False)] or results
     return [alike(y, var.aval) for y, var in zip(chosen, eqn.outvars, strict=True)]

@@ -42,7 +42,9 @@ def _jvp(primals: Any, tangents: Any, *, call: LoopPass) -> tuple[Any, Any]:
     call = replace(call, primal=call.primal or call)
     forward = replace(step, wanted=step.wanted[: -len(moved)], linear=_renamed(call.step, step))
     pushing = replace(step, wanted=step.wanted[-len(moved) :]).pruned()
-    saved = [] if slopes.suit(pushing) else [x for x in pushing.nexts if x not in pushing.linear]
+    saved = (
+        [] if slopes.are_best(pushing) else [x for x in pushing.nexts if x not in pushing.linear]
+    )
     time = call.time._replace(chunk=_chunk(call), resumed_reverse=call.time.reverse)
 
     saving = replace(forward, wanted=[*forward.wanted, *(Wanted(Kind.SAVED, x) for x in saved)])
@@ -90,12 +92,12 @@ def _with_tangents(step: Step, moving: Sequence[int]) -> tuple[Step, dict[int, V
         if i in new:
             nexts[new[i]] = pushed.get(j) or Var(new[i].aval, value=np.zeros((), new[i].aval.dtype))
     wanted, tangents = [], {}
-    for k, (kind, var) in enumerate(step.wanted):
+    for k, (kind, var, summed) in enumerate(step.wanted):
         number = (yields if kind is Kind.STACKED else inputs).index(var)
         value, tangent = (both.outputs, pushed) if kind is Kind.STACKED else (both.inputs, new)
-        wanted.append(Wanted(kind, value[number]))
+        wanted.append(Wanted(kind, value[number], summed))
         if number in tangent:
-            tangents[k] = Wanted(kind, tangent[number])
+            tangents[k] = Wanted(kind, tangent[number], summed)
     roles = [*step.roles.values(), *(step.roles[inputs[i]] for i in new)]
     joint = Step(
         dict(zip(both.inputs, roles, strict=True)),
@@ -130,7 +132,7 @@ def _transpose(cotangents: Any, *operands: Any, call: LoopPass) -> list[Any]:
 
     if not unknown:
         return [None] * len(operands)
-    if step.spares_zeros or not step.linear.issuperset(unknown):  # It is linear only in effect.
+    if step.has_slopes or not step.linear.issuperset(unknown):  # It is linear only in effect.
         zeros = map(ad.zeros_like_aval, unknown.values())
         _, pullback = jax.vjp(
             lambda *xs: call(values | dict(zip(unknown, xs, strict=True))), *zeros
@@ -146,9 +148,7 @@ def _transpose(cotangents: Any, *operands: Any, call: LoopPass) -> list[Any]:
     return [found.get(var) for var in values]
 
 
-def _summed(terms: Array | None, like: Any) -> Array | None:
-    if terms is None:
-        return None
+def _summed(terms: Array, like: Any) -> Array:
     axes = tuple(d for d, n in enumerate(terms.shape) if n != like.shape[d])
     return terms.sum(axes, register(like.dtype), keepdims=True).astype(like.dtype)
 

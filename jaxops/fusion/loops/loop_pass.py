@@ -8,23 +8,20 @@ from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
-from jax.sharding import NamedSharding
 
-from jaxops.core import xla
 from jaxops.core.function import Type
 from jaxops.core.passes import Pass, UnsupportedError
-from jaxops.core.space import Space, mesh_of, varying_over
-from jaxops.cuda.dims import long_dims
+from jaxops.core.space import Space
+from jaxops.cuda.dims import Axes, long_dims
 from jaxops.cuda.graph import Graph
 from jaxops.cuda.loop import Kind, Loop, LoopOperand, LoopOutput, Role, Timeline
+from jaxops.fusion import limits
 from jaxops.fusion.flat import Var
+from jaxops.fusion.loops import through_xla
 from jaxops.fusion.loops.step import Step, Wanted
-
-MOST_BUFFERS = 500  # Their addresses must fit a kernel's 4 KiB of arguments.
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -52,7 +49,7 @@ class LoopPass(Pass):
 
     def _pruned(self) -> Self:
         step = self.step.pruned()
-        saves = step.in_role(Role.RESUMED) or any(kind is Kind.SAVED for kind, _ in step.wanted)
+        saves = step.in_role(Role.RESUMED) or any(kind is Kind.SAVED for kind, _, _ in step.wanted)
         return replace(self, step=step, time=self.time if saves else self.time._replace(chunk=0))
 
     @property
@@ -70,8 +67,10 @@ class LoopPass(Pass):
     def graph(self, operands: Sequence[Any] = ()) -> Graph:
         if len(self.space.shape) == 1 and not self._has_streams:
             raise UnsupportedError("it has only scalars, so it might be part of a reducer")
-        if len(self.step.roles) + len(self.step.wanted) > MOST_BUFFERS:
+        if len(self.step.roles) + len(self.step.wanted) > limits.BUFFERS:
             raise UnsupportedError("it would not fit in one kernel")
+        if any(each.summed for each in self.step.wanted):
+            raise UnsupportedError("it sums at each step what would be too large to store")
         return self._graph
 
     def value_graph(self) -> Graph:
@@ -90,17 +89,18 @@ class LoopPass(Pass):
             LoopOutput(
                 kind, var.aval.dtype, (yields if kind is Kind.STACKED else inputs).index(var)
             )
-            for kind, var in step.wanted
+            for kind, var, _ in step.wanted
         )
         goes_on = len(yields) - 1 if step.goes_on else None
         return Loop(self.space.shape, self.time, tuple(described), tuple(outputs), goes_on)
 
     def outputs(self, operands: Sequence[ShapedArray]) -> list[ShapedArray]:
-        return [
-            self.space.aval(of, (), operands).update(shape=self.time.shape(self.space.shape, kind))
-            for kind, var in self.step.wanted
-            for of in [Type.of((self.step.nexts[var] if kind is Kind.LAST else var).aval)]
-        ]
+        def aval(kind: Kind, var: Var, summed: Axes) -> ShapedArray:
+            of = Type.of((self.step.nexts[var] if kind is Kind.LAST else var).aval)
+            like = self.space.aval(of, summed, operands)
+            return like.update(shape=self.time.shape(like.shape, kind))
+
+        return [aval(*each) for each in self.step.wanted]
 
     def keeping(self, used: Sequence[bool], operands: int) -> tuple[Self, list[bool]]:
         step = replace(self.step, wanted=list(compress(self.step.wanted, used)))
@@ -114,21 +114,31 @@ class LoopPass(Pass):
             space = self.space.insert(last, space.shape[axis], space.partitions[axis])
             outputs = self.batched(last, space, [jnp.moveaxis(x, axis, last) for x in operands])
             return [jnp.moveaxis(y, last, axis) for y in outputs]
-        call = replace(self, space=space, time=self.time._replace(axis=time + (axis <= time)))
+        wanted = [
+            x._replace(summed=tuple(d + (axis <= d) for d in x.summed)) for x in self.step.wanted
+        ]
+        step, timeline = (
+            replace(self.step, wanted=wanted),
+            self.time._replace(axis=time + (axis <= time)),
+        )
+        call = replace(self, space=space, step=step, time=timeline)
         return call(dict(zip(self.step.roles, operands, strict=True)))
 
     def without_chunks(self, *operands: Array) -> list[Array]:
         """The same from plain loops, which keep each saved or resumed carry at every step."""
         step, time, resumed = self.step, self.time, self.step.in_role(Role.RESUMED)
         values = dict(zip(step.roles, operands, strict=True))
-        if resumed:
-            for var in resumed:
-                first = -1 if time.resumed_reverse else 0
-                values[var] = lax.index_in_dim(values[var], first, time.axis)
-            roles = step.roles | dict.fromkeys(resumed, Role.CARRIED)
-            replay = replace(step, roles=roles, wanted=[Wanted(Kind.STACKED, x) for x in resumed])
+        for var in resumed:
+            values[var] = lax.index_in_dim(values[var], -time.resumed_reverse, time.axis)
+        step = replace(step, roles=step.roles | dict.fromkeys(resumed, Role.CARRIED))
+        if resumed and time.reverse != time.resumed_reverse:
+            replay = replace(step, wanted=[Wanted(Kind.STACKED, var) for var in resumed])
             call = replace(self, step=replay, time=time._replace(reverse=time.resumed_reverse))
             values.update(zip(resumed, call(values), strict=True))
+            nexts = {var: value for var, value in step.nexts.items() if var not in resumed}
+            step = replace(
+                step, roles=step.roles | dict.fromkeys(resumed, Role.SCANNED), nexts=nexts
+            )
 
         def saved(y: Array) -> Array:
             parts = []
@@ -138,53 +148,13 @@ class LoopPass(Pass):
                 parts.append(lax.index_in_dim(y, -1, time.axis))
             return lax.concatenate(parts, time.axis)
 
-        plain = replace(
-            step,
-            roles=step.roles | dict.fromkeys(resumed, Role.SCANNED),
-            nexts={var: value for var, value in step.nexts.items() if var not in resumed},
-            wanted=[
-                x._replace(kind=Kind.STACKED) if x.kind is Kind.SAVED else x for x in step.wanted
-            ],
+        wanted = [x._replace(kind=Kind.STACKED) if x.kind is Kind.SAVED else x for x in step.wanted]
+        outputs = zip(
+            replace(self, step=replace(step, wanted=wanted))(values), step.wanted, strict=True
         )
-        outputs = zip(replace(self, step=plain)(values), step.wanted, strict=True)
-        return [saved(y) if kind is Kind.SAVED else y for y, (kind, _) in outputs]
+        return [saved(y) if kind is Kind.SAVED else y for y, (kind, _, _) in outputs]
 
     def by_xla(self, operands: Sequence[Array]) -> list[Array]:
         if self.time.chunk:
             return self.without_chunks(*operands)
-        step, axis = self.step, self.time.axis
-        space = self.space._replace(shape=self.time.along(self.space.shape, 1))
-        graph = step.graph(space.shape, for_xla=True)
-        values, like = dict(zip(step.roles, operands, strict=True)), jax.typeof(operands[0])
-        mesh = space.mesh or mesh_of([like])
-        sharding = NamedSharding(mesh, space.spec(space.shape)) if any(space.partitions) else None
-        scanned, count = step.in_role(Role.SCANNED), len(step.nexts)
-
-        def yields(carries: list[Array], xs: Sequence[Array] = ()) -> list[Array]:
-            given = values | dict(zip([*step.nexts, *scanned], [*carries, *xs], strict=True))
-            results = xla.evaluate(graph, space, list(given.values()))
-            return [varying_over(y, like.manual_axis_type.varying) for y in results]
-
-        def scanning(carries: list[Array], xs: list[Array]) -> tuple[list[Array], list[Array]]:
-            results = yields(carries, [lax.expand_dims(x, [axis]) for x in xs])
-            return results[:count], [lax.squeeze(y, [axis]) for y in results[count:]]
-
-        def stopping(carries: list[Array]) -> list[Array]:
-            *nexts, goes_on = yields(carries)
-            return [lax.select(goes_on, *each) for each in zip(nexts, carries, strict=True)]
-
-        first = [
-            jnp.broadcast_to(values[var].astype(var.aval.dtype), space.shape, out_sharding=sharding)
-            for var in step.nexts
-        ]
-        ys: list[Array] = []
-        if step.goes_on:
-            last = lax.while_loop(lambda x: yields(x)[-1].any(), stopping, first)
-        else:
-            xs = [jnp.moveaxis(values[var], axis, 0) for var in scanned]
-            last, ys = lax.scan(scanning, first, xs, self.steps, self.time.reverse)
-        lasts, stacks = dict(zip(step.nexts, last, strict=True)), iter(ys)
-        return [
-            lasts[var] if kind is Kind.LAST else jnp.moveaxis(next(stacks), 0, axis)
-            for kind, var in step.wanted
-        ]
+        return through_xla.run(self.step, self.space, self.time, operands)

@@ -3,37 +3,25 @@
 That stores nothing for each step, and needs no count of them, so it serves a `while_loop` too.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import ad
 
 from jaxops.cuda.dtypes import register
 from jaxops.cuda.loop import Kind, Role
-from jaxops.fusion import flat
+from jaxops.fusion import flat, limits
 from jaxops.fusion.flat import Var
 from jaxops.fusion.loops.loop_pass import LoopPass
-from jaxops.fusion.loops.step import Step, Wanted, avals, bind_forwards, totals, traced
-
-MOST_SLOPES = 48  # Beyond this many a thread's registers run out, and a scan saves its carries.
+from jaxops.fusion.loops.step import Step, Wanted, avals, bind_forwards, traced, widened
 
 
-def suit(step: Step) -> bool:
+def are_best(step: Step) -> bool:
     """Whether they are the way to transpose this step of tangents."""
-    if step.goes_on:
-        return True
     count = len(step.linear) * len(step.linear.intersection(step.nexts))
-    if step.in_role(Role.SCANNED) or count > MOST_SLOPES:
-        return False
-    try:
-        step.graph((), for_xla=True)
-    except NotImplementedError:  # A backward rule that is not linear, as one that clips, has none.
-        return False
-    return True
+    return bool(step.goes_on) or (count <= limits.SLOPES and not step.in_role(Role.SCANNED))
 
 
 def _moved_by(step: Step, seed: Var) -> list[Var]:
@@ -67,63 +55,64 @@ def _pushed(
 
 def gradients(
     call: LoopPass, values: dict[Var, Any], unknown: Sequence[Var], cotangents: Sequence[Array]
-) -> Sequence[Array | None]:
-    """Each element's term of them. What stacked values give adds up in new carries."""
+) -> Sequence[Array]:
+    """Each element's term of them.
+
+    Each operand gets two more carries: what the stacked values have given its gradient so far, and
+    all that it would be if this step were the last.
+    """
     step, (of_lasts, of_stacks) = call.step, call.step.sorted_out(cotangents)
     known = [var for var in step.roles if var not in step.linear]
     carries = [var for var in known if var in step.nexts]
     # The slope by each operand of itself, and of the carries that it moves.
     slopes = [(by, of) for by in unknown for of in dict.fromkeys([by, *_moved_by(step, by)])]
-    summed = unknown if of_stacks else []
 
-    def forward(xs: Any, now: Any, gs: Any, sums: Any) -> tuple[Any, Any]:
-        given, sums = dict(zip(known, xs, strict=True)), dict(zip(summed, sums, strict=True))
+    def forward(xs: Any, now: Any, lasts: Any, stacks: Any, sums: Any, _: Any) -> tuple[Any, Any]:
+        given, last = dict(zip(known, xs, strict=True)), dict(zip(of_lasts, lasts, strict=True))
+        moved, summed, ended = [], [], []
+        for var, total in zip(unknown, sums, strict=True):
+            pairs = zip(slopes, now, strict=True)
+            tangents = {of: x.astype(of.aval.dtype) for (by, of), x in pairs if by is var}
+            own = [of for of in tangents if of in step.nexts]
+            pushed = _pushed(
+                step, given, tangents, [*map(step.nexts.__getitem__, own), *step.stacked]
+            )
+            moved += [x.astype(register(x.dtype)) for x in pushed[: len(own)]]
+            summed.append(_plus_products(total, zip(stacks, pushed[len(own) :], strict=True)))
+            ending = ((last[of], x) for of, x in zip(own, pushed, strict=False) if of in last)
+            ended.append(_plus_products(summed[-1], ending))
         nexts = flat.compute([step.nexts[var] for var in carries], given)
-        for var in unknown:
-            tangents = {of: x for (by, of), x in zip(slopes, now, strict=True) if by is var}
-            targets = [step.nexts[of] for of in tangents if of in step.nexts]
-            pushed = _pushed(step, given, tangents, [*targets, *step.stacked])
-            nexts += pushed[: len(targets)]
-            for g, slope in zip(gs, pushed[len(targets) :], strict=True):
-                sums[var] += slope.astype(sums[var].dtype) * g.astype(sums[var].dtype)
         goes_on = step.goes_on and flat.compute([step.goes_on], given)[0]
-        return [*nexts, *sums.values()], goes_on
+        return [*nexts, *moved, *summed, *ended], goes_on
 
-    (own, now, stacks, sums), (nexts, goes_on) = traced(
-        forward, avals(known), avals(of for _, of in slopes), avals(step.stacked), totals(summed)
+    wide = widened(of for _, of in slopes), avals(of_lasts), avals(step.stacked)
+    (own, now, lasts, stacks, sums, ends), (nexts, goes_on) = traced(
+        forward, avals(known), *wide, widened(unknown), widened(unknown)
     )
     new, slope = dict(zip(known, own, strict=True)), dict(zip(slopes, now, strict=True))
     moving = [slope[by, of] for by, of in slopes if of in step.nexts]
-    ending = [(by, of) for by, of in slopes if of in of_lasts]
     sloping = Step(
         {new[var]: step.roles[var] for var in known}
         | {slope[by, of]: step.roles[of] for by, of in slopes}
+        | dict.fromkeys(lasts, Role.FIXED)
         | dict.fromkeys(stacks, Role.SCANNED)
-        | dict.fromkeys(sums, Role.CARRIED),
-        dict(zip([*(new[var] for var in carries), *moving, *sums], nexts, strict=True)),
-        [Wanted(Kind.LAST, var) for var in (*sums, *(slope[each] for each in ending))],
+        | dict.fromkeys([*sums, *ends], Role.CARRIED),
+        dict(zip([*(new[var] for var in carries), *moving, *sums, *ends], nexts, strict=True)),
+        [Wanted(Kind.LAST, var) for var in ends],
         goes_on,
-        frozenset([*now, *sums]),
-        spares_zeros=True,
+        frozenset([*now, *lasts, *stacks, *sums]),
+        has_slopes=True,
     )
 
     operands = {new[var]: values[var] for var in known}
-    operands |= {slope[by, of]: call.filled(of, by is of) for by, of in slopes}
-    operands |= {var: call.filled(var) for var in sums}
-    operands |= zip(stacks, of_stacks, strict=True)
-    outputs = replace(call, step=sloping)(operands)
-    found = dict(zip(summed, outputs, strict=False))
-    for (by, of), last in zip(ending, outputs[len(summed) :], strict=True):
-        wide = register(by.aval.dtype)
-        term = _unless_zero(last, last.astype(wide) * of_lasts[of].astype(wide))
-        found[by] = found[by] + term if by in found else term
-    return list(map(found.get, unknown))
+    operands |= {slope[by, of]: call.filled(slope[by, of], by is of) for by, of in slopes}
+    operands |= zip([*lasts, *stacks], [*of_lasts.values(), *of_stacks], strict=True)
+    operands |= {var: call.filled(var) for var in (*sums, *ends)}
+    for var, end in zip(unknown, ends, strict=True):
+        if step.goes_on and var in of_lasts:  # It may take no step.
+            operands[end] = of_lasts[var].astype(end.aval.dtype)
+    return replace(call, step=sloping)(operands)
 
 
-@jax.custom_jvp
-def _unless_zero(slope: Array, product: Array) -> Array:
-    """A slope that a `where` has made 0 hides an infinite cotangent, as it does walking back."""
-    return jnp.where(slope == 0, 0, product)
-
-
-_unless_zero.defjvps(None, lambda t, *_: t)
+def _plus_products(total: Array, pairs: Iterable[tuple[Array, Array]]) -> Array:
+    return sum((g.astype(total.dtype) * slope.astype(total.dtype) for g, slope in pairs), total)

@@ -24,7 +24,7 @@ from jax.interpreters import ad
 from jaxops.core import scalar
 from jaxops.core.operator_pass import OperatorPass
 from jaxops.core.passes import UnsupportedError
-from jaxops.cuda.dims import Shape
+from jaxops.cuda.dims import Axes, Shape
 from jaxops.cuda.dtypes import register
 from jaxops.cuda.graph import Builder, Graph, Op, Value
 from jaxops.cuda.loop import Kind, Role
@@ -73,14 +73,15 @@ def avals(variables: Iterable[Var]) -> list[Any]:
     return [var.aval for var in variables]
 
 
-def totals(variables: Iterable[Var]) -> list[Any]:
-    """The abstract values in which their gradients add up."""
+def widened(variables: Iterable[Var]) -> list[Any]:
+    """Their abstract values in at least 32 bits."""
     return [ShapedArray((), register(var.aval.dtype)) for var in variables]
 
 
 class Wanted(NamedTuple):
     kind: Kind
     value: Var  # Unless it is stacked, the carry's input.
+    summed: Axes = ()  # Of the space, at each step. Only XLA's loop does that.
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +92,7 @@ class Step:
         nexts: What each carry becomes.
         goes_on: Whether the element takes this step, if it stops by itself.
         linear: The inputs that are tangents or cotangents.
-        spares_zeros: Whether one of those that is 0 stays so, even times an infinite slope.
+        has_slopes: Whether slopes are among those, which stand for a walk back.
     """
 
     roles: dict[Var, Role]
@@ -99,14 +100,14 @@ class Step:
     wanted: Sequence[Wanted]
     goes_on: Var | None = None
     linear: frozenset[Var] = frozenset()
-    spares_zeros: bool = False
+    has_slopes: bool = False
 
     def in_role(self, *roles: Role) -> list[Var]:
         return [var for var, role in self.roles.items() if role in roles]
 
     @property
     def stacked(self) -> list[Var]:
-        return [value for kind, value in self.wanted if kind is Kind.STACKED]
+        return [value for kind, value, _ in self.wanted if kind is Kind.STACKED]
 
     @property
     def yields(self) -> list[Var]:
@@ -115,12 +116,12 @@ class Step:
     def sorted_out(self, arrays: Sequence[Array]) -> tuple[dict[Var, Array], list[Array]]:
         """From one for each thing that is wanted, to those of last carries and those of stacks."""
         pairs = list(zip(self.wanted, arrays, strict=True))
-        lasts = {var: x for (kind, var), x in pairs if kind is Kind.LAST}
-        return lasts, [x for (kind, _), x in pairs if kind is Kind.STACKED]
+        lasts = {var: x for (kind, var, _), x in pairs if kind is Kind.LAST}
+        return lasts, [x for (kind, _, _), x in pairs if kind is Kind.STACKED]
 
     def pruned(self) -> Step:
         """Without the inputs that nothing wanted depends on. One always stays."""
-        live = self._reached(value for _, value in self.wanted)
+        live = self._reached(value for _, value, _ in self.wanted)
         if live.isdisjoint(self.roles):
             live = self._reached([next(iter(self.roles))])
         return replace(
@@ -158,8 +159,8 @@ class Step:
         graph = builder.finish([(value_of(var), var.aval.dtype, -1) for var in yields])
 
         linear = [i for i, var in enumerate(self.roles) if var in self.linear]
-        graph = precision.settle(graph, linear, has_statistics=True, is_repeated=True)
-        graph = algebra.sparing_zeros(graph, linear) if self.spares_zeros else graph
+        graph = precision.settle(graph, linear, is_recomputed=True, is_repeated=True)
+        graph = algebra.as_if_walking_back(graph, linear) if self.has_slopes else graph
         return algebra.with_multiply_adds(graph, linear)
 
     @functools.cached_property

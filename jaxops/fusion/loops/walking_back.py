@@ -2,22 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops.cuda.dims import Axes
 from jaxops.cuda.loop import Kind, Role
-from jaxops.fusion import flat
+from jaxops.fusion import flat, limits
 from jaxops.fusion.flat import Var
 from jaxops.fusion.loops.loop_pass import LoopPass
-from jaxops.fusion.loops.step import Step, Wanted, avals, totals, traced
+from jaxops.fusion.loops.step import Step, Wanted, avals, traced, widened
 
 
 def gradients(
     call: LoopPass, values: dict[Var, Any], unknown: Sequence[Var], cotangents: Sequence[Array]
-) -> Sequence[Array | None]:
+) -> Sequence[Array]:
     """Each element's term of them. Those of fixed operands add up in new carries."""
     step = call.step
     known = [var for var in step.roles if var not in step.linear]
@@ -40,7 +42,7 @@ def gradients(
         return nexts, [pulled[var] for var in unknown]
 
     (own, seeds, stacks, sums), (nexts, pulled) = traced(
-        backward, avals(known), avals(carries), avals(step.stacked), totals(fixed)
+        backward, avals(known), avals(carries), avals(step.stacked), widened(fixed)
     )
     new = dict(zip([*known, *carries, *fixed], [*own, *seeds, *sums], strict=True))
     back = Step(
@@ -49,7 +51,9 @@ def gradients(
         | dict.fromkeys(stacks, Role.SCANNED),
         dict(zip((new[var] for var in (*resumed, *carries, *fixed)), nexts, strict=True)),
         [
-            Wanted(Kind.LAST, new[var]) if var in new else Wanted(Kind.STACKED, each)
+            Wanted(Kind.LAST, new[var])
+            if var in new
+            else Wanted(Kind.STACKED, each, _summed_at_each_step(call, values, var))
             for var, each in zip(unknown, pulled, strict=True)
         ],
         linear=frozenset([*seeds, *stacks, *sums]),
@@ -62,3 +66,13 @@ def gradients(
     operands |= zip(stacks, of_stacks, strict=True)
     time = call.time._replace(reverse=not call.time.reverse)
     return replace(call, step=back, time=time)(operands)
+
+
+def _summed_at_each_step(call: LoopPass, values: dict[Var, Any], var: Var) -> Axes:
+    """The terms of a broadcast input's gradient must not be far more than the loop's own arrays."""
+    step, space = call.step, call.space
+    shapes = {x: getattr(values[x], "aval", values[x]).shape for x in step.in_role(Role.SCANNED)}
+    size = prod(space.shape) * var.aval.dtype.itemsize
+    is_large = jax.export.is_symbolic_dim(size) or size > limits.TERM_BYTES
+    has_as_large = step.stacked or space.shape in shapes.values()
+    return space.broadcast_axes(shapes[var]) if is_large and not has_as_large else ()
