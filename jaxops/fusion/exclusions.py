@@ -43,8 +43,7 @@ def of_random_bits(equations: Sequence[Equation], members: dict[Equation, Member
             whole = [view.source for var, view in member.views.items() if member.is_whole(var)]
             is_random = member.is_plain and bool(whole) and random.issuperset(whole)
         else:
-            is_shift = each.name == "shift_right_logical" and each.inputs[0].origin in random
-            is_random = is_shift or each.name == "random_bits"
+            is_random = each.name == "random_bits"
         if is_random:
             random.update(var for var in each.outputs if var.aval.dtype != BOOL)
             found.add(each)

@@ -39,6 +39,18 @@ _OF_FLOATS = _OF_NUMBERS | {
         *(_op(name, name + "({0})", 10) for name in ("rsqrt", "exp2")),
         *(_op(name, name + "({0})", 25) for name in ("expm1", "log1p", "erf")),
         *(_op(name, name + "({0})", 60) for name in ("erfc", "sin", "cos")),
+        _op("rem", "fmod({args})", 40, **_STEPS),
+    ]
+}
+_OF_INTEGERS = _OF_NUMBERS | {
+    op.name: op
+    for op in [
+        _op("div", "truncated_quotient({args})", 20, **_STEPS),
+        _op("rem", "truncated_remainder({args})", 20, **_STEPS),
+        *(
+            _op(name, name + "({args})", 2, **_STEPS)
+            for name in ("shift_left", "shift_right_logical", "shift_right_arithmetic")
+        ),
     ]
 }
 _TESTS = {
@@ -122,7 +134,7 @@ def apply(name: str, params: Mapping[str, Any], args: Sequence[Value]) -> Value:
         return _TESTS[name](*args, dtype=BOOL)
     if name in _BITWISE:
         return _BITWISE[name](*args)
-    if name in (table := _OF_FLOATS if is_float else _OF_NUMBERS) and x.dtype != BOOL:
+    if name in (table := _OF_FLOATS if is_float else _OF_INTEGERS) and x.dtype != BOOL:
         return table[name](*args)
     if name in _BY_TYPE and is_float:
         return _BY_TYPE[name](x.dtype)(*args)
@@ -136,13 +148,18 @@ def apply(name: str, params: Mapping[str, Any], args: Sequence[Value]) -> Value:
             return _convert(x, params["new_dtype"])
         case "select_n" if x.dtype == BOOL and len(args) == 3:
             return scalar.WHERE(x, args[2], args[1], dtype=args[1].dtype)
+        case "select_n" if x.dtype != BOOL:
+            chosen = args[1]
+            for k, case in enumerate(args[2:], start=1):
+                chosen = scalar.WHERE(call("ge", x, x.constant(k)), case, chosen, dtype=case.dtype)
+            return chosen
         case "one_minus_square" if is_float:
             return call("mul", call("sub", x.constant(1), x), call("add", x.constant(1), x))
         case "polynomial":  # From JAX 0.12 on, this and the next are in the derivative of `erf`.
             return functools.reduce(lambda y, c: call("add", call("mul", y, x), c), args[:0:-1])
         case "bitcast_convert_type" if x.dtype.itemsize == params["new_dtype"].itemsize >= 4:
             return _bit_cast(params["new_dtype"])(x, dtype=params["new_dtype"])
-        case "clamp" if args[1].dtype.kind in "iu":  # As in a `switch`.
+        case "clamp":
             return call("min", call("max", x, args[1]), args[2])
         case "round":
             return _ROUNDINGS[params["rounding_method"]](x)

@@ -19,7 +19,7 @@ NARROWEST = 4  # The fewest elements that a view may let a kernel move at a time
 _MERGED = {
     *cuts.NAMES,
     *("dynamic_slice", "transpose", "rev", "tile"),
-    *("convert_element_type", "select_n", "clamp", "rem", "atan2", "tan", "erf_inv", "cbrt"),
+    *("convert_element_type", "atan2", "tan", "erf_inv", "cbrt"),
 }
 
 

@@ -69,6 +69,35 @@ JAXOPS_FN T sign(T a) {
   return a > 0 ? T(1) : a < T(0) ? T(-1) : a;
 }
 
+// A quotient by 0 has all bits set, and the least integer over -1 wraps.
+template <class T>
+JAXOPS_FN T truncated_quotient(T a, T b) {
+  return b == 0 ? T(-1) : kSigned<T> && b == T(-1) ? negate(a) : T(a / b);
+}
+
+template <class T>
+JAXOPS_FN T truncated_remainder(T a, T b) {
+  return b == 0 ? a : kSigned<T> && b == T(-1) ? T(0) : T(a % b);
+}
+
+// A count that is negative, or too large, shifts every bit out.
+template <class T>
+JAXOPS_FN T shift_left(T a, T count) {
+  return u64(count) < kBits<T> ? wrapped<T>(Wrapping<T>(a) << count) : T(0);
+}
+
+template <class T>
+JAXOPS_FN T shift_right_logical(T a, T count) {
+  return u64(count) < kBits<T> ? T(Unsigned<kBits<T>>(a) >> count) : T(0);
+}
+
+template <class T>
+JAXOPS_FN T shift_right_arithmetic(T a, T count) {
+  const bool is_negative = Unsigned<kBits<T>>(a) >> (kBits<T> - 1);
+  return is_negative ? invert(shift_right_logical(invert(a), count))
+                     : shift_right_logical(a, count);
+}
+
 template <class T>
 JAXOPS_FN T maximum(T a, T b) {
   if constexpr (kFloat<T>) {

@@ -133,6 +133,15 @@ def _branching(x, w):
     return lax.scan(step, w, (x, x[:, 0]))
 
 
+def _alternating(x, w):
+    def step(state, now):
+        h, count = state
+        h = lax.cond((count % 3 == 0) | (now > 1.5), jnp.sin, lambda h: h * now % 2, h)
+        return (h, count + 1), h
+
+    return lax.scan(step, (w, 0), x)[1]
+
+
 def _small_carries(x, w):
     def step(state, now):
         h, time, count = state
@@ -195,6 +204,8 @@ BODIES = {
     "operators": _with_operators,
     "checkpoint": lambda x, w: lax.scan(jax.checkpoint(lambda h, now: (jnp.sin(h * now), h)), w, x),
     "inner fuse": lambda x, w: lax.scan(jaxops.fuse(lambda h, now: (now**h / 2, h)), w, x),
+    "constant outputs": lambda x, w: lax.scan(lambda h, now: (jnp.sin(h * now), (0, 1.5)), w, x),
+    "cond under vmap": lambda x, w: jax.vmap(_alternating, (1, 0))(x, w),
     "no carry": lambda x, w: lax.map(lambda now: jnp.exp(now) * w, x),
     "swapped carries": lambda x, w: lax.scan(lambda c, now: ((c[1], c[0] * now), c[0]), (w, -w), x),
     "small scanned input": lambda x, w: lax.scan(lambda h, t: (jnp.sin(h + t),) * 2, w, x[:, 0]),
@@ -202,7 +213,9 @@ BODIES = {
     "vmap inside": lambda x, w: jax.vmap(lambda x: gated(x, w))(jnp.stack([x, x / 2])),
     "time last": lambda x, w: gated(x.T.T, w)[1].T,
     "backward rule": lambda x, w: lax.scan(lambda h, now: (_gate(h, w[0]) * now,) * 2, w, x),
-    "backward rule, no inputs": lambda x, w: lax.fori_loop(0, 5, lambda _, h: _gate(h, w) * w, x),
+    "backward rule, no inputs": lambda x, w: lax.fori_loop(
+        0, 5, lambda _, h: _gate(h, w[None]) * w, x
+    ),
     "diverged members": lambda x, w: jnp.where(
         w < 1, _chaotic(x[0] / 3, jnp.where(w < 1, 2.5, 4)), 0
     ),
@@ -312,6 +325,19 @@ def test_operators_have_second_derivatives_in_a_loop():
 
     under = _hessian_product("forward")
     assert_same(fn, uniform(5, 3), uniform(3), under=under, tolerance=2e-4)
+
+
+@slow
+@pytest.mark.usefixtures("either_way")
+def test_a_second_derivative_passes_an_infinite_slope_that_no_tangent_meets():
+    def fn(w):
+        return lax.fori_loop(0, 4, lambda _, h: jnp.sqrt(h) + w, jnp.zeros(3))
+
+    assert_same(fn, uniform(3), under=lambda f: with_tangents(jax.grad(total(f))))
+
+
+def test_a_python_numbers_gradient_stays_weak():
+    assert_same(settling, uniform(3), 0.5, under=lambda f: jax.grad(total(f), 1))
 
 
 def test_a_linear_loop_can_be_transposed():

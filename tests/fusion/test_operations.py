@@ -22,6 +22,8 @@ OF_NUMBERS = {
     **COMPARISONS,
     **{name: getattr(lax, name) for name in ("add", "sub", "mul", "max", "min")},
     "where": lambda x, y: jnp.where((x > 0) & ~(y > 0) | (x > y) ^ (y > 1), x, y),
+    "select_n": lambda x, y: lax.select_n((x > 0).astype("int32") + (y > 1), x, y, -x),
+    "clamp": lambda x, y: lax.clamp(x.dtype.type(1), x, y),
     "abs": lambda x, y: abs(x),
     "neg": lambda x, y: -x,
     "sign": lambda x, y: jnp.sign(x),
@@ -42,12 +44,19 @@ OF_FLOATS = {
     # JAX's formulas for these lose digits in proportion to the argument.
     "exp2": lambda x, y: jnp.exp2(jnp.clip(x, -2, 2)),
     "erfc": lambda x, y: lax.erfc(jnp.minimum(x, 1)),
+    # Its derivative by y is a floor of x / y, which 16 bits round and float64 does not.
+    "rem": lambda x, y: lax.rem(x, lax.stop_gradient(y)),
     "to int8": lambda x, y: x.astype("int8"),
     "to uint32": lambda x, y: x.astype("uint32"),
 }
 OF_INTEGERS = {
     **OF_NUMBERS,
     **{name: getattr(operator, name) for name in ("and_", "or_", "xor")},
+    **{
+        f.__name__: f for f in (lax.shift_left, lax.shift_right_logical, lax.shift_right_arithmetic)
+    },
+    "div": lax.div,
+    "rem": lax.rem,
     "not": lambda x, y: ~x,
     "to int16": lambda x, y: x.astype("int16"),
     "to float32": lambda x, y: x.astype("float32"),
@@ -139,7 +148,18 @@ def test_floats_have_jaxs_values_and_gradients(dtype, unlimited):
 @pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "uint64"])
 def test_integers_have_jaxs_values(dtype, unlimited):
     info = np.iinfo(dtype)
-    values = [info.min, info.min + 1, info.min // 40, 0, 1, 2, 100, info.max - 1, info.max]
+    values = [
+        info.min,
+        info.min + 1,
+        info.min // 40,
+        max(info.min, -1),
+        0,
+        1,
+        2,
+        100,
+        info.max - 1,
+        info.max,
+    ]
     operands = dict.fromkeys(OF_INTEGERS, pairs(values, dtype))
     fused = jaxops.fuse(functools.partial(in_one_kernel, OF_INTEGERS))
     (launch,) = jaxops.explain(fused, operands).forward

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.interpreters import ad
 
 from jaxops.core import primitives
@@ -98,6 +98,7 @@ def _with_tangents(step: Step, moving: Sequence[int]) -> tuple[Step, dict[int, V
         wanted.append(Wanted(kind, value[number], summed))
         if number in tangent:
             tangents[k] = Wanted(kind, tangent[number], summed)
+    sloping = [i for i, var in enumerate(inputs) if var in step.slopes]
     roles = [*step.roles.values(), *(step.roles[inputs[i]] for i in new)]
     joint = Step(
         dict(zip(both.inputs, roles, strict=True)),
@@ -105,6 +106,7 @@ def _with_tangents(step: Step, moving: Sequence[int]) -> tuple[Step, dict[int, V
         [*wanted, *tangents.values()],
         step.goes_on and both.outputs[len(yields) - 1],
         frozenset(new.values()),
+        frozenset([*(both.inputs[i] for i in sloping), *(new[i] for i in sloping if i in new)]),
     )
     return joint, new, list(tangents)
 
@@ -132,7 +134,7 @@ def _transpose(cotangents: Any, *operands: Any, call: LoopPass) -> list[Any]:
 
     if not unknown:
         return [None] * len(operands)
-    if step.has_slopes or not step.linear.issuperset(unknown):  # It is linear only in effect.
+    if not step.linear.issuperset(unknown):  # It is linear only in effect.
         zeros = map(ad.zeros_like_aval, unknown.values())
         _, pullback = jax.vjp(
             lambda *xs: call(values | dict(zip(unknown, xs, strict=True))), *zeros
@@ -150,7 +152,9 @@ def _transpose(cotangents: Any, *operands: Any, call: LoopPass) -> list[Any]:
 
 def _summed(terms: Array, like: Any) -> Array:
     axes = tuple(d for d, n in enumerate(terms.shape) if n != like.shape[d])
-    return terms.sum(axes, register(like.dtype), keepdims=True).astype(like.dtype)
+    total = terms.sum(axes, register(like.dtype), keepdims=True)
+    typed = {"new_dtype": like.dtype, "weak_type": like.weak_type, "sharding": None}
+    return lax.convert_element_type_p.bind(total, **typed)
 
 
 for _primitive in LOOP:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -98,10 +99,14 @@ class FusedLoop:
             return Placed.along(len(dimensions), [(dimensions.index(x), x.extent) for x in own])
 
         step = replace(self._step, wanted=[self._step.wanted[j] for j in numbers]).pruned()
-        operands = {}
+        operands, is_constant = {}, step.is_constant
         for own, (var, x) in zip(self._step.roles, arrays.items(), strict=True):
             if own in step.roles:
-                placing = self._placing(var, step.roles[own] is Role.SCANNED) if np.ndim(x) else []
+                is_scanned = step.roles[own] is Role.SCANNED
+                placing = self._placing(var, is_scanned) if np.ndim(x) else []
+                if is_constant:  # Nothing reads it, and it may not fit the space.
+                    placing = [self._time] * is_scanned
+                    x = jnp.zeros([each.extent for each in placing], var.aval.dtype)
                 operands[own] = varying_over(
                     placed(placing).spread(x), like.aval.manual_axis_type.varying
                 )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from jaxops.core import scalar
-from jaxops.cuda.dtypes import DIFFERENTIABLE
+from jaxops.cuda.dtypes import DIFFERENTIABLE, FLOATS
 from jaxops.cuda.graph import Graph, Iota, Node, Reduce
 from jaxops.fusion import algebra, flat
 from jaxops.fusion.flat import Equation
@@ -64,7 +64,7 @@ def _is_linear(graph: Graph, linear: set[int], results: list[int]) -> bool:
         if op is scalar.WHERE:
             return args[0] not in linear and are_terms(args[1:])
         is_sum = op in (scalar.ADD, scalar.SUB, scalar.NEG) or isinstance(op, Reduce)
-        is_float_cast = is_cast(graph.nodes[n]) and dtype in DIFFERENTIABLE
+        is_float_cast = is_cast(graph.nodes[n]) and dtype in FLOATS
         return not args or ((is_sum or is_float_cast) and are_terms(args))
 
     return are_terms(results) and all(map(is_linear, linear))

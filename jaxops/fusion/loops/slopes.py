@@ -100,8 +100,9 @@ def gradients(
         dict(zip([*(new[var] for var in carries), *moving, *sums, *ends], nexts, strict=True)),
         [Wanted(Kind.LAST, var) for var in ends],
         goes_on,
-        frozenset([*now, *lasts, *stacks, *sums]),
-        has_slopes=True,
+        slopes=frozenset(
+            [*now, *lasts, *stacks, *sums, *(new[x] for x in known if x in step.slopes)]
+        ),
     )
 
     operands = {new[var]: values[var] for var in known}

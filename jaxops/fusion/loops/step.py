@@ -92,7 +92,7 @@ class Step:
         nexts: What each carry becomes.
         goes_on: Whether the element takes this step, if it stops by itself.
         linear: The inputs that are tangents or cotangents.
-        has_slopes: Whether slopes are among those, which stand for a walk back.
+        slopes: Those that go forwards in place of a walk back, and the cotangents that they meet.
     """
 
     roles: dict[Var, Role]
@@ -100,7 +100,7 @@ class Step:
     wanted: Sequence[Wanted]
     goes_on: Var | None = None
     linear: frozenset[Var] = frozenset()
-    has_slopes: bool = False
+    slopes: frozenset[Var] = frozenset()
 
     def in_role(self, *roles: Role) -> list[Var]:
         return [var for var, role in self.roles.items() if role in roles]
@@ -119,11 +119,17 @@ class Step:
         lasts = {var: x for (kind, var, _), x in pairs if kind is Kind.LAST}
         return lasts, [x for (kind, _, _), x in pairs if kind is Kind.STACKED]
 
+    @property
+    def _wanted_values(self) -> list[Var]:
+        return [each.value for each in self.wanted]
+
+    @property
+    def is_constant(self) -> bool:
+        return self._reached(self._wanted_values).isdisjoint(self.roles)
+
     def pruned(self) -> Step:
         """Without the inputs that nothing wanted depends on. One always stays."""
-        live = self._reached(value for _, value, _ in self.wanted)
-        if live.isdisjoint(self.roles):
-            live = self._reached([next(iter(self.roles))])
+        live = self._reached([next(iter(self.roles))] if self.is_constant else self._wanted_values)
         return replace(
             self,
             roles={var: role for var, role in self.roles.items() if var in live},
@@ -158,9 +164,12 @@ class Step:
             values.update(zip(equation.outputs, outputs, strict=True))
         graph = builder.finish([(value_of(var), var.aval.dtype, -1) for var in yields])
 
-        linear = [i for i, var in enumerate(self.roles) if var in self.linear]
+        linear, slopes = (
+            [i for i, var in enumerate(self.roles) if var in each]
+            for each in (self.linear | self.slopes, self.slopes)
+        )
         graph = precision.settle(graph, linear, is_recomputed=True, is_repeated=True)
-        graph = algebra.as_if_walking_back(graph, linear) if self.has_slopes else graph
+        graph = algebra.as_if_walking_back(graph, slopes) if slopes else graph
         return algebra.with_multiply_adds(graph, linear)
 
     @functools.cached_property
