@@ -174,7 +174,7 @@ def measure(function: Callable[..., Array], arrays: list[Array], mode: str) -> M
 
         return timing.wall_time(call, 3 if calls > 1 else 1) / calls
 
-    once = queued(1)
+    once = min(queued(1), queued(1))  # The first may wait for memory.
     return Measured(queued(min(int(2e4 / once), 200)) if once < 1e4 else once, first, results)
 
 

@@ -22,6 +22,7 @@ SEEDS = range(3)
 class LoopCase(NamedTuple):
     loop: Loop
     launch: call.Call
+    looks_for_poison = True
 
     @property
     def space(self):

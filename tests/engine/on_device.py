@@ -48,7 +48,8 @@ def check(case, launch, aligned, cubin):
         cuda("cuMemAlloc_v2", byref(address), c_size_t(max(len(buffer) + skew, 1)))
         addresses.append(address.value + skew)
     # Results are left as they come, so that a checker knows which bytes were never written.
-    for address, operand in zip(addresses, memory.operands, strict=False):
+    filled = memory.buffers if getattr(case, "looks_for_poison", False) else memory.operands
+    for address, operand in zip(addresses, filled, strict=False):
         cuda("cuMemcpyHtoD_v2", c_void_p(address), operand, c_size_t(len(operand)))
 
     module, function, table = c_void_p(), c_void_p(), np.uint64(addresses)

@@ -26,6 +26,7 @@ SEEDS = range(9)
 class ViewCase(NamedTuple):
     graph: Graph
     launch: call.Call
+    looks_for_poison = True
 
     @property
     def space(self):

@@ -52,7 +52,11 @@ def assert_close(actual, expected, tolerance=2e-5):
         np.testing.assert_allclose(*wide, rtol=tolerance, atol=tolerance)
 
 
-def assert_same(fn, *args, under=with_gradients, tolerance=2e-5):
+# On a GPU, XLA would otherwise drop a cast to a narrow float and back.
+casting_jit = functools.partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
+
+
+def assert_same(fn, *args, under=with_gradients, tolerance=2e-5, jit=jit):
     with jax.default_matmul_precision("highest"):
         actual, expected = (jit(under(f))(*args) for f in (jaxops.fuse(fn), fn))
     assert_close(actual, expected, tolerance)

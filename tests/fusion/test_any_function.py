@@ -13,6 +13,7 @@ from tests import hlo
 from tests.fusion.checks import (
     assert_close,
     assert_same,
+    casting_jit,
     forward_only,
     layer,
     regions,
@@ -53,7 +54,7 @@ CONTENTS = {
 @pytest.mark.parametrize("name", CONTENTS)
 @pytest.mark.slow
 def test_what_a_function_may_hold(name, args):
-    assert_same(CONTENTS[name], *args)
+    assert_same(CONTENTS[name], *args, jit=casting_jit)
 
 
 def test_float64_enabled_inside_the_function(args):
