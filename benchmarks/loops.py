@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from tqdm import tqdm
 
 import jaxops
 from benchmarks import jax_runner, timing
@@ -147,7 +148,9 @@ def of_every_size() -> Iterator[Loop]:
         if size * steps < 2**30:
             yield Loop(f"recurrence, {name}", recurrence, _sequences(1, steps, size))
             yield Loop(f"Euler, {name}", partial(euler, steps=steps), inside)
-            yield Loop(f"escape, {name}", partial(escape_time, steps=steps), inside, FORWARD)
+        else:
+            yield Loop(f"Euler, {name}", partial(euler, steps=steps), inside, FORWARD)
+        yield Loop(f"escape, {name}", partial(escape_time, steps=steps), inside, FORWARD)
 
 
 class Measured(NamedTuple):
@@ -174,7 +177,8 @@ def measure(function: Callable[..., Array], arrays: list[Array], mode: str) -> M
 
         return timing.wall_time(call, 3 if calls > 1 else 1) / calls
 
-    once = min(queued(1), queued(1))  # The first may wait for memory.
+    once = queued(1)
+    once = queued(1) if once < 1e6 else once  # The first may wait for memory.
     return Measured(queued(min(int(2e4 / once), 200)) if once < 1e4 else once, first, results)
 
 
@@ -207,9 +211,8 @@ def main() -> None:
     options = parser.parse_args()
     (x,) = arrays = jax_runner.make_arrays([Operand((2**28,), "float32")])
     speed = 2 * x.nbytes / measure(jnp.negative, arrays, "forward").microseconds
-    found = [
-        row for loop in (of_every_size() if options.sizes else LOOPS) for row in rows(loop, speed)
-    ]
+    chosen = tqdm(list(of_every_size()) if options.sizes else LOOPS, unit="loop")
+    found = [row for loop in chosen for row in rows(loop, speed)]
     found += [] if options.sizes else rows(ASSOCIATIVE, speed, associative_recurrence)
     print(f"{jax.devices()[0].device_kind}, at {speed / 1e6:.2f} TB/s\n")
     headings = ["Loop", "fuse (µs)", "XLA (µs)", "Times as fast", "Over floor", "First call (s)"]

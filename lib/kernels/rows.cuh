@@ -243,7 +243,7 @@ struct Rows<Spec, List<Inputs...>, List<Sums...>> : Team<Spec> {
   // Calls body.at(haste, an element of each of Reads, a term for each sink) along the row.
   template <class... Reads, class Body, class... Sinks>
   JAXOPS_FN void sweep(Body body, Sinks&&... sinks) {
-    (recompute_from<Reads>(), ...);
+    if constexpr (!Spec::kKeeps) (forget<Reads>(), ...);
 #pragma unroll 1
     for (u32 chunk = 0; chunk < Spec::kChunks; ++chunk) {
       if constexpr (!kResident) {
@@ -267,10 +267,10 @@ struct Rows<Spec, List<Inputs...>, List<Sums...>> : Team<Spec> {
   }
 
   // Otherwise the compiler would keep what one sweep made of a pack for the next, in many more
-  // registers than the pack takes.
+  // registers than the pack takes. And it would put off each load until a branch needs it.
   template <class In>
-  JAXOPS_FN void recompute_from() {
-    if constexpr (kStream<In> && kResident && !Spec::kKeeps) {
+  JAXOPS_FN void forget() {
+    if constexpr (kStream<In> && kResident) {
 #pragma unroll
       for (auto& pack : part_of<In>().pack) {
 #pragma unroll
@@ -337,6 +337,7 @@ struct Rows<Spec, List<Inputs...>, List<Sums...>> : Team<Spec> {
       if constexpr (Spec::kStaged) hardware::await_copies();
       if constexpr (Spec::kTiled) __syncthreads();
       (fetch_if<kStream<Inputs> && kResident, Inputs>(), ...);
+      if constexpr (Spec::kKeeps && !Spec::kStaged) (forget<Inputs>(), ...);
       if (Spec::kTiled && !is_last) __syncthreads();
       const Row next = later_row(first, start, step + stride + team);
       (advance<Inputs>(), ...);
