@@ -87,7 +87,8 @@ class RowPlanner:
         )
         if not self.combines:
             return Team(lanes, 2, 256, blocks=ceil_div(self.width // lanes, 2 * 256))
-        if is_awkward and (tiled := list(self.tiled())):
+        is_short = self.aligned < self.vector and self.width < 2 * WARP
+        if (is_awkward or is_short) and (tiled := list(self.tiled())):
             return min(tiled, key=lambda x: 0 < x.occupancy < 3)
         if self.sweeps == 1 and not self.columns and self.width > 256 * USUAL_ELEMENTS:
             return self.streaming(lanes)

@@ -114,6 +114,7 @@ KINDS = [
     RowCase((75, 19), BF16, Team(1, 10, 2, teams=16, tiled=True, staged=True)),
     RowCase((99, 42), F32, _walking(2, 6, 4, teams=8, tiled=True, staged=True), summed=(0,)),
     RowCase((99, 43), BF16, _walking(1, 22, 2, teams=16, tiled=True, holds=True, staged=True)),
+    RowCase((150, 20), BF16, _walking(4, 5, 1, teams=32, tiled=True, staged=True), summed=(0,)),
     RowCase((11, 131), BF16, Team(8, 1, 16, teams=2)),
     RowCase((41, 1001), F32, _walking(4, 4, 64, holds=True, staged=True)),
     RowCase((67, 203), BF16, _walking(8, 2, 16, teams=4, holds=True, staged=True), summed=(0,)),
