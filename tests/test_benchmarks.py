@@ -13,6 +13,8 @@ from benchmarks import (
     blocks,
     jax_runner,
     layers,
+    loop_times,
+    loops,
     namespaces,
     operators,
     pool,
@@ -313,3 +315,11 @@ def test_workers_that_cannot_start_fail_every_job_with_the_reason(monkeypatch):
     failures = [reply["failure"] for _, reply in pool.run([suites.copy()] * 3, limits)]
     assert len(failures) == 3
     assert all("JAX finds no GPU" in failure for failure in failures)
+
+
+def test_a_loops_times_say_if_its_results_differ():
+    loop = loops.LOOPS[0]
+    loop = loop._replace(operands=tuple(x.shrunk(4, ()) for x in loop.operands), modes=("forward",))
+    ((same, *_),) = loop_times.rows(loop, 1e3, loops.associative_recurrence)
+    ((other, *_),) = loop_times.rows(loop, 1e3, lambda decay, x: decay)
+    assert "DIFFERS" not in same and "DIFFERS" in other

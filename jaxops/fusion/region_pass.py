@@ -223,8 +223,14 @@ def bind_for_xla(eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
         outputs = flat.bind(eqn.replace(params={"call": replace(call, implementation="xla")}), args)
         show_to_checkify(call.function, outputs[0])
         return outputs
-    if eqn.primitive.name == "custom_lin":  # Forward mode, which is the backward rule's transpose.
-        residuals, tangents = args[: eqn.params["num_res"]], args[eqn.params["num_res"] :]
+    return bind_forwards(eqn, args)
+
+
+def bind_forwards(eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
+    """The tangent of a `custom_vjp` becomes the transpose of its backward rule, which can run."""
+    if eqn.primitive.name in ("custom_lin", "call_hi_primitive_linearized"):
+        saved = eqn.params.get("num_res", len(args) - sum(eqn.params.get("nz_in_flat", ())))
+        residuals, tangents = args[:saved], args[saved:]
         pull = jax.linear_transpose(lambda *ts: flat.bind(eqn, [*residuals, *ts]), *tangents)
         zeros = [ad.zeros_like_aval(var.aval) for var in eqn.outvars]
         return jax.linear_transpose(pull, zeros)(tuple(tangents))[0]

@@ -118,7 +118,9 @@ _EXACT = "convert_element_type", "select_n", "copy", "copy_p", "stop_gradient"
 
 def apply(name: str, params: Mapping[str, Any], args: Sequence[Value]) -> Value:
     """Records the primitive."""
-    if any(params.get(key) is not None for key in ("out_dtype", "accuracy")) or not args:
+    # From JAX 0.12 on, the derivative of `erf` asks for this, which is CUDA's own function.
+    accuracies = (None, lax.AccuracyMode.HIGHEST) if name == "exp" else (None,)
+    if params.get("out_dtype") is not None or params.get("accuracy") not in accuracies or not args:
         raise UnsupportedError(f"no kernel has {name}")
     x, is_float = args[0], args[0].dtype in FLOATS
 

@@ -1,5 +1,6 @@
 """Comparisons of a fused function with the function itself."""
 
+import contextlib
 import functools
 
 import jax
@@ -60,6 +61,20 @@ def assert_same(fn, *args, under=with_gradients, tolerance=2e-5, jit=jit):
     with jax.default_matmul_precision("highest"):
         actual, expected = (jit(under(f))(*args) for f in (jaxops.fuse(fn), fn))
     assert_close(actual, expected, tolerance)
+
+
+@contextlib.contextmanager
+def enabled(flag):
+    if flag not in jax.config.values:
+        pytest.skip(f"this JAX has no {flag}")
+    before = jax.config.values[flag]
+    jax.config.update(flag, True)
+    jax.clear_caches()
+    try:
+        yield
+    finally:
+        jax.config.update(flag, before)
+        jax.clear_caches()
 
 
 def forward_only(fn):

@@ -1,6 +1,5 @@
 """JAX's checks, its other interpreters and its coming defaults see through `fuse`."""
 
-import contextlib
 import gc
 import weakref
 
@@ -18,6 +17,7 @@ from tests.fusion.checks import (
     abstract,
     assert_close,
     assert_same,
+    enabled,
     regions,
     uniform,
     with_gradients,
@@ -70,20 +70,6 @@ def test_jet_gives_the_taylor_series(ours):
 def test_batching_rules_are_where_jax_keeps_them():
     rules = {batching.fancy_primitive_batchers[primitive] for primitive in PRIMITIVES}
     assert {rule.__module__ for rule in rules} == {"jaxops.core.primitives"}
-
-
-@contextlib.contextmanager
-def enabled(flag):
-    if flag not in jax.config.values:
-        pytest.skip(f"this JAX has no {flag}")
-    before = jax.config.values[flag]
-    jax.config.update(flag, True)
-    jax.clear_caches()
-    try:
-        yield
-    finally:
-        jax.config.update(flag, before)
-        jax.clear_caches()
 
 
 @pytest.mark.parametrize("flag", ["jax_remat3", "jax_custom_jvp3"])

@@ -18,6 +18,7 @@ from tests.fusion.checks import (
     abstract,
     assert_close,
     assert_same,
+    enabled,
     forward_only,
     jit,
     uniform,
@@ -231,6 +232,18 @@ def test_a_body_gives_jaxs_results_and_gradients(name):
     names = {op.name for op in hlo.operations(hlo.lower(with_gradients(jaxops.fuse(fn)), *args))}
     assert set(STEP) <= names and "stablehlo.while" not in names
     assert_same(fn, *args, tolerance=1e-4)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("flag", "name"),
+    [("jax_remat3", "checkpoint"), ("jax_custom_vjp3", "backward rule, no inputs")],
+)
+def test_a_body_fuses_under_jaxs_coming_settings(flag, name):
+    with enabled(flag):
+        fn, args = lambda *xs: BODIES[name](*xs), (uniform(18, 4), uniform(4, seed=1))
+        assert hlo.kernels(with_gradients(jaxops.fuse(fn)), *args) == STEP
+        assert_same(fn, *args, tolerance=1e-4)
 
 
 @pytest.mark.usefixtures("either_way")

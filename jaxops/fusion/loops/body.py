@@ -105,9 +105,13 @@ def flatten(closed: Any) -> flat.Flat:
 
 def _inner_body(eqn: JaxprEqn) -> Any:
     """A `checkpoint` has nothing to add, since a loop's gradient works each step out again."""
-    if eqn.primitive.name not in ("checkpoint", "remat2") or eqn.params["differentiated"]:
+    holder: Any = eqn.params.get("_prim")
+    if type(holder).__name__ == "RematTraced":  # Under jax_remat3.
+        jaxpr = holder.params["jaxpr"]
+    elif eqn.primitive.name in ("checkpoint", "remat2") and not eqn.params["differentiated"]:
+        jaxpr = eqn.params["jaxpr"]
+    else:
         return unfused_body(eqn)
-    jaxpr = eqn.params["jaxpr"]
     return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())
 
 

@@ -15,7 +15,8 @@ from jaxops.cuda.loop import Kind, Role
 from jaxops.fusion import flat, limits
 from jaxops.fusion.flat import Var
 from jaxops.fusion.loops.loop_pass import LoopPass
-from jaxops.fusion.loops.step import Step, Wanted, avals, bind_forwards, traced, widened
+from jaxops.fusion.loops.step import Step, Wanted, avals, traced, widened
+from jaxops.fusion.region_pass import bind_forwards
 
 
 def are_best(step: Step) -> bool:

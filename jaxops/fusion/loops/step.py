@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import ShapedArray
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from jaxops.core import scalar
@@ -30,7 +30,7 @@ from jaxops.cuda.graph import Builder, Graph, Op, Value
 from jaxops.cuda.loop import Kind, Role
 from jaxops.fusion import algebra, flat, precision, scalar_ops
 from jaxops.fusion.flat import Equation, Var
-from jaxops.fusion.region_pass import bind_for_xla
+from jaxops.fusion.region_pass import bind_forwards
 
 # Stands for the same element in an array of another shape or sharding. It is never lowered.
 ALIKE = Primitive("jaxops_alike")
@@ -179,11 +179,6 @@ class Step:
 
         with jax.enable_x64(True):
             return traced(function, avals(self.roles), body_of=flat.any_body)
-
-
-def bind_forwards(eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
-    """The tangent of a `custom_vjp` becomes operations that can run."""
-    return (bind_for_xla if eqn.primitive.name == "custom_lin" else flat.bind)(eqn, args)
 
 
 def _record(equation: Equation, args: Sequence[Value], for_xla: bool) -> Sequence[Value]:
