@@ -57,7 +57,7 @@ def automatic(launch: Launcher, devices: int, call: Pass, operands: Sequence[Arr
     graph, space, count = call.graph(operands), call.space, len(operands)
     viewed = [d for view in graph.views for d in axes_of(view.unsharded)]
     outer = min(viewed, default=len(space.shape))
-    shardable = graph.every & dims_of(range(outer))
+    shardable = graph.every & dims_of(range(outer))  # A step's graph lacks its loop's time.
     in_shapes, stored = [x.shape for x in operands], _output_shapes(call, operands)
     out_shapes, spares = stored, []
     if viewed and call.implementation is None:

@@ -42,17 +42,16 @@ def _jvp(primals: Any, tangents: Any, *, call: LoopPass) -> tuple[Any, Any]:
     call = replace(call, primal=call.primal or call)
     forward = replace(step, wanted=step.wanted[: -len(moved)], linear=_renamed(call.step, step))
     pushing = replace(step, wanted=step.wanted[-len(moved) :]).pruned()
-    saved = (
-        [] if slopes.are_best(pushing) else [x for x in pushing.nexts if x not in pushing.linear]
-    )
+    primal_carries = [var for var in pushing.nexts if var not in pushing.linear]
+    saved = [] if slopes.are_best(pushing) else primal_carries
     time = call.time._replace(chunk=_chunk(call), resumed_reverse=call.time.reverse)
 
     saving = replace(forward, wanted=[*forward.wanted, *(Wanted(Kind.SAVED, x) for x in saved)])
     outputs = replace(call, step=saving, time=time)(values)
-    outputs, checkpoints = outputs[: len(forward.wanted)], outputs[len(forward.wanted) :]
+    outputs, resumed = outputs[: len(forward.wanted)], outputs[len(forward.wanted) :]
     pushing = replace(pushing, roles=pushing.roles | dict.fromkeys(saved, Role.RESUMED))
     tangent = replace(call, step=pushing, time=time, direction=call.direction or Direction.TANGENT)
-    pushed = tangent(values | dict(zip(saved, checkpoints, strict=True)))
+    pushed = tangent(values | dict(zip(saved, resumed, strict=True)))
     return outputs, replacing(list(map(zero_tangent, outputs)), moved, pushed)
 
 

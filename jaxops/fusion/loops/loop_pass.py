@@ -117,11 +117,8 @@ class LoopPass(Pass):
         wanted = [
             x._replace(summed=tuple(d + (axis <= d) for d in x.summed)) for x in self.step.wanted
         ]
-        step, timeline = (
-            replace(self.step, wanted=wanted),
-            self.time._replace(axis=time + (axis <= time)),
-        )
-        call = replace(self, space=space, step=step, time=timeline)
+        timeline = self.time._replace(axis=time + (axis <= time))
+        call = replace(self, space=space, step=replace(self.step, wanted=wanted), time=timeline)
         return call(dict(zip(self.step.roles, operands, strict=True)))
 
     def without_chunks(self, *operands: Array) -> list[Array]:
@@ -136,9 +133,8 @@ class LoopPass(Pass):
             call = replace(self, step=replay, time=time._replace(reverse=time.resumed_reverse))
             values.update(zip(resumed, call(values), strict=True))
             nexts = {var: value for var, value in step.nexts.items() if var not in resumed}
-            step = replace(
-                step, roles=step.roles | dict.fromkeys(resumed, Role.SCANNED), nexts=nexts
-            )
+            roles = step.roles | dict.fromkeys(resumed, Role.SCANNED)
+            step = replace(step, roles=roles, nexts=nexts)
 
         def saved(y: Array) -> Array:
             parts = []
@@ -149,9 +145,8 @@ class LoopPass(Pass):
             return lax.concatenate(parts, time.axis)
 
         wanted = [x._replace(kind=Kind.STACKED) if x.kind is Kind.SAVED else x for x in step.wanted]
-        outputs = zip(
-            replace(self, step=replace(step, wanted=wanted))(values), step.wanted, strict=True
-        )
+        plain = replace(self, step=replace(step, wanted=wanted))
+        outputs = zip(plain(values), step.wanted, strict=True)
         return [saved(y) if kind is Kind.SAVED else y for y, (kind, _, _) in outputs]
 
     def by_xla(self, operands: Sequence[Array]) -> list[Array]:
