@@ -39,12 +39,7 @@ def measure(function: Callable[..., Array], arrays: list[Array], mode: str) -> M
     first = time.perf_counter() - start
 
     def queued(calls: int) -> float:
-        def call() -> None:
-            for _ in range(calls - 1):
-                jitted(*arrays)
-            jax.block_until_ready(jitted(*arrays))
-
-        return timing.wall_time(call, 3 if calls > 1 else 1) / calls
+        return timing.queued_time(jitted, arrays, calls, 3 if calls > 1 else 1)
 
     once = queued(1)
     once = queued(1) if once < 1e6 else once  # The first may wait for memory.

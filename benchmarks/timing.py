@@ -37,6 +37,21 @@ def wall_time(call: Callable[[], object], repeats: int) -> float:
     return median(times)
 
 
+def queued_time(
+    function: Callable[..., Any], args: Sequence[Any], calls: int, repeats: int = 3
+) -> float:
+    """Of one of so many JAX calls in a row. Waking the host after each would take longer than most
+    of the kernels do."""
+    import jax
+
+    def queued() -> None:
+        for _ in range(calls - 1):
+            function(*args)
+        jax.block_until_ready(function(*args))
+
+    return wall_time(queued, repeats) / calls
+
+
 def summarise(launches: Sequence[tuple[str, float]], repeats: int, wall_us: float) -> Timing:
     """The timing of `repeats` equal calls, from the name and microseconds of every launch."""
     # What most calls do not launch is the profiler's own work, or happens only once.
@@ -89,12 +104,6 @@ def measure(function: Callable[..., Any], *args: Any, repeats: int = REPEATS) ->
     def call() -> None:
         jax.block_until_ready(function(*args))
 
-    def queued() -> None:
-        # Waking the host after each call would take longer than most of the kernels do.
-        for _ in range(repeats - 1):
-            function(*args)
-        call()
-
     call()
     if jax.default_backend() == "cpu":
         return host_timing(call, repeats)
@@ -103,7 +112,7 @@ def measure(function: Callable[..., Any], *args: Any, repeats: int = REPEATS) ->
 
     # Detaching CUPTI after each trace is slow, and attaching it again can crash CUDA graphs.
     profiler = Cupti(finalize=False)
-    wall_us = wall_time(queued, 3) / repeats
+    wall_us = queued_time(function, args, repeats)
     _, launches = profiler.measure(_Repeats(call, repeats), aggregate=False)()
     microseconds = [(name, milliseconds * 1e3) for name, milliseconds in launches or []]
     return summarise(microseconds, repeats, wall_us)

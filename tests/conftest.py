@@ -108,6 +108,13 @@ def implementation(request):
     return request.param
 
 
+@pytest.fixture(params=["xla", pytest.param("kernels", marks=pytest.mark.emulated)])
+def either_way(request):
+    """On a GPU the second is the only way, and the first runs on its CPU."""
+    with jax.default_device(jax.devices("cpu" if request.param == "xla" else None)[0]):
+        yield
+
+
 @pytest.fixture
 def keeps_subnormals(implementation):
     return implementation == "cuda"

@@ -14,7 +14,7 @@ from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxops.core.function import Type
-from jaxops.cuda.dims import Axes, Shape, dims_of, shape_along
+from jaxops.cuda.dims import Axes, Dims, Shape, dims_of, shape_along
 from jaxops.cuda.dtypes import U8, DType, size_in_bytes
 
 _MOST_A_BYTE = 4  # Elements of a mask.
@@ -58,6 +58,12 @@ class Space(NamedTuple):
         return PartitionSpec(
             *(None if i in broadcast else p for i, p in enumerate(self.partitions))
         )
+
+    def placed(self, dims: Dims, operands: Sequence[ShapedArray]) -> dict[str, Any]:
+        """The arguments with which JAX makes an array that varies along these dimensions."""
+        shape, mesh = shape_along(self.shape, dims), self.mesh or mesh_of(operands)
+        sharding = NamedSharding(mesh, self.spec(shape)) if any(self.partitions) else None
+        return {"shape": shape, "out_sharding": sharding}
 
     def aval(self, of: Type, summed: Axes, operands: Sequence[ShapedArray]) -> ShapedArray:
         """The type of an output."""

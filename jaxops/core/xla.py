@@ -1,15 +1,15 @@
 """Runs a graph as ordinary JAX operations."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import NamedSharding
 
-from jaxops.core.space import Space, mesh_of
-from jaxops.cuda.dims import Dims, Shape, axes_of, shape_along
+from jaxops.core.space import Space
+from jaxops.cuda.dims import Shape, axes_of
 from jaxops.cuda.dtypes import register
 from jaxops.cuda.graph import Graph, Iota, Join, Load, Node, Op, Reduce
 from jaxops.cuda.view import View
@@ -23,12 +23,7 @@ def evaluate(
 ) -> list[Array]:
     """`space` may be one device's share of the graph's. `conclude` then finishes each reduction."""
     arrays = operands.values() if isinstance(operands, dict) else operands
-    mesh = space.mesh or mesh_of([jax.typeof(x) for x in arrays])
-
-    def placed(dims: Dims) -> dict[str, Any]:
-        shape = shape_along(space.shape, dims)
-        sharding = NamedSharding(mesh, space.spec(shape)) if any(space.partitions) else None
-        return {"shape": shape, "out_sharding": sharding}
+    placed = functools.partial(space.placed, operands=[jax.typeof(x) for x in arrays])
 
     # Graphs choose their own types, whatever the user's settings.
     with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxops.cuda.dims import Dims, Shape, long_dims, shape_along
+from jaxops.cuda.dims import Dims, Shape, long_dims
 from jaxops.cuda.dtypes import RECORD, DType, register
 from jaxops.cuda.snippet import Snippet
 from jaxops.cuda.view import PLAIN, View
@@ -200,10 +200,6 @@ class Graph:
         """Of a load; or of a join, the first."""
         op = self.nodes[n].op
         return op.view if isinstance(op, Load) else op.views[0] if isinstance(op, Join) else PLAIN
-
-    def shape_of(self, store: Store) -> Shape:
-        view = self.view_of(store.node) if isinstance(self.nodes[store.node].op, Join) else PLAIN
-        return view.shape(shape_along(self.space, store.dims))
 
     @functools.cached_property
     def reductions(self) -> dict[int, Reduce]:

@@ -7,14 +7,14 @@ from jaxops.cuda.dtypes import FLOATS
 from jaxops.cuda.graph import Graph, Op
 from jaxops.cuda.layout import Layout
 from jaxops.cuda.program import Program, function
-from jaxops.cuda.sweeps import Sweep, along_row, sweeps
+from jaxops.cuda.sweeps import Sweep, along_row, between_sweeps, sweeps
 
 
 class RowProgram(Program):
     def __init__(self, graph: Graph, layout: Layout, row: Dims) -> None:
         self.row = row
         super().__init__(graph, layout)
-        self._between = {n for n, node in enumerate(graph.nodes) if not node.dims & row}
+        self._between = between_sweeps(graph, row)
 
     def is_sum(self, n: int) -> bool:
         return n in self.graph.reductions and self.graph.reductions[n].over != self.row

@@ -16,6 +16,10 @@ def along_row(graph: Graph, row: Dims) -> list[int]:
     return [n for n, reduction in graph.reductions.items() if reduction.over == row]
 
 
+def between_sweeps(graph: Graph, row: Dims) -> set[int]:
+    return {n for n, node in enumerate(graph.nodes) if not node.dims & row}
+
+
 def sweeps(graph: Graph, row: Dims) -> dict[int, Sweep]:
     """By round. Each thing is done as soon as it can be."""
     found: dict[int, Sweep] = defaultdict(lambda: Sweep([], []))
@@ -30,7 +34,7 @@ def sweeps(graph: Graph, row: Dims) -> dict[int, Sweep]:
 
 def repeated_cost(graph: Graph, row: Dims) -> int:
     """Of the operations on each element that more than one sweep needs."""
-    between = {n for n, node in enumerate(graph.nodes) if not node.dims & row}
+    between = between_sweeps(graph, row)
     needs: Counter[int] = Counter()
     for sweep in sweeps(graph, row).values():
         terms = [arg for n in sweep.reductions for arg in graph.nodes[n].args]

@@ -14,7 +14,6 @@ from jaxops.core.primitives import PRIMITIVES
 from jaxops.cuda.dims import Dims, Shape, axes_of, shape_along
 from jaxops.cuda.dtypes import DIFFERENTIABLE, SPELLINGS, DType, size_in_bytes
 from jaxops.cuda.graph import Graph, Iota, Load, Op, Reduce
-from jaxops.cuda.loop import Loop
 from jaxops.cuda.view import View
 from jaxops.frontend.call import Call
 from jaxops.frontend.report import Launch, LeftToXla, Report
@@ -83,16 +82,11 @@ def _launches_of(eqn: JaxprEqn, repeats: int) -> Iterator[Launch]:
     call, operands = eqn.params["call"], [atom.aval for atom in eqn.invars]
     if lowering.is_xlas(call, operands):
         return
-    if loop := call.loop(operands):
-        yield _launch_of_loop(eqn, loop, repeats)
-        return
-    _, parts = rounds.split(call.graph(operands), call.space.shape, clusters=True)
-    for graph in (part.graph for part in parts if part.is_kernel):
-        loads = zip(graph.loads.values(), graph.views_read, strict=True)
-        reads = [_seen(graph, load.dtype, load.dims, view) for load, view in loads]
-        writes = [_seen(graph, *write[1:4]) for write in graph.writes]
-        sums = (graph.reductions[n] for n in _final_sums(graph))
-        yield Launch(
+    endings = () if call.direction in _DERIVATIVES else getattr(call, "notes", ())
+
+    def launch(reads: Any, writes: Any, sums: Any, remarks: tuple[str, ...]) -> Launch:
+        """Each array is a type and a shape."""
+        return Launch(
             eqn.primitive.name,
             _DERIVATIVES.get(call.direction, ""),
             _operations(call.value_graph()),
@@ -102,31 +96,21 @@ def _launches_of(eqn: JaxprEqn, repeats: int) -> Iterator[Launch]:
             sum(size_in_bytes(prod(shape), dtype) for dtype, shape in [*reads, *writes]),
             repeats,
             sources.source_line(eqn),
-            () if call.direction in _DERIVATIVES else getattr(call, "notes", ()),
+            remarks,
         )
 
-
-def _launch_of_loop(eqn: JaxprEqn, loop: Loop, repeats: int) -> Launch:
-    call: Any = eqn.params["call"]
-    reads: Any = [atom.aval for atom in eqn.invars]
-    writes: Any = [var.aval for var in eqn.outvars]
-    steps = loop.space[loop.time.axis]
-    return Launch(
-        eqn.primitive.name,
-        _DERIVATIVES.get(call.direction, ""),
-        _operations(call.value_graph()),
-        (),
-        tuple(_array(x.dtype, x.shape) for x in reads),
-        tuple(_array(x.dtype, x.shape) for x in writes),
-        sum(map(_bytes, [*reads, *writes])),
-        repeats,
-        sources.source_line(eqn),
-        (
-            f"takes {steps} steps"
-            if loop.goes_on is None
-            else "takes steps until each element stops",
-        ),
-    )
+    if loop := call.loop(operands):
+        sides: Any = eqn.invars, eqn.outvars
+        reads, writes = ([(x.aval.dtype, x.aval.shape) for x in side] for side in sides)
+        counted, stops = f"{loop.space[loop.time.axis]} steps", "steps until each element stops"
+        yield launch(reads, writes, (), (f"takes {counted if loop.goes_on is None else stops}",))
+        return
+    _, parts = rounds.split(call.graph(operands), call.space.shape, clusters=True)
+    for graph in (part.graph for part in parts if part.is_kernel):
+        loads = zip(graph.loads.values(), graph.views_read, strict=True)
+        reads = [_seen(graph, load.dtype, load.dims, view) for load, view in loads]
+        writes = [_seen(graph, *write[1:4]) for write in graph.writes]
+        yield launch(reads, writes, (graph.reductions[n] for n in _final_sums(graph)), endings)
 
 
 def _seen(graph: Graph, dtype: DType, dims: Dims, view: View) -> tuple[DType, Shape]:

@@ -117,9 +117,10 @@ def as_if_walking_back(graph: Graph, linear: Collection[int]) -> Graph:
             return None
         if scalar.is_rounding(node.op, node.dtype):
             return scalar.widen(args[0], node.dtype)._replace(dtype=node.dtype)
-        factors = args if node.op is scalar.MUL else args[: node.op is scalar.divide(node.dtype)]
-        if not factors or any(arg.node.constant for arg in args):
+        is_scaling = node.op in (scalar.MUL, scalar.divide(node.dtype))
+        if not is_scaling or any(arg.node.constant for arg in args):
             return None
+        factors = args if node.op is scalar.MUL else args[:1]
         zero = builder.constant(0, node.dtype)
         is_zero = functools.reduce(scalar.OR, (scalar.EQUAL(x, zero, dtype=BOOL) for x in factors))
         return scalar.WHERE(is_zero, zero, builder.copy(node, args), dtype=node.dtype)

@@ -66,8 +66,7 @@ def _has_region(jaxpr: Any) -> bool:
 
 
 def _shard_map(eqn: Any, run: Run) -> Callable[..., Any] | None:
-    params, body = eqn.params, eqn.params["jaxpr"]
-    body = body if isinstance(body, ClosedJaxpr) else ClosedJaxpr(body, ())
+    params, body = eqn.params, flat.as_closed(eqn.params["jaxpr"])
     mapped = jax.shard_map(
         lambda *shards: tuple(run(body, *shards)),
         axis_names=params["newly_manual_axes"],

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from jaxops.fusion.sources import in_place_of, with_callers_source
 
@@ -70,6 +70,11 @@ class Flat(NamedTuple):
     inputs: list[Var]
     outputs: list[Var]
     equations: list[Equation]  # Without those that nothing needs.
+
+
+def as_closed(jaxpr: Any) -> Any:
+    """Before JAX 0.11 an open jaxpr is another class."""
+    return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())
 
 
 def jit_body(eqn: JaxprEqn) -> Any:

@@ -14,7 +14,7 @@ from jaxops.cuda.dims import shape_along
 from jaxops.cuda.loop import Loop
 from tests.engine.memory import POISON
 from tests.engine.view_kinds import described
-from tests.fusion import programs
+from tests.fusion import programs, vocabulary
 
 SEEDS = range(3)
 
@@ -40,7 +40,7 @@ class LoopCase(NamedTuple):
 @functools.cache
 def of_program(seed):
     program = programs.generate_loops(seed)
-    context = programs.UNCHECKED._replace(has_while_gradients=True)
+    context = vocabulary.UNCHECKED._replace(has_while_gradients=True)
     fused = jaxops.fuse(lambda *inputs: program.run(inputs, context)[-1])
     found = (each for each in described(fused, program.inputs) if isinstance(each[-1], Loop))
     return [LoopCase(each[-1], call.describe(*each)) for each in found]

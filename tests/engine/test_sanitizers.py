@@ -25,20 +25,21 @@ def test_every_kind_of_row_stays_in_bounds_and_is_right(number, tmp_path):
     standalone.check(row_kinds.EVERY[number], tmp_path, aligned=number % 3 != 2)
 
 
-@pytest.mark.parametrize("seed", view_kinds.SEEDS)
-def test_the_views_of_a_random_program_stay_in_bounds(seed, tmp_path):
-    cases = view_kinds.of_program(seed)
+def check_program(of_kind, seed, folder):
+    cases = of_kind.of_program(seed)
     assert cases
     for case in cases:
-        standalone.check(case, tmp_path, aligned=seed % 3 != 2)
+        standalone.check(case, folder, aligned=seed % 3 != 2)
+
+
+@pytest.mark.parametrize("seed", view_kinds.SEEDS)
+def test_the_views_of_a_random_program_stay_in_bounds(seed, tmp_path):
+    check_program(view_kinds, seed, tmp_path)
 
 
 @pytest.mark.parametrize("seed", loop_kinds.SEEDS)
 def test_the_loops_of_a_random_program_stay_in_bounds(seed, tmp_path):
-    cases = loop_kinds.of_program(seed)
-    assert cases
-    for case in cases:
-        standalone.check(case, tmp_path, aligned=seed % 3 != 2)
+    check_program(loop_kinds, seed, tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from jaxops.cuda.graph import Graph
 from tests import hlo
 from tests.conftest import kernels_of_every_region
 from tests.engine.memory import POISON
-from tests.fusion import programs
+from tests.fusion import programs, vocabulary
 from tests.fusion.checks import with_gradients
 
 SEEDS = range(9)
@@ -62,7 +62,7 @@ def described(fused, inputs):
 @functools.cache
 def of_program(seed):
     program = programs.generate_views(seed)
-    fused = jaxops.fuse(lambda *inputs: program.run(inputs, programs.UNCHECKED)[-1])
+    fused = jaxops.fuse(lambda *inputs: program.run(inputs, vocabulary.UNCHECKED)[-1])
     found = described(fused, program.inputs)
     return [ViewCase(args[1], call.describe(*args)) for args in found if args[1].views]
 

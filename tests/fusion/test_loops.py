@@ -7,12 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.experimental import checkify
-from jax.sharding import PartitionSpec as P
 
 import jaxops
 from benchmarks import loops
-from jaxops.fusion import limits
 from tests import hlo
 from tests.fusion.checks import (
     abstract,
@@ -24,52 +21,9 @@ from tests.fusion.checks import (
     uniform,
     with_gradients,
 )
-from tests.transformations import meshes
+from tests.fusion.looping import STEP, gated, root, roots, settling, total, with_tangents
 
 slow = pytest.mark.slow
-STEP = ["jaxops_loop", "jaxops_loop_backward"]
-
-
-@pytest.fixture(params=["xla", pytest.param("kernels", marks=pytest.mark.emulated)])
-def either_way(request):
-    """On a GPU the second is the only way, and the first runs on its CPU."""
-    with jax.default_device(jax.devices("cpu" if request.param == "xla" else None)[0]):
-        yield
-
-
-def gated(x, w, reverse=False):
-    """Its slopes need the carry. The parameter is broadcast along all but the last axis."""
-
-    def step(h, now):
-        h = jnp.tanh(h * w + now) / 2 + h / 4
-        return h, h * now
-
-    return lax.scan(step, jnp.zeros(x.shape[1:]), x, reverse=reverse)
-
-
-def settling(x, w, steps=21):
-    return lax.fori_loop(0, steps, lambda i, y: y + jnp.sin(y * w) / (4 + i), x)
-
-
-def root(x, k):
-    """Newton's square root of a scalar, and its count of steps."""
-
-    def step(state):
-        return (state[0] + k * x / state[0]) / 2, state[1] + 1
-
-    return lax.while_loop(lambda state: abs(state[0] ** 2 - k * x) > 0.05, step, (x + 9, 0))
-
-
-def roots(x, k):
-    return jax.vmap(root, (0, None))(x, k)[0]
-
-
-def with_tangents(fn):
-    return lambda *args: jax.jvp(fn, args, tuple(jnp.cos(x) for x in args))
-
-
-def total(fn):
-    return lambda *args: sum(jnp.sin(y).sum() for y in jax.tree.leaves(fn(*args)))
 
 
 @pytest.mark.parametrize("loop", loops.LOOPS, ids=lambda loop: loop.name)
@@ -282,86 +236,6 @@ def test_a_16_bit_carry_is_rounded_at_each_step(dtype, last):
     assert counting(jnp.zeros(2, dtype)).tolist() == [last] * 2
 
 
-def _hessian_product(outer):
-    def under(fn):
-        def product(x, w):
-            gradients = jax.grad(total(fn), (0, 1))
-            if outer == "forward":
-                return jax.jvp(gradients, (x, w), (jnp.cos(x), w))[1]
-            return jax.vjp(gradients, x, w)[1]((jnp.cos(x), w))
-
-        return product
-
-    return under
-
-
-TRANSFORMATIONS = {
-    "forward over reverse": _hessian_product("forward"),
-    "reverse over reverse": _hessian_product("reverse"),
-    "reverse over forward": lambda fn: with_gradients(with_tangents(fn)),
-    "vmap of grad": lambda fn: jax.vmap(with_gradients(fn), (1, 0), 0),
-    "grad of vmap": lambda fn: with_gradients(
-        lambda x, w: jax.vmap(fn, (None, 0))(x, w[:, None] * w)
-    ),
-    "checkpoint": lambda fn: with_gradients(jax.checkpoint(fn)),
-    "scan": lambda fn: with_gradients(lambda x, w: lax.map(lambda w: fn(x, w), w[:, None] * w)),
-    "transposed pullback": lambda fn: (
-        lambda x, w: (lambda y, pull: jax.linear_transpose(pull, y)((x, w)))(*jax.vjp(fn, x, w))
-    ),
-}
-
-
-@slow
-@pytest.mark.usefixtures("either_way")
-@pytest.mark.parametrize(
-    "fn", [functools.partial(gated, reverse=True), settling], ids=["scan", "fori"]
-)
-@pytest.mark.parametrize("name", TRANSFORMATIONS)
-def test_transformations(name, fn):
-    x, w = uniform(19, 3), uniform(3, high=1, seed=1)
-    assert_same(fn, x, w, under=TRANSFORMATIONS[name], tolerance=2e-4)
-
-
-@slow
-@pytest.mark.usefixtures("either_way")
-def test_a_while_loop_has_second_derivatives_in_reverse_too():
-    x, k = uniform(3, high=40), jnp.float32(1.5)
-    expected = jit(jax.jacfwd(jax.jacfwd(total(roots))))(x, k)
-    assert_close(jit(jax.jacrev(jax.grad(total(jaxops.fuse(roots)))))(x, k), expected, 1e-4)
-
-
-@slow
-@pytest.mark.usefixtures("either_way")
-def test_operators_have_second_derivatives_in_a_loop():
-    def fn(x, w):
-        return lax.scan(lambda h, now: (jaxops.pow(now, h) / 2,) * 2, w, x)
-
-    under = _hessian_product("forward")
-    assert_same(fn, uniform(5, 3), uniform(3), under=under, tolerance=2e-4)
-
-
-@slow
-@pytest.mark.usefixtures("either_way")
-def test_a_second_derivative_passes_an_infinite_slope_that_no_tangent_meets():
-    def fn(w):
-        return lax.fori_loop(0, 4, lambda _, h: jnp.sqrt(h) + w, jnp.zeros(3))
-
-    assert_same(fn, uniform(3), under=lambda f: with_tangents(jax.grad(total(f))))
-
-
-def test_a_python_numbers_gradient_stays_weak():
-    assert_same(settling, uniform(3), 0.5, under=lambda f: jax.grad(total(f), 1))
-
-
-def test_a_linear_loop_can_be_transposed():
-    def transposed(fn):
-        return lambda x: jax.linear_transpose(fn, x)(x)
-
-    x = uniform(5, 3)
-    running = jaxops.fuse(lambda x: lax.scan(lambda h, now: (h + now,) * 2, jnp.zeros(3), x)[1])
-    assert_close(jit(transposed(running))(x), transposed(lambda x: x.cumsum(0))(x))
-
-
 def test_only_a_few_carries_are_saved_and_none_without_scanned_inputs():
     x, w = abstract(8, 1600, 128), abstract(128)
     elements = jaxops.explain(jaxops.fuse(loops.recurrence), x, x).residual_bytes // 4
@@ -442,70 +316,6 @@ def test_an_element_that_takes_no_step_gets_no_gradient_from_one():
     assert [each.tolist() for each in gradients] == [[1, 2], [0, 0.5]]
 
 
-def test_terms_that_would_be_huge_are_summed_at_each_step(monkeypatch):
-    def fn(h, times):
-        return lax.scan(lambda h, t: (0.9 * h + t, None), h, times)[0]
-
-    report = jaxops.explain(jaxops.fuse(fn), abstract(2**22), abstract(10**5))
-    assert not report.backward and "too large to store" in report.left_to_xla[0].reason
-    monkeypatch.setattr(limits, "TERM_BYTES", 0)
-    assert_same(fn, uniform(2, 3), uniform(2, 5), under=lambda f: jax.vmap(with_gradients(f)))
-    assert_same(fn, uniform(3), uniform(3), under=_hessian_product("reverse"))
-
-
-def test_results_that_never_meet_keep_their_own_shardings():
-    def fn(x, y):
-        return lax.fori_loop(0, 3, lambda _, pair: (jnp.sin(pair[0]), jnp.cos(pair[1])), (x, y))
-
-    with jax.set_mesh(mesh := meshes.make_mesh("explicit")):
-        assert_same(fn, *meshes.place(mesh, [uniform(8)] * 2, [P("rows"), P()]), under=forward_only)
-
-
 def test_explain_gives_a_loops_steps():
     report = str(jaxops.explain(jaxops.fuse(gated), abstract(50, 8), abstract(8)))
     assert "jaxops_loop:" in report and "takes 50 steps" in report and "tanh" in report
-
-
-def test_checkify_sees_inside_a_loop():
-    fused = jaxops.fuse(lambda x: lax.scan(lambda h, now: (jnp.log(h - now), None), x[0], x)[0])
-    error, _ = checkify.checkify(fused, checkify.float_checks)(uniform(3, 2))
-    assert "nan generated by primitive: log" in error.get()
-
-
-@slow
-@pytest.mark.parametrize("fn", [gated, settling], ids=["scan", "fori"])
-@pytest.mark.parametrize("kind", [*meshes.KINDS, "manual"])
-def test_each_device_loops_over_its_own_elements(kind, fn, emulated_cpu):
-    def from_its_input(x, w):
-        if fn is settling:
-            return settling(x, w)
-        return lax.scan(lambda h, now: (jnp.tanh(h * w + now),) * 2, x[0], x)[1]
-
-    specs, args = (P(None, "rows", "columns"), P("columns")), (uniform(18, 8, 6), uniform(6))
-    expected = jit(with_gradients(from_its_input))(*args)
-    mesh, fused = (
-        meshes.make_mesh("auto" if kind == "manual" else kind),
-        jaxops.fuse(from_its_input),
-    )
-    if kind == "manual":
-        fused = jax.shard_map(fused, mesh=mesh, in_specs=specs, out_specs=specs[0])
-    with jax.set_mesh(mesh):
-        args = meshes.place(mesh, args, specs)
-        compiled = jit(with_gradients(fused)).lower(*args).compile()
-    calls = hlo.compiled_calls(compiled)
-    assert sorted(call.name for call in calls) == STEP
-    assert {call.results[0].shape[-2:] for call in calls} == {(2, 3)}
-    assert set(hlo.collectives(compiled)) == {"all-reduce"}
-    assert_close(*jax.device_get((compiled(*args), expected)), 1e-4)
-
-
-@slow
-@pytest.mark.emulated
-def test_a_loop_is_exported_with_its_kernels_or_over_symbolic_shapes():
-    args, step = (uniform(18, 4, 3), uniform(3)), jax.jit(with_gradients(jaxops.fuse(gated)))
-    expected = jit(with_gradients(gated))(*args)
-    for shape in "18, 4, 3", "18, b, 3", "t, 4, 3":
-        like = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), "float32")
-        exported = jax.export.export(step, disabled_checks=jaxops.export_checks())(like, args[1])
-        assert ("jaxops_loop" in exported.mlir_module()) == (shape == "18, 4, 3")
-        assert_close(jax.export.deserialize(exported.serialize()).call(*args), expected, 1e-4)

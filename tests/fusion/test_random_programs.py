@@ -10,7 +10,7 @@ import pytest
 import jaxops
 from tests import hlo
 from tests.conftest import GPU
-from tests.fusion import programs
+from tests.fusion import programs, vocabulary
 from tests.fusion.checks import jit
 
 BATCHES, BATCH = (32, 10) if GPU else (3, 10)
@@ -89,7 +89,7 @@ def test_reductions_have_the_values_and_two_derivatives_of_float64(seed):
     assert check(program) >= PASSES
 
     with jax.enable_x64(True):
-        fused = jaxops.fuse(lambda inputs: program.run(inputs, programs.UNCHECKED)[-1])
+        fused = jaxops.fuse(lambda inputs: program.run(inputs, vocabulary.UNCHECKED)[-1])
         operations = hlo.operations(hlo.lower(fused, program.inputs))
     whole = program.inputs[0].size  # A reduction of a statistic is XLA's.
     left_to_xla = {op.name for op in operations if any(x.size == whole for x in op.operands)}
@@ -113,10 +113,10 @@ def test_loops_have_the_values_and_derivatives_of_float64(seed):
 
 def test_the_programs_use_every_operation():
     used = {line.name for seed in range(30) for line in programs.generate(seed).lines}
-    assert used == set(programs.NAMES)
+    assert used == set(vocabulary.NAMES)
     used = {line.name for seed in range(8) for line in programs.generate(seed, hard=True).lines}
-    assert used >= set(programs.HARD)
+    assert used >= set(vocabulary.HARD)
     used = {line.name for seed in range(4) for line in programs.generate_rows(seed).lines}
-    assert used >= set(programs.ROWS)
+    assert used >= set(vocabulary.ROWS)
     used = {line.name for seed in range(5) for line in programs.generate_views(seed).lines}
-    assert used >= set(programs.VIEWS)
+    assert used >= set(vocabulary.VIEWS)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
+from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from jaxops.core.passes import UnsupportedError
 from jaxops.cuda.dtypes import DIFFERENTIABLE
@@ -107,12 +107,10 @@ def _inner_body(eqn: JaxprEqn) -> Any:
     """A `checkpoint` has nothing to add, since a loop's gradient works each step out again."""
     holder: Any = eqn.params.get("_prim")
     if type(holder).__name__ == "RematTraced":  # Under jax_remat3.
-        jaxpr = holder.params["jaxpr"]
-    elif eqn.primitive.name in ("checkpoint", "remat2") and not eqn.params["differentiated"]:
-        jaxpr = eqn.params["jaxpr"]
-    else:
-        return unfused_body(eqn)
-    return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())
+        return flat.as_closed(holder.params["jaxpr"])
+    if eqn.primitive.name in ("checkpoint", "remat2") and not eqn.params["differentiated"]:
+        return flat.as_closed(eqn.params["jaxpr"])
+    return unfused_body(eqn)
 
 
 def is_choice(eqn: JaxprEqn) -> bool:

@@ -25,14 +25,6 @@ def are_best(step: Step) -> bool:
     return bool(step.goes_on) or (count <= limits.SLOPES and not step.in_role(Role.SCANNED))
 
 
-def _moved_by(step: Step, seed: Var) -> list[Var]:
-    """The carries that follow from an input."""
-    carries = (var for var in step.nexts if var in step.linear)
-    return [
-        x for x in carries if seed in replace(step, wanted=[Wanted(Kind.LAST, x)]).pruned().roles
-    ]
-
-
 def _pushed(
     step: Step, primals: dict[Var, Any], tangents: dict[Var, Array], targets: Sequence[Var]
 ) -> list[Any]:
@@ -66,7 +58,12 @@ def gradients(
     known = [var for var in step.roles if var not in step.linear]
     carries = [var for var in known if var in step.nexts]
     # The slope by each operand of itself, and of the carries that it moves.
-    slopes = [(by, of) for by in unknown for of in dict.fromkeys([by, *_moved_by(step, by)])]
+    movers = {var: step.inputs_of([var]) for var in step.nexts if var in step.linear}
+    slopes = [
+        (by, of)
+        for by in unknown
+        for of in dict.fromkeys([by, *(var for var in movers if by in movers[var])])
+    ]
 
     def forward(xs: Any, now: Any, lasts: Any, stacks: Any, sums: Any, _: Any) -> tuple[Any, Any]:
         given, last = dict(zip(known, xs, strict=True)), dict(zip(of_lasts, lasts, strict=True))

@@ -120,16 +120,13 @@ class Step:
         return lasts, [x for (kind, _, _), x in pairs if kind is Kind.STACKED]
 
     @property
-    def _wanted_values(self) -> list[Var]:
-        return [each.value for each in self.wanted]
-
-    @property
     def is_constant(self) -> bool:
-        return self._reached(self._wanted_values).isdisjoint(self.roles)
+        return not self.inputs_of(each.value for each in self.wanted)
 
     def pruned(self) -> Step:
         """Without the inputs that nothing wanted depends on. One always stays."""
-        live = self._reached([next(iter(self.roles))] if self.is_constant else self._wanted_values)
+        live = self.inputs_of(each.value for each in self.wanted)
+        live = live or self.inputs_of([next(iter(self.roles))])
         return replace(
             self,
             roles={var: role for var, role in self.roles.items() if var in live},
@@ -137,14 +134,15 @@ class Step:
             linear=self.linear & live,
         )
 
-    def _reached(self, targets: Iterable[Var]) -> set[Var]:
+    def inputs_of(self, targets: Iterable[Var]) -> set[Var]:
+        """Those that they depend on, through any number of steps."""
         reached, pending = set(), [*targets, *filter(None, [self.goes_on])]
         while pending:
             if (var := pending.pop()) not in reached:
                 reached.add(var)
                 pending += var.producer.inputs if var.producer else []
                 pending += filter(None, [self.nexts.get(var)])
-        return reached
+        return reached.intersection(self.roles)
 
     def graph(self, space: Shape, for_xla: bool = False) -> Graph:
         """It loads each input and stores each yield. XLA's may hold what no kernel has."""

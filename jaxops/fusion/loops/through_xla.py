@@ -6,11 +6,10 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import NamedSharding
 
 from jaxops.core import xla
-from jaxops.core.space import Space, mesh_of, varying_over
-from jaxops.cuda.dims import Dims, long_dims, shape_along
+from jaxops.core.space import Space, varying_over
+from jaxops.cuda.dims import Dims, long_dims
 from jaxops.cuda.dtypes import register
 from jaxops.cuda.graph import Builder, Graph, Load, Value
 from jaxops.cuda.loop import Kind, Role, Timeline
@@ -27,9 +26,7 @@ def run(step: Step, whole: Space, time: Timeline, operands: Sequence[Array]) -> 
     stacked, count = [x for x in step.wanted if x.kind is Kind.STACKED], len(step.nexts)
 
     def spread(x: Array, dims: Dims = -1) -> Array:
-        shape, mesh = shape_along(space.shape, dims), space.mesh or mesh_of([like])
-        sharding = NamedSharding(mesh, space.spec(shape)) if any(space.partitions) else None
-        x = jnp.broadcast_to(x.astype(x.dtype), shape, out_sharding=sharding)
+        x = jnp.broadcast_to(x.astype(x.dtype), **space.placed(dims, [like]))
         return varying_over(x, like.manual_axis_type.varying)
 
     def yields(carries: list[Array], xs: Sequence[Array] = ()) -> list[Array]:
