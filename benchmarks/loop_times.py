@@ -20,6 +20,7 @@ from benchmarks.tables import table
 from benchmarks.workload import Operand
 
 TOLERANCE = 2e-2  # Of the mean error. A spike or an escape that comes a step later is a whole one.
+NEGLIGIBLE = 1e-30  # A gradient that dies away ends as noise near float32's smallest number.
 
 
 class Measured(NamedTuple):
@@ -46,9 +47,9 @@ def measure(function: Callable[..., Array], arrays: list[Array], mode: str) -> M
     return Measured(queued(min(int(2e4 / once), 200)) if once < 1e4 else once, first, results)
 
 
-_error = jax.jit(
-    lambda *pair: jax_runner.relative_error(*(x.astype("float32") for x in pair), mean=True)
-)
+@jax.jit
+def _error(*pair: Array) -> Array:
+    return jax_runner.relative_error(*(x.astype("float32") + NEGLIGIBLE for x in pair), mean=True)
 
 
 def rows(loop: Loop, bytes_a_microsecond: float, plain: Any = None) -> Iterator[list[str]]:

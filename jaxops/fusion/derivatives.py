@@ -21,6 +21,9 @@ from jaxops.fusion.region_pass import RegionPass
 
 FUSED = primitives.family("fused")
 
+# From a pass's operands and the tangents that are not zero, to the same two of its outputs.
+Push = Callable[[Sequence[Array], Sequence[Array]], tuple[list[Array], list[Array]]]
+
 
 def linearised(
     function: Callable[..., Sequence[Array]], avals: Sequence[Any], moving: Sequence[int]
@@ -53,34 +56,44 @@ def linearised(
 
 
 def _jvp(primals: Any, tangents: Any, *, call: RegionPass) -> tuple[Any, Any]:
-    """Two passes: this one, which also writes what is saved, and one for the tangents."""
-    avals, moving = [var.aval for var in call.body.inputs], moving_among(primals, tangents)
+    moving = moving_among(primals, tangents)
+    moved, push = call.once(_pushforward, *moving)
+    outputs, values = push(primals, [tangents[i] for i in moving])
+    return outputs, replacing(list(map(zero_tangent, outputs)), moved, values)
+
+
+def _pushforward(call: RegionPass, *moving: int) -> tuple[list[int], Push]:
+    """Which outputs have tangents, and the function that gives the outputs and those."""
+    avals = [var.aval for var in call.body.inputs]
     both, moved = linearised(call.compute, avals, moving) if moving else (call.body, [])
     if not moved:
-        outputs = call.primitive.bind(*primals, call=call)
-        return outputs, list(map(zero_tangent, outputs))
+        return moved, lambda primals, _: (call.primitive.bind(*primals, call=call), [])
 
-    call = call.woken(
+    def by_xla(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
+        given = dict(zip(both.inputs, [*primals, *tangents], strict=True))
+        values = flat.compute(both.outputs, given)
+        return values[: -len(moved)], values[-len(moved) :]
+
+    awake = call.woken(
         sums=any(long_dims(call.space.shape) & ~long_dims(avals[i].shape) for i in moving)
     )
-    if call.implementation == "xla":
-        given = dict(zip(both.inputs, [*primals, *(tangents[i] for i in moving)], strict=True))
-        values = flat.compute(both.outputs, given)
-        outputs = values[: -len(moved)]
-        return outputs, replacing(list(map(zero_tangent, outputs)), moved, values[-len(moved) :])
+    return moved, by_xla if awake.implementation == "xla" else _in_two_passes(awake, both)
 
+
+def _in_two_passes(call: RegionPass, both: flat.Flat) -> Push:
+    """This one, which also writes what is saved, and one for the tangents."""
+    avals, count = [var.aval for var in call.body.inputs], len(call.kept)
     inputs, linear = both.inputs[: len(avals)], both.inputs[len(avals) :]
-    results, pushed = both.outputs[: -len(moved)], both.outputs[-len(moved) :]
+    results, pushed = both.outputs[:count], both.outputs[count:]
     saved = _Saved(call, both, inputs, results, pushed)
 
     def forward(*xs: Array) -> list[Array]:
         values = flat.compute([*results, *saved.new], dict(zip(inputs, xs, strict=True)))
-        new = zip(saved.new, values[len(results) :], strict=True)
-        return [*values[: len(results)], *(saved.placed(var).spread(x) for var, x in new)]
+        new = zip(saved.new, values[count:], strict=True)
+        return [*values[:count], *(saved.placed(var).spread(x) for var, x in new)]
 
     changes = call.derived(call.direction, 0, call.masks_read, saved.masks_written)
-    run = call.tracing(forward, avals, space=saved.space, **changes)
-    outputs = run(*primals)
+    first = call.tracing(forward, avals, space=saved.space, **changes)
 
     def tangent(*xs: Array) -> list[Array]:
         values = dict(zip([*inputs, *saved.places, *linear], xs, strict=True))
@@ -91,13 +104,16 @@ def _jvp(primals: Any, tangents: Any, *, call: RegionPass) -> tuple[Any, Any]:
     masks = [(len(avals) + places.index(j), t) for j, t in saved.masks_written if j in places]
     direction = call.direction or Direction.TANGENT
     changes = call.derived(direction, len(linear), (*call.masks_read, *masks))
-    kept = [run.jaxpr.out_avals[j] for j in places]
-    run = call.tracing(
+    kept = [first.jaxpr.out_avals[j] for j in places]
+    second = call.tracing(
         tangent, [*avals, *kept, *(x.aval for x in linear)], space=saved.space, **changes
     )
-    values = run(*primals, *(outputs[j] for j in places), *(tangents[i] for i in moving))
-    outputs = outputs[: len(results)]
-    return outputs, replacing(list(map(zero_tangent, outputs)), moved, values)
+
+    def push(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
+        outputs = first(*primals)
+        return outputs[:count], second(*primals, *(outputs[j] for j in places), *tangents)
+
+    return push
 
 
 class _Saved:
@@ -173,13 +189,26 @@ def _unspread(result: Var) -> Var:
 
 
 def _transpose(cotangents: Any, *operands: Any, call: RegionPass) -> list[Any]:
-    moved = [j for j, g in enumerate(cotangents) if not isinstance(g, ad.Zero)]
+    moved = tuple(j for j, g in enumerate(cotangents) if not isinstance(g, ad.Zero))
+    known = tuple(i for i, x in enumerate(operands) if not ad.is_undefined_primal(x))
+    given = [cotangents[j] for j in moved]
+    unknown, run = call.once(_transposed, known, moved, *map(jax.typeof, given))
+    if run is None:
+        return [None] * len(operands)
+    args = [*(operands[i] for i in known), *given]
+    run.show_to_checkify(*args)
+    return replacing([None] * len(operands), unknown, run(*args))
+
+
+def _transposed(
+    call: RegionPass, known: Sequence[int], moved: Sequence[int], *cotangents: Any
+) -> tuple[list[int], RegionPass | None]:
+    """Which operands get a cotangent from those of the outputs `moved`, and the pass for that."""
     inputs, outputs = call.body.inputs, [call.body.outputs[j] for j in moved]
     reached = {*outputs, *(var for each in flat.needed(outputs) for var in each.inputs)}
-    known = [i for i, x in enumerate(operands) if not ad.is_undefined_primal(x)]
     unknown = [i for i, var in enumerate(inputs) if i not in known and var in reached]
     if not unknown:
-        return [None] * len(operands)
+        return unknown, None
 
     def backward(*args: Array) -> Any:
         def linear(*xs: Array) -> list[Array]:
@@ -189,14 +218,10 @@ def _transpose(cotangents: Any, *operands: Any, call: RegionPass) -> list[Any]:
         zeros = (ad.zeros_like_aval(inputs[i].aval) for i in unknown)
         return jax.linear_transpose(linear, *zeros)(list(args[len(known) :]))
 
-    avals = [*(inputs[i].aval for i in known), *(jax.typeof(cotangents[j]) for j in moved)]
     masks = tuple((known.index(i), dtype) for i, dtype in call.masks_read)
-    run = call.tracing(
-        backward, avals, **call.derived(call.direction.transposed, len(moved), masks)
-    )
-    args = [*(operands[i] for i in known), *(cotangents[j] for j in moved)]
-    run.show_to_checkify(*args)
-    return replacing([None] * len(operands), unknown, run(*args))
+    changes = call.derived(call.direction.transposed, len(moved), masks)
+    avals = [*(inputs[i].aval for i in known), *cotangents]
+    return unknown, call.tracing(backward, avals, **changes)
 
 
 for _primitive in FUSED:

@@ -72,9 +72,9 @@ class Flat(NamedTuple):
     equations: list[Equation]  # Without those that nothing needs.
 
 
-def as_closed(jaxpr: Any) -> Any:
+def as_closed(jaxpr: Any, consts: Sequence[Any] = ()) -> Any:
     """Before JAX 0.11 an open jaxpr is another class."""
-    return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())
+    return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, consts)
 
 
 def jit_body(eqn: JaxprEqn) -> Any:

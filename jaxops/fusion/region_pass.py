@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 from jax import Array, lax
@@ -33,6 +33,8 @@ from jaxops.fusion.translate import translate
 SMALL = 2**21  # Elements. Below this a kernel takes a few microseconds, whoever made it.
 # Their derivatives hold constants that JAX would round to 16 bits.
 _IRRATIONAL = {"erf", "erfc", "exp2"}
+
+_Derived = TypeVar("_Derived")
 
 
 def is_large(shape: Shape) -> bool:
@@ -69,13 +71,23 @@ class RegionPass(Pass):
         call = replace(self, jaxpr=jaxpr, taken=taken, kept=kept, **changes)
         return call.keeping([True] * len(kept), len(taken))[0]
 
+    def once(self, derive: Callable[..., _Derived], *args: Hashable) -> _Derived:
+        """`derive(self, *args)`, kept as long as the pass is, for all the places that bind it."""
+        if (key := (derive, *args)) not in self._derivations:
+            self._derivations[key] = derive(self, *args)
+        return self._derivations[key]
+
+    @functools.cached_property
+    def _derivations(self) -> dict[Hashable, Any]:
+        return {}
+
     def __call__(self, *inputs: Array) -> list[Array]:
         """Takes all of the jaxpr's inputs, whether it needs them or not."""
         return self.primitive.bind(*(inputs[i] for i in self.taken), call=self)
 
     def show_to_checkify(self, *inputs: Array) -> None:
         if not self.masks_read:
-            show_as_dead_code(jax.jit(self._operations), [inputs[i] for i in self.taken])
+            show_as_dead_code(self._jitted_operations, [inputs[i] for i in self.taken])
 
     def woken(self, sums: bool = False) -> Self:
         """`sums` says that a broadcast operand is differentiated."""
@@ -103,6 +115,10 @@ class RegionPass(Pass):
     def _operations(self, *operands: Array) -> list[Array]:
         inputs, outputs, _ = self._plain_body
         return flat.compute(outputs, dict(zip(inputs, operands, strict=True)), bind_for_xla)
+
+    @functools.cached_property
+    def _jitted_operations(self) -> Callable[..., list[Array]]:
+        return jax.jit(self._operations)
 
     @functools.cached_property
     def _graph(self) -> Graph:
@@ -154,6 +170,10 @@ class RegionPass(Pass):
         return xla.evaluate(graph, self.space, operands)
 
     def keeping(self, used: Sequence[bool], operands: int) -> tuple[Self, list[bool]]:
+        call, read = self.once(type(self)._keeping, *used)
+        return call, list(read)
+
+    def _keeping(self, *used: bool) -> tuple[Self, list[bool]]:
         outputs = [var for var, wanted in zip(self.body.outputs, used, strict=True) if wanted]
         reached = {*outputs, *(var for each in flat.needed(outputs) for var in each.inputs)}
         read = [var in reached for var in self.body.inputs]

@@ -20,6 +20,7 @@ from jaxops.fusion.region import Operand, Region
 from jaxops.fusion.region_pass import RegionPass, bind_for_kernel, bind_for_xla, unfused_body
 from jaxops.fusion.repeats import Repeats
 from jaxops.fusion.schedule import schedule
+from jaxops.fusion.sharing import SharedPasses
 
 
 def run(closed: Any, *args: Any, tangents: int = 0) -> list[Any]:
@@ -60,7 +61,7 @@ def run(closed: Any, *args: Any, tangents: int = 0) -> list[Any]:
                 readers.update((var.origin, equation) for var in equation.inputs)
 
     # Views are made only when something reads them, since a region looks through them.
-    values = dict(zip(inputs, args, strict=True))
+    values, shared = dict(zip(inputs, args, strict=True)), SharedPasses()
     for each, wanted in reversed(units):
         if isinstance(each, Equation):
             operands = flat.compute(each.inputs, values)
@@ -74,7 +75,8 @@ def run(closed: Any, *args: Any, tangents: int = 0) -> list[Any]:
             values.update(zip(each.outputs, outputs, strict=True))
         elif wanted:
             with sources.in_place_of(each.members[each.repeated].equation.eqn):
-                values.update(zip(wanted, _call(each, wanted, values, members), strict=True))
+                outputs = _call(each, wanted, values, members, shared)
+            values.update(zip(wanted, outputs, strict=True))
     return flat.compute(results, values)
 
 
@@ -87,7 +89,11 @@ def _as_loop(equation: Equation) -> FusedLoop | None:
 
 
 def _call(
-    region: Region, results: FirstReaders, values: dict[Var, Any], members: Members
+    region: Region,
+    results: FirstReaders,
+    values: dict[Var, Any],
+    members: Members,
+    shared: SharedPasses,
 ) -> list[Any]:
     like, inputs, space = region.like.aval, region.inputs, region.space
 
@@ -120,7 +126,7 @@ def _call(
     endings = [_ending(var, reader, members) for var, reader in results.items()]
     endings += ["the rest would not fit in one kernel"] * region.is_full
     demands = any("cuda" in member.implementations for member in region.members)
-    call = (
+    call = shared.like(
         RegionPass(
             primitives=FUSED,
             implementation="cuda" if demands else None if worth.always_pays(region) else "xla",
