@@ -41,7 +41,7 @@ def _with_fused_jaxprs(params: dict[str, Any], run: Run) -> dict[str, Any]:
         if isinstance(param, ClosedJaxpr):
             return _retraced(param, run)
         if isinstance(param, Jaxpr):  # Before JAX 0.11 an open jaxpr is another class.
-            closed = _retraced(ClosedJaxpr(param, ()), run)
+            closed = _retraced(flat.as_closed(param), run)
             return param if closed.consts else closed.jaxpr
         if type(param) is tuple and param and isinstance(param[0], ClosedJaxpr):
             return tuple(map(fused, param))

@@ -61,6 +61,13 @@ def check_reduction(eqn: Any) -> None:
         raise UnsupportedError(f"no kernel has {name} of {dtype}")
 
 
+def constant_of(builder: Builder, var: Var, holder: str) -> Value:
+    """Of a value that is neither loaded nor made. `holder` is what could have brought it in."""
+    if isinstance(var.value, jax.core.Tracer) or np.size(var.value) != 1:
+        raise UnsupportedError(f"{holder} in it closes over an array")
+    return builder.constant(np.reshape(var.value, ()), var.aval.dtype)
+
+
 def translate(
     body: Flat, space: Shape, read: Masks = (), written: Masks = (), is_transposed: bool = False
 ) -> Graph:
@@ -98,9 +105,7 @@ def translate(
     def value_of(var: Var) -> Pieces:
         if var in values:
             return values[var]
-        if isinstance(var.value, jax.core.Tracer) or np.size(var.value) != 1:
-            raise UnsupportedError("a custom rule in it closes over an array")
-        return pieces.arranged([builder.constant(np.reshape(var.value, ()), var.aval.dtype)])
+        return pieces.arranged([constant_of(builder, var, "a custom rule")])
 
     for equation in placement.equations:
         outputs = _record(builder, equation, list(map(value_of, equation.inputs)), placement)

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-import jaxops
 from jaxops.cuda import call
 from jaxops.cuda.dims import shape_along
 from jaxops.cuda.loop import Loop
@@ -39,11 +38,9 @@ class LoopCase(NamedTuple):
 
 @functools.cache
 def of_program(seed):
-    program = programs.generate_loops(seed)
     context = vocabulary.UNCHECKED._replace(has_while_gradients=True)
-    fused = jaxops.fuse(lambda *inputs: program.run(inputs, context)[-1])
-    found = (each for each in described(fused, program.inputs) if isinstance(each[-1], Loop))
-    return [LoopCase(each[-1], call.describe(*each)) for each in found]
+    found = described(programs.generate_loops(seed), context)
+    return [LoopCase(x[-1], call.describe(*x)) for x in found if isinstance(x[-1], Loop)]
 
 
 def every():

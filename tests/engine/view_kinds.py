@@ -50,20 +50,19 @@ class ViewCase(NamedTuple):
             )
 
 
-def described(fused, inputs):
-    """The arguments of `call.describe` for each kernel of a step."""
+def described(program, context=vocabulary.UNCHECKED):
+    """The arguments of `call.describe` for each kernel of a random program's step."""
+    fused = jaxops.fuse(lambda *inputs: program.run(inputs, context)[-1])
     spy = mock.patch.object(call, "describe", wraps=call.describe)
     jax.clear_caches()
     with jax.enable_x64(True), kernels_of_every_region(), spy as describe:
-        hlo.lower(with_gradients(fused), *inputs)
+        hlo.lower(with_gradients(fused), *program.inputs)
     return dict.fromkeys(each.args for each in describe.call_args_list)
 
 
 @functools.cache
 def of_program(seed):
-    program = programs.generate_views(seed)
-    fused = jaxops.fuse(lambda *inputs: program.run(inputs, vocabulary.UNCHECKED)[-1])
-    found = described(fused, program.inputs)
+    found = described(programs.generate_views(seed))
     return [ViewCase(args[1], call.describe(*args)) for args in found if args[1].views]
 
 

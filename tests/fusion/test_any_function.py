@@ -110,7 +110,6 @@ def test_refs_are_read_and_written_in_order(args):
     assert_close(refs[0][...], refs[1][...])
 
 
-# A `cumsum` keeps a loop around it from being one kernel.
 def body(x, p):
     return jnp.tanh(jaxops.pow(x, p * TABLE)) + 0.5
 
@@ -120,6 +119,7 @@ def named(x, p):
 
 
 KEEP = jax.checkpoint_policies.save_only_these_names("kept")
+# A `cumsum` keeps a loop around it from being one kernel.
 BODIES = {
     "jit": jax.jit(body),
     "scan": lambda x, p: lax.scan(lambda c, row: (body(c, p).cumsum(), row + c), x[0], x),

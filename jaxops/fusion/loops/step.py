@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
@@ -31,6 +30,7 @@ from jaxops.cuda.loop import Kind, Role
 from jaxops.fusion import algebra, flat, precision, scalar_ops
 from jaxops.fusion.flat import Equation, Var
 from jaxops.fusion.region_pass import bind_forwards
+from jaxops.fusion.translate import constant_of
 
 # Stands for the same element in an array of another shape or sharding. It is never lowered.
 ALIKE = Primitive("jaxops_alike")
@@ -151,11 +151,7 @@ class Step:
         values = {var: builder.load(i, var.aval.dtype, -1) for i, var in enumerate(inputs)}
 
         def value_of(var: Var) -> Value:
-            if var in values:
-                return values[var]
-            if isinstance(var.value, jax.core.Tracer) or np.size(var.value) != 1:
-                raise UnsupportedError("a function in it closes over an array")
-            return builder.constant(np.reshape(var.value, ()), var.aval.dtype)
+            return values[var] if var in values else constant_of(builder, var, "a function")
 
         for equation in flat.needed(yields):
             outputs = _record(equation, list(map(value_of, equation.inputs)), for_xla)
