@@ -1,6 +1,6 @@
 # Each target first sets up what it needs in .venv, given Python 3.11 or newer and a C++ compiler.
 #
-#   make check      run every operator, and say where and how it ran
+#   make check      run every operator and fuse, and say where and how it ran
 #   make test       the everyday tests; ARGS passes options to pytest, as in ARGS="--slow -k pow"
 #   make lint       ruff, mypy and clang-format
 #   make gpu-test   every test, with the long checks; an error without a GPU

@@ -1,4 +1,4 @@
-"""`python -m jaxops`: checks the installation, and on a GPU times each operator."""
+"""`python -m jaxops`: checks the installation, and on a GPU times the operators and `fuse`."""
 
 import functools
 import importlib.metadata
@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import timeit
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from platform import python_version
 from typing import Any
 
@@ -21,6 +21,7 @@ from jaxops.cuda import runtime
 Function = Callable[[Any, Any], jax.Array]
 
 CHECKED_SHAPE = 301, 67  # Packs, a tail, and sums over more than one block.
+FUSED_SHAPE = 2**10, 2**11  # A smaller loss stays with XLA.
 TIMED_SHAPE = 2**14, 2**12  # 268 MB, far more than a GPU's cache.
 
 
@@ -34,6 +35,24 @@ def operators(library: Any) -> dict[str, Function]:
         "pow": library.pow,
         "linspace": lambda x, y: library.linspace(x[0, 0], y[0], x.size),
     }
+
+
+def loss(x: jax.Array, weight: jax.Array) -> jax.Array:
+    return jax.nn.logsumexp(x * weight, -1)
+
+
+def recurrence(x: jax.Array, decay: jax.Array) -> jax.Array:
+    return jax.lax.scan(lambda h, now: (h / (1 + decay) + now,) * 2, decay, x)[1]
+
+
+def subjects() -> Iterator[tuple[str, Function, Function, tuple[int, int]]]:
+    """Each has a name, a function of ours, its plain twin, and the shape to check it on."""
+    for (name, ours), theirs in zip(
+        operators(jaxops).items(), operators(jnp).values(), strict=True
+    ):
+        yield name, ours, theirs, CHECKED_SHAPE
+    yield "fuse loss", jaxops.fuse(loss), loss, FUSED_SHAPE
+    yield "fuse scan", jaxops.fuse(recurrence), recurrence, CHECKED_SHAPE
 
 
 def operands(shape: tuple[int, int]) -> tuple[jax.Array, jax.Array]:
@@ -107,13 +126,11 @@ def report() -> None:
     elif reason := unused_gpu():
         raise RuntimeError(reason)
 
-    small, large = operands(CHECKED_SHAPE), operands(TIMED_SHAPE) if on_gpu else ()
-    time, wrong = functools.partial(microseconds, args=large), []
-    for (name, ours), theirs in zip(
-        operators(jaxops).items(), operators(jnp).values(), strict=True
-    ):
-        implementation, right = check(ours, theirs, small)
-        line = f"{name:<9}{implementation:<5}value and gradients {'ok' if right else 'WRONG'}"
+    time = functools.partial(microseconds, args=operands(TIMED_SHAPE) if on_gpu else ())
+    wrong = []
+    for name, ours, theirs, shape in subjects():
+        implementation, right = check(ours, theirs, operands(shape))
+        line = f"{name:<10}{implementation:<5}value and gradients {'ok' if right else 'WRONG'}"
         if on_gpu:
             line += f"{time(ours):8.0f} us, jax.numpy{time(theirs):6.0f} us"
         print(line)

@@ -1,5 +1,6 @@
 import collections
 import contextlib
+import functools
 import gc
 import os
 import random
@@ -13,6 +14,7 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 
 import jax
 
+from jaxops.frontend import programs
 from jaxops.fusion import limits, worth
 from tests import emulator
 
@@ -21,10 +23,16 @@ gc.set_threshold(50_000)  # Tracing makes many objects, and little garbage with 
 GPU = jax.default_backend() == "gpu"
 
 
+def without_programs():
+    """`fuse` neither finds the programs that it has made so far, nor keeps those that it makes."""
+    return mock.patch.object(programs, "_cell", functools.cache(lambda *_: []))
+
+
 @contextlib.contextmanager
 def kernels_of_every_region():
     """Whether or not it is worth one, or would be fast."""
     with (
+        without_programs(),
         mock.patch.multiple(worth, is_demanded=lambda region: True, NARROWEST=1),
         mock.patch.multiple(limits, COST=1200, LOADS=32),
     ):
@@ -95,6 +103,19 @@ def emulated_cpu():
     """The eight virtual CPU devices, running kernels, even on a machine with a GPU."""
     with jax.default_device(jax.devices("cpu")[0]):
         yield jax.devices("cpu")
+
+
+@pytest.fixture
+def compiles():
+    """Grows with each program that XLA compiles."""
+    events = []
+
+    def listener(event, duration, **_):
+        events.extend([event] * event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listener)
 
 
 @pytest.fixture

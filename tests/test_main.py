@@ -14,7 +14,7 @@ import jaxops
 from jaxops import __main__ as command
 from tests.conftest import GPU
 
-OPERATORS = ["clip", "maximum", "minimum", "add", "pow", "linspace"]
+SUBJECTS = ["clip", "maximum", "minimum", "add", "pow", "linspace", "fuse loss", "fuse scan"]
 
 
 def run(**settings):
@@ -41,18 +41,25 @@ def driver(tmp_path, monkeypatch):
     return install
 
 
-def test_it_checks_every_operator_and_says_what_ran():
+def test_it_checks_every_operator_and_fuse_and_says_what_ran():
     done = run()
     assert done.returncode == 0, done.stderr
     assert f"jax {jax.__version__}" in done.stdout
     assert f"device: {jax.devices()[0].device_kind}" in done.stdout
     row = r"cuda +value and gradients ok +\d+ us, jax.numpy +\d+ us" if GPU else "xla +.* ok"
-    assert re.findall(rf"^(\w+) +{row}$", done.stdout, re.MULTILINE) == OPERATORS
+    assert re.findall(rf"^(\w+(?: loss| scan)?) +{row}$", done.stdout, re.MULTILINE) == SUBJECTS
 
 
 @pytest.mark.emulated
 def test_it_tells_when_the_kernels_ran():
     assert command.check(jaxops.add, jnp.add, command.operands((3, 5))) == ("cuda", True)
+
+
+@pytest.mark.emulated
+@pytest.mark.slow
+def test_its_fused_functions_are_kernels():
+    for _, ours, theirs, shape in list(command.subjects())[-2:]:
+        assert command.check(ours, theirs, command.operands(shape)) == ("cuda", True)
 
 
 @pytest.mark.parametrize(
@@ -61,10 +68,7 @@ def test_it_tells_when_the_kernels_ran():
     ids=["value", "gradient"],
 )
 def test_a_wrong_result_is_an_error(broken, monkeypatch, capsys):
-    def operators(library):
-        return {"add": broken if library is jaxops else jnp.add}
-
-    monkeypatch.setattr(command, "operators", operators)
+    monkeypatch.setattr(command, "subjects", lambda: [("add", broken, jnp.add, (3, 5))])
     monkeypatch.setattr(command, "TIMED_SHAPE", (2, 2))
     with pytest.raises(SystemExit, match="wrong results from add"):
         command.main()

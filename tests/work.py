@@ -6,9 +6,11 @@ import sys
 
 import jaxops
 
+PACKAGE = os.path.dirname(jaxops.__file__)
 
-def lines_run(function):
-    lines, package = itertools.count(), os.path.dirname(jaxops.__file__)
+
+def lines_run(function, package=PACKAGE):
+    lines = itertools.count()
 
     def hook(frame, event, arg):
         if frame.f_code.co_filename.startswith(package):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import enum
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
@@ -17,6 +17,7 @@ from jaxops.cuda.dims import Shape
 from jaxops.cuda.dtypes import U8, DType
 from jaxops.cuda.graph import Graph
 from jaxops.cuda.loop import Loop
+from jaxops.jaxpr.fingerprint import Signed
 
 Implementation = Literal["cuda", "xla"] | None
 # Which operands, or outputs, are packed masks, each with its type.
@@ -38,7 +39,7 @@ class UnsupportedError(Exception):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Pass(abc.ABC):
+class Pass(Signed, abc.ABC):
     """What operators and fused regions have in common.
 
     Operands and outputs have the rank of the space. A subclass sees a mask as a byte for each
@@ -64,17 +65,16 @@ class Pass(abc.ABC):
         return self.primitives[Direction.FORWARD].name.replace("_", ".", 1)
 
     @property
-    def signature(self) -> Hashable:
-        """Equal for passes that compute the same outputs from operands of the same types."""
-        return self
-
-    @property
     def has_operator(self) -> bool:
         return True
 
     def loop(self, operands: Sequence[Any]) -> Loop | None:
         """What repeats the graph, if that is one step."""
         return None
+
+    def without_rules(self, *operands: Array) -> list[Array]:
+        """Runs it in a form with no custom rule, which could refer to anything of the user's."""
+        return self.primitive.bind(*operands, call=self)
 
     def shapes_as_made(self, operands: Sequence[Any]) -> list[Shape]:
         """Each output's, before it is reshaped to lie in the space."""

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from contextvars import ContextVar, copy_context
 from itertools import compress
 from typing import Any
 
@@ -48,24 +48,23 @@ def _abstract_eval(*operands: Any, call: Pass) -> list[Any]:
     ]
 
 
-@dataclass(frozen=True)
-class _Executable:
-    """Passes that run alike share one, whatever their derivatives."""
-
-    signature: Hashable
-    call: Pass = field(compare=False)
+# For `jit` to find when it traces. As an argument, it would be kept alive.
+_CALL: ContextVar[Pass] = ContextVar("call")
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _compiled(executable: _Executable, *operands: Array) -> list[Array]:
-    return executable.call.primitive.bind(*operands, call=executable.call)
+def _compiled(signature: Hashable, *operands: Array) -> list[Array]:
+    """Passes that run alike share one executable, whatever their derivatives."""
+    return _CALL.get().without_rules(*operands)
 
 
 def _run(*operands: Array, call: Pass) -> list[Array]:
     checks = [("nan", jnp.isnan, jax.debug_nans.value), ("inf", jnp.isinf, jax.debug_infs.value)]
     # To find a NaN, `jit` runs its function again without compiling, which would lead back here.
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
-        outputs = _compiled(_Executable(call.signature, call), *operands)
+        context = copy_context()
+        context.run(_CALL.set, call)
+        outputs = context.run(_compiled, call.signature, *operands)
         for name, test, enabled in checks:
             if enabled and any(test(x).any() for x in outputs if x.dtype in DIFFERENTIABLE):
                 raise FloatingPointError(

@@ -1,11 +1,12 @@
 """explain."""
 
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from math import prod
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import JaxprEqn, jaxpr_as_fun, jaxprs_in_params
 from jax.interpreters import partial_eval
 
 from jaxops.core import lowering, rounds, scalar
@@ -15,11 +16,12 @@ from jaxops.cuda.dims import Dims, Shape, axes_of, shape_along
 from jaxops.cuda.dtypes import DIFFERENTIABLE, SPELLINGS, DType, size_in_bytes
 from jaxops.cuda.graph import Graph, Iota, Load, Op, Reduce
 from jaxops.cuda.view import View
-from jaxops.frontend.call import Call
+from jaxops.frontend.rehearsal import rehearse
 from jaxops.frontend.report import Launch, LeftToXla, Report
-from jaxops.fusion import notes, sources
+from jaxops.fusion import bodies, flat, notes, sources
 
 _DERIVATIVES = {Direction.BACKWARD: "gradient", Direction.TANGENT: "tangent"}
+_PASSING_ON = {__name__, bodies.__name__, flat.__name__}  # They only run the user's own equations.
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -33,29 +35,35 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
             f"jaxops.explain takes a function and then its arguments, and got {type(fn).__name__}. "
             "Call it as explain(f, x), and not as explain(f(x))."
         )
-    call = Call.of(fn, args, kwargs)
-    arrays = call.arrays
+    alone, wanted = rehearse(fn, args, kwargs)
 
-    def forward(arrays: list[Any]) -> Any:
+    def forward(*operands: Any) -> Any:
         def of_floats(floats: dict[int, Any]) -> Any:
-            results = call.rehearse([floats.get(i, x) for i, x in enumerate(arrays)])
+            results = jaxpr_as_fun(alone)(*(floats.get(i, x) for i, x in enumerate(operands)))
             return list(filter(_is_float, results)), results
 
-        return jax.vjp(
-            of_floats, {i: x for i, x in enumerate(arrays) if _is_float(x)}, has_aux=True
-        )
+        floats = {i: operands[i] for i in wanted if _is_float(operands[i])}
+        return jax.vjp(of_floats, floats, has_aux=True)
 
-    alone, _ = call.stage(call.rehearse, arrays)
     try:
-        first, (results, pullback, _) = jax.make_jaxpr(forward, return_shape=True)(arrays)
+        first, (results, pullback, _) = jax.make_jaxpr(forward, return_shape=True)(*alone.in_avals)
         second = jax.make_jaxpr(lambda pullback, g: pullback(g))(pullback, results)
     except Exception as error:  # A `while_loop` that is not elementwise, say.
+        if _is_our_fault(error):
+            raise
         reason = str(error).partition("\n")[0] or repr(error)
         return Report(_launches(alone), (), 0, reason, _left_to_xla(alone))
     residual_bytes = sum(map(_bytes, jax.tree.leaves(pullback)))
     return Report(
         _launches(first), _launches(second), residual_bytes, None, _left_to_xla(alone, second)
     )
+
+
+def _is_our_fault(error: Exception) -> bool:
+    """Whether it comes through our own rules, and is no message of theirs to the user."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    modules = {frame.f_globals.get("__name__", "") for frame in frames} - _PASSING_ON
+    return any(x.startswith("jaxops.") for x in modules) and not str(error).startswith("jaxops.")
 
 
 def _is_float(x: Any) -> bool:

@@ -1,15 +1,20 @@
 """fuse."""
 
-import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from contextvars import ContextVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 import jax
 
-from jaxops.frontend.traces import Traces
+from jaxops.frontend import programs, wrappers
+from jaxops.frontend.arguments import Arguments
+from jaxops.frontend.recording import Recording
+from jaxops.jaxpr import compat
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_TRACE: ContextVar[Any] = ContextVar("trace", default=None)  # Of the innermost fused call.
 
 
 def fuse(fn: Callable[P, R]) -> Callable[P, R]:
@@ -20,20 +25,36 @@ def fuse(fn: Callable[P, R]) -> Callable[P, R]:
     Results and gradients are those of `fn`, except that 16-bit values inside a kernel need not be
     rounded. `jaxops.explain` shows what was fused, and why the rest was not.
 
-    Like `jit`, it traces `fn` once for each set of shapes and types. Arguments that are not arrays,
-    Python numbers among them, are static. Unlike `jit`, it carries out what `fn` does to its
-    arguments, so Flax modules keep their state.
+    Like `grad`, and unlike `jit`, it runs the Python of `fn` at every call, so all that `fn` reads
+    is current and all that it changes is changed. Calls that do the same operations share their
+    compiled work. A Flax or Equinox module comes back as a module, with the same parameters.
     """
     if not callable(fn):
         raise TypeError(
             f"jaxops.fuse takes a function, and got {type(fn).__name__}. Call it as fuse(f)(x)."
         )
-    traces = Traces(fn)
+    return cast(Callable[P, R], wrappers.wrapped(fn, _call))
 
-    @functools.wraps(fn)
-    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        if jax.config.jax_disable_jit:  # type: ignore[attr-defined, unused-ignore]
-            return fn(*args, **kwargs)
-        return traces.call(args, kwargs)
 
-    return wrapper
+def _call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if jax.config.jax_disable_jit:  # type: ignore[attr-defined, unused-ignore]
+        return fn(*args, **kwargs)
+    arguments = Arguments(fn, args, kwargs)
+    if _TRACE.get() is compat.current_trace() and not arguments.inputs:
+        return fn(*args, **kwargs)  # The call around this one fuses it.
+
+    def call(tracers: list[Any]) -> Any:
+        token = _TRACE.set(compat.current_trace())
+        try:
+            return arguments.call(tracers)
+        finally:
+            _TRACE.reset(token)
+
+    recording = Recording(arguments, call)
+    passed = set(map(id, arguments.leaves))
+    constants = tuple(
+        i
+        for i, x in enumerate(recording.operands)
+        if id(x) not in passed and not isinstance(x, jax.core.Tracer)
+    )
+    return recording.finish(programs.run(recording.jaxpr, recording.operands, constants))

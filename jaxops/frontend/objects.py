@@ -1,126 +1,156 @@
-"""Reads and writes what any Python object holds, as a mapping from names or indices."""
+"""Reads, writes and copies what any Python object holds, without running the object's own code."""
 
 import contextlib
+import copy
 import functools
 import sys
 from collections import deque
-from collections.abc import Iterable, Mapping
-from types import CellType, CodeType, FunctionType, MemberDescriptorType, ModuleType
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from types import (
+    CellType,
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any
 
 import jax
 import numpy as np
 
-_ARRAYS = jax.Array, jax.core.Tracer, np.ndarray, np.generic, jax.ShapeDtypeStruct, jax.Ref
+# The key of an attribute is its descriptor. Most objects have one: that of their `__dict__`.
+Attribute = MemberDescriptorType | GetSetDescriptorType
+Contents = dict[Any, Any]
+Place = tuple[Any, Contents]  # An object, and some or all of what it holds.
+
 ATOMS = {type(None), bool, int, float, complex, str, bytes}
+CONTAINERS = dict, list, deque
+LONG = 2**14  # Items. A longer container is taken to be a data set.
 
-# Their globals and classes hold nothing of the user's.
-_LIBRARIES = {"jax", "jaxlib", "jaxops", "numpy", "flax", "equinox", "optax"}
-# Their objects lead to the whole process, and change by themselves.
-_SERVICES = {"asyncio", "concurrent", "logging", "multiprocessing", "queue", "threading", "weakref"}
-
-
-@functools.lru_cache(1024)
-def is_array(kind: type) -> bool:
-    return issubclass(kind, _ARRAYS)
+_ARRAYS = jax.Array, jax.core.Tracer, np.ndarray, np.generic
+_LIBRARIES = {"jax", "jaxlib", "jaxops", "numpy", "flax", "equinox", *sys.stdlib_module_names}
+_EXTRA = {CellType: ["cell_contents"], FunctionType: ["__defaults__", "__kwdefaults__"]}
 
 
-def contents(x: Any) -> dict[Any, Any]:
-    """Its items or else its attributes, or what a function refers to. None of its code runs."""
+def is_from_a_library(module: Any) -> bool:
+    """Whether the module of this name is one that keeps nothing of the user's."""
+    return str(module).partition(".")[0] in _LIBRARIES
+
+
+def contents(x: Any, last: int | None = None) -> Contents:
+    """Its attributes and its items, or so many of its `last` items."""
     kind: Any = type(x)
-    if issubclass(kind, dict):
-        return dict(dict.items(x))
-    if issubclass(kind, (list, tuple, deque, set, frozenset)):
-        return dict(enumerate(x))
-    if kind is FunctionType:
-        names = _names(x.__code__) if _is_users(x.__globals__.get("__name__")) else ()
-        found = {name: x.__globals__[name] for name in names if name in x.__globals__}
-        found |= {"__defaults__": x.__defaults__, "__kwdefaults__": x.__kwdefaults__}
-        return {**found, **dict(enumerate(x.__closure__ or ()))}
-    if kind is CellType:
-        with contextlib.suppress(ValueError):  # It is empty.
-            return {"cell_contents": x.cell_contents}
     if issubclass(kind, type):
-        return {**vars(x), "__bases__": x.__bases__} if _is_users(x.__module__) else {}
-    if _is_closed(kind):
+        return {} if is_from_a_library(x.__module__) else dict(vars(x))
+    if kind is ModuleType and is_from_a_library(vars(x).get("__name__")):
         return {}
-    found = {}
-    for name in _slots(kind):
-        with contextlib.suppress(AttributeError):
-            found[name] = object.__getattribute__(x, name)
-    with contextlib.suppress(AttributeError):
-        found.update(object.__getattribute__(x, "__dict__"))
+    found: Contents = {}
+    if issubclass(kind, dict):
+        items = x.items() if kind is dict else dict.items(x)
+        found = dict(items if last is None else islice(reversed(items), last))
+    elif issubclass(kind, list | deque):
+        first = 0 if last is None else max(len(x) - last, 0)
+        found = dict(
+            enumerate(x if last is None else map(x.__getitem__, range(first, len(x))), first)
+        )
+    for attribute in _attributes(kind):
+        with contextlib.suppress(AttributeError, ValueError):  # It is unset, or an empty cell.
+            found[attribute] = attribute.__get__(x)
+    if kind is FunctionType and is_from_a_library(x.__globals__.get("__name__")):
+        del found[FunctionType.__globals__]
     return found
 
 
-def is_same(a: Any, b: Any) -> bool:
-    """A number or a string may be made anew each time it is read."""
-    return a is b or (type(a) is type(b) and type(a) in ATOMS and repr(a) == repr(b))
-
-
-def update(x: Any, new: Mapping[Any, Any], gone: Iterable[Any] = (), force: bool = False) -> None:
-    """Changes its contents. Without `force`, a class that guards its attributes may object."""
-    for key in reversed(list(gone)):
-        if isinstance(x, (dict, list, deque)):
-            del x[key]
-        elif isinstance(x, FunctionType):
-            del x.__globals__[key]
-        else:
-            (object.__delattr__ if force else delattr)(x, key)
-    for key, value in new.items():
-        if isinstance(x, (list, deque)) and key == len(x):
-            x.append(value)
-        elif isinstance(x, (dict, list, deque)):
-            x[key] = value
-        elif isinstance(x, FunctionType):
-            x.__globals__[key] = value
-        else:
-            try:
-                (object.__setattr__ if force and not isinstance(x, type) else setattr)(
-                    x, key, value
-                )
-            except AttributeError:  # It is frozen, and whoever changed it did so like this.
-                object.__setattr__(x, key, value)
-
-
-def overwrite(x: Any, wanted: Mapping[Any, Any]) -> None:
-    """Gives it exactly these contents."""
-    if isinstance(x, set):
-        x.clear()
-        x.update(wanted.values())
-    else:
-        update(x, wanted, [key for key in contents(x) if key not in wanted], force=True)
-
-
 @functools.lru_cache(1024)
-def _is_closed(kind: type) -> bool:
-    package = _package(kind.__module__)
-    if is_array(kind) or issubclass(kind, ModuleType) or package in _SERVICES:
-        return True
-    if hasattr(kind, "lower") and hasattr(kind, "trace"):  # What `jit` has seen is constant.
-        return True
-    holds_users_objects = "__call__" in dir(kind) or jax.tree_util.is_tree_node(kind)
-    return package in ("jax", "jaxlib", "jaxops") and not holds_users_objects
-
-
-@functools.lru_cache(1024)
-def _slots(kind: type) -> list[str]:
-    members = (item for base in kind.__mro__ for item in vars(base).items())
-    names = (name for name, member in members if isinstance(member, MemberDescriptorType))
+def _attributes(kind: type) -> list[Any]:
+    members = (
+        []
+        if issubclass(kind, _ARRAYS)
+        else [x for base in kind.__mro__ for x in vars(base).items()]
+    )
     return [
-        name for name in names if name not in ("__dict__", "__weakref__", "__vectorcalloffset__")
+        member
+        for name, member in members
+        if isinstance(member, Attribute)
+        and name not in ("__builtins__", "__vectorcalloffset__", "__weakref__")
+        and (
+            isinstance(member, MemberDescriptorType) or name in ("__dict__", *_EXTRA.get(kind, ()))
+        )
     ]
 
 
-@functools.lru_cache(1024)
-def _names(code: CodeType) -> tuple[str, ...]:
-    inner = (each for each in code.co_consts if isinstance(each, CodeType))
-    return (*code.co_names, *(name for each in inner for name in _names(each)))
+def put(x: Any, key: Any, value: Any) -> None:
+    """It raises `AttributeError` if the attribute is read-only."""
+    if isinstance(key, Attribute) and key.__objclass__ is functools.partial:
+        fields = {name: getattr(x, name) for name in ("func", "args", "keywords", "__dict__")}
+        x.__setstate__(tuple((fields | {key.__name__: value}).values()))
+    elif isinstance(key, Attribute):
+        key.__set__(x, value)
+    elif isinstance(x, type):
+        type.__setattr__(x, key, value)
+    else:
+        next(kind for kind in CONTAINERS if isinstance(x, kind)).__setitem__(x, key, value)
 
 
-def _is_users(module: Any) -> bool:
-    return _package(module) not in _LIBRARIES and _package(module) not in sys.stdlib_module_names
+def overwrite(x: Any, wanted: Contents) -> None:
+    """Gives it exactly these contents, in this order."""
+    now, items = contents(x), {k: v for k, v in wanted.items() if not isinstance(k, Attribute)}
+    if isinstance(x, CONTAINERS):
+        x.clear()
+        x.update(items) if isinstance(x, dict) else x.extend(items.values())
+        now = contents(x)
+    for key in now.keys() - wanted.keys():
+        key.__delete__(x) if isinstance(key, Attribute) else delattr(x, key)
+    for key, value in wanted.items():
+        if key not in now or now[key] is not value:
+            put(x, key, value)
 
 
-def _package(module: Any) -> str:
-    return str(module).partition(".")[0]
+def are_same(first: Contents, second: Contents) -> bool:
+    return list(first) == list(second) and all(first[key] is second[key] for key in first)
+
+
+def within_tuples(values: Iterable[Any]) -> Iterator[Any]:
+    """A tuple cannot change, so its items count as those of whatever holds it."""
+    for x in values:
+        if not issubclass(type(x), tuple):
+            yield x
+        elif len(x) <= LONG:
+            yield from within_tuples(x)
+
+
+def mapped(function: Callable[[Any], Any], x: Any) -> Any:
+    """Applies it within tuples. One in which nothing changes stays the same object."""
+    if not issubclass(type(x), tuple):
+        return function(x)
+    items = [mapped(function, each) for each in x]
+    return (
+        x if all(a is b for a, b in zip(items, x, strict=True)) else tuple.__new__(type(x), items)
+    )
+
+
+def copied(x: Any, is_wanted: Callable[[Any], bool], twins: dict[int, tuple[Any, Any]]) -> Any:
+    """A copy of the objects that are wanted, which shares the others.
+
+    `twins` has each object that is replaced, and its replacement, by the identity of the first.
+    """
+    return mapped(functools.partial(_twin, is_wanted, twins), x)
+
+
+def _twin(is_wanted: Callable[[Any], bool], twins: dict[int, tuple[Any, Any]], x: Any) -> Any:
+    if id(x) in twins:
+        return twins[id(x)][1]
+    if type(x) is MethodType:
+        return MethodType(x.__func__, copied(x.__self__, is_wanted, twins))
+    if type(x) in ATOMS or not is_wanted(x):
+        return x
+    try:
+        twin = object.__new__(type(x))
+    except TypeError:  # A part of it is written in C.
+        twin = copy.copy(x)
+    twins[id(x)] = x, twin
+    if not isinstance(x, CONTAINERS) or len(x) <= LONG:
+        overwrite(twin, {key: copied(each, is_wanted, twins) for key, each in contents(x).items()})
+    return twin

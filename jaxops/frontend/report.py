@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import prod
@@ -118,8 +118,11 @@ def _kernels(title: str, launches: Sequence[Launch], in_full: bool) -> Iterator[
 
 
 def _left(computations: Sequence[LeftToXla], in_full: bool) -> Iterator[str]:
-    """Of those that are alike, the largest stands for all."""
-    groups = _grouped(computations, lambda each: (each.operations, each.reason))
+    """What one line leaves for one reason is one thing. Of those that are alike, the largest stands
+    for all."""
+    lines = _grouped(computations, lambda each: (each.source, each.reason))
+    alike = _grouped(lines, lambda line: (frozenset(_operations(line)), line[0].reason))
+    groups = [[x for line in group for x in _as_one(line)] for group in alike]
     groups.sort(key=lambda group: sum(each.array_bytes for each in group), reverse=True)
     for group in groups[:MOST_LISTED]:
         largest = max(group, key=lambda each: each.array_bytes)
@@ -127,6 +130,16 @@ def _left(computations: Sequence[LeftToXla], in_full: bool) -> Iterator[str]:
         yield line + f" ({len(group)} such)" * (len(group) > 1)
     if rest := groups[MOST_LISTED:]:
         yield f"  and {sum(map(len, rest))} more"
+
+
+def _operations(computations: Sequence[LeftToXla]) -> tuple[str, ...]:
+    return tuple(name for each in computations for name in each.operations)
+
+
+def _as_one(line: Sequence[LeftToXla]) -> list[LeftToXla]:
+    """With all of the line's operations, once for each time that it runs."""
+    largest = replace(max(line, key=lambda each: each.array_bytes), operations=_operations(line))
+    return [largest] * min(Counter(each.operations for each in line).values())
 
 
 def _elements(array: str) -> int:

@@ -6,16 +6,20 @@ from typing import Any, Protocol
 
 import jax
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
 from jax.interpreters import ad
 
 from jaxops.core.derivatives import replacing
-from jaxops.fusion import flat, sources
+from jaxops.fusion import flat, notes, sources
 from jaxops.fusion.exclusions import RULE_SCOPE
 from jaxops.fusion.loops.loop_pass import LoopPass
 from jaxops.fusion.region_pass import RegionPass
+from jaxops.jaxpr import compat
 
 CONTROL_FLOW = {"jit", "closed_call", "scan", "while", "cond", "checkpoint", "remat2"}
+
+# An equation's body when it is fused, and a function that does with that what the equation does.
+Rebuilt = tuple[Any, Callable[..., Any]]
 
 
 class Run(Protocol):
@@ -23,17 +27,45 @@ class Run(Protocol):
 
 
 def bind(eqn: JaxprEqn, args: Sequence[Any], run: Run) -> list[Any]:
-    name, holder = eqn.primitive.name, eqn.params.get("_prim")
-    if name in CONTROL_FLOW:
-        eqn = eqn.replace(params=_with_fused_jaxprs(eqn.params, run))
-    elif type(holder).__name__ == "RematTraced":  # Under jax_remat3.
-        params = _with_fused_jaxprs(holder.params, run)  # type: ignore[union-attr]
-        eqn = eqn.replace(params={**eqn.params, "_prim": type(holder)(**params)})
-    elif name in _REBUILT and not any(isinstance(x.aval, jax.ref.AbstractRef) for x in eqn.invars):
-        with sources.in_place_of(eqn):
-            if function := _REBUILT[name](eqn, run):
-                return list(function(*args))
+    if (plain := _with_bodies_run_by(eqn, run)) is not None:
+        return flat.bind(plain, args)
+    has_ref = any(isinstance(x.aval, jax.ref.AbstractRef) for x in eqn.invars)
+    # A rule that is told of zeros would see numbers in their place.
+    if eqn.primitive.name not in _REBUILT or has_ref or eqn.params.get("symbolic_zeros"):
+        notes.of_loops_in(eqn, f"it lies in {flat.label_of(eqn)}, which fuse cannot look into")
+        return flat.bind(eqn, args)
+    with sources.in_place_of(eqn):
+        closed, function = _REBUILT[eqn.primitive.name](eqn, run)
+        if _has_region(closed.jaxpr):
+            return list(function(*args))
+        notes.repeat(closed.jaxpr)
     return flat.bind(eqn, args)
+
+
+def without_rules(closed: Any) -> Any:
+    """With each function in place of its custom derivative, which may refer to anything."""
+
+    def run(closed: Any, *args: Any, tangents: int = 0) -> list[Any]:
+        inputs, outputs, equations = flat.flatten(closed, flat.any_body)
+        values = dict(zip(inputs, args, strict=True))
+        for each in equations:
+            eqn = _with_bodies_run_by(each.eqn, run) or each.eqn
+            results = flat.bind(eqn, flat.compute(each.inputs, values))
+            values.update(zip(each.outputs, results, strict=True))
+        return flat.compute(outputs, values)
+
+    return _retraced(closed, run)
+
+
+def _with_bodies_run_by(eqn: JaxprEqn, run: Run) -> JaxprEqn | None:
+    """None unless it is control flow, whose bodies can simply be replaced."""
+    holder = eqn.params.get("_prim")
+    if eqn.primitive.name in CONTROL_FLOW:
+        return eqn.replace(params=_with_fused_jaxprs(eqn.params, run))
+    if type(holder).__name__ == "RematTraced":  # Under jax_remat3.
+        params = _with_fused_jaxprs(holder.params, run)  # type: ignore[union-attr]
+        return eqn.replace(params={**eqn.params, "_prim": type(holder)(**params)})
+    return None
 
 
 def _with_fused_jaxprs(params: dict[str, Any], run: Run) -> dict[str, Any]:
@@ -41,7 +73,7 @@ def _with_fused_jaxprs(params: dict[str, Any], run: Run) -> dict[str, Any]:
         if isinstance(param, ClosedJaxpr):
             return _retraced(param, run)
         if isinstance(param, Jaxpr):  # Before JAX 0.11 an open jaxpr is another class.
-            closed = _retraced(flat.as_closed(param), run)
+            closed = _retraced(compat.as_closed(param), run)
             return param if closed.consts else closed.jaxpr
         if type(param) is tuple and param and isinstance(param[0], ClosedJaxpr):
             return tuple(map(fused, param))
@@ -58,22 +90,19 @@ def _retraced(closed: Any, run: Run) -> Any:
 
 
 def _has_region(jaxpr: Any) -> bool:
-    return any(
-        isinstance(eqn.params.get("call"), RegionPass | LoopPass)
-        or any(map(_has_region, jaxprs_in_params(eqn.params)))
-        for eqn in jaxpr.eqns
-    )
+    eqns = (inner for outer in jaxpr.eqns for inner in flat.nested(outer))
+    return any(isinstance(eqn.params.get("call"), RegionPass | LoopPass) for eqn in eqns)
 
 
-def _shard_map(eqn: Any, run: Run) -> Callable[..., Any] | None:
-    params, body = eqn.params, flat.as_closed(eqn.params["jaxpr"])
+def _shard_map(eqn: Any, run: Run) -> Rebuilt:
+    params, body = eqn.params, compat.as_closed(eqn.params["jaxpr"])
     mapped = jax.shard_map(
         lambda *shards: tuple(run(body, *shards)),
         axis_names=params["newly_manual_axes"],
         **{key: params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")},
     )
     closed = jax.make_jaxpr(mapped)(*(x.aval for x in eqn.invars))
-    return jaxpr_as_fun(closed) if _has_region(closed.jaxpr) else None
+    return closed, jaxpr_as_fun(closed)
 
 
 def _fused_call(run: Run, function: Callable[..., Any], *args: Any, tangents: int = 0) -> Any:
@@ -87,7 +116,7 @@ def _of_moving(eqn: JaxprEqn, args: Sequence[Any], moving: Sequence[int], *xs: A
         return flat.bind(eqn, replacing(args, moving, xs))
 
 
-def _custom_jvp(eqn: JaxprEqn, run: Run) -> Callable[..., Any] | None:
+def _custom_jvp(eqn: JaxprEqn, run: Run) -> Rebuilt:
     """Only what the rule does to primal values is fused. JAX must be able to split off the rest."""
     body = _retraced(flat.rule_body(eqn), run)
     function = jax.custom_jvp(lambda *args: jaxpr_as_fun(body)(*args))
@@ -102,10 +131,10 @@ def _custom_jvp(eqn: JaxprEqn, run: Run) -> Callable[..., Any] | None:
         return _fused_call(run, both, primals, [tangents[i] for i in moving], tangents=len(moving))
 
     function.defjvp(rule, symbolic_zeros=True)
-    return function if _has_region(body.jaxpr) else None
+    return body, function
 
 
-def _custom_vjp(eqn: JaxprEqn, run: Run) -> Callable[..., Any] | None:
+def _custom_vjp(eqn: JaxprEqn, run: Run) -> Rebuilt:
     body = _retraced(flat.rule_body(eqn), run)
     function = jax.custom_vjp(lambda *args: jaxpr_as_fun(body)(*args))
 
@@ -128,17 +157,11 @@ def _custom_vjp(eqn: JaxprEqn, run: Run) -> Callable[..., Any] | None:
         return tuple(replacing([None] * len(eqn.invars), sorted(moving), gradients))
 
     function.defvjp(forward, backward, symbolic_zeros=True)
-    return function if _has_region(body.jaxpr) else None
+    return body, function
 
 
-def _unless_symbolic(rebuild: Any) -> Any:
-    """A rule that is told of zeros would see numbers in their place."""
-    return lambda eqn, run: None if eqn.params["symbolic_zeros"] else rebuild(eqn, run)
-
-
-# From an equation to a function that does the same, if fusing changes anything in it.
-_REBUILT: dict[str, Callable[[JaxprEqn, Run], Callable[..., Any] | None]] = {
+_REBUILT = {
     "shard_map": _shard_map,
-    "custom_jvp_call": _unless_symbolic(_custom_jvp),
-    "custom_vjp_call": _unless_symbolic(_custom_vjp),
+    "custom_jvp_call": _custom_jvp,
+    "custom_vjp_call": _custom_vjp,
 }

@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Sequence
 
-from jax.extend.core import JaxprEqn
-
 from jaxops.cuda.dtypes import BOOL
+from jaxops.fusion import flat
 from jaxops.fusion.flat import Equation, Var
 from jaxops.fusion.members import Member
+from jaxops.jaxpr import compat
 
 # The scope that a custom rule is traced in. What lies before it in a name stack is our own doing.
 RULE_SCOPE = "custom_rule"
@@ -15,28 +15,30 @@ DIFFERENTIATED = "it has been differentiated already, so put fuse inside grad, a
 RANDOM = "XLA does it as it draws the random bits, which are then never stored"
 
 
-def _is_under(transformation: str, eqn: JaxprEqn) -> bool:
-    return f"{transformation}(" in str(eqn.source_info.name_stack).rpartition(RULE_SCOPE)[2]
-
-
 def differentiated(equations: Sequence[Equation], tangents: Collection[Var]) -> set[Equation]:
     """Both passes of a derivative, and all that follows from a gradient or from these tangents.
 
     JAX has chosen the residuals by then. XLA recomputes most of them, where a kernel would have to
-    write them all. And it updates parameters in place, which a kernel cannot.
+    write them all. And it updates parameters in place, which a kernel cannot. A loop that only
+    follows a gradient gains far more than that.
     """
-    found, moving = set(), set(tangents)
+    found, linear, following = set(), set(tangents), set[Var]()
     for each in equations:
-        if _is_under("transpose", each.eqn) or not moving.isdisjoint(each.inputs):
-            moving.update(each.outputs)
+        made_by = compat.transformations_of(each.eqn, since=RULE_SCOPE)
+        if not linear.isdisjoint(each.inputs):
+            linear.update(each.outputs)
             found.add(each)
-        elif _is_under("jvp", each.eqn):
+        elif "transpose" in made_by or not following.isdisjoint(each.inputs):
+            following.update(each.outputs)
+            if not any(map(flat.is_loop, flat.nested(each.eqn))):
+                found.add(each)
+        if not made_by.isdisjoint(["jvp", "transpose"]):
             found.add(each)
     return found
 
 
 def of_random_bits(equations: Sequence[Equation], members: dict[Equation, Member]) -> set[Equation]:
-    """The members that only turn random bits into numbers or a mask. A dropout saves that mask."""
+    """Those that draw bits, or only turn them into numbers or a mask. A dropout saves that mask."""
     found, random = set(), set[Var]()
     for each in equations:
         if member := members.get(each):
@@ -47,4 +49,4 @@ def of_random_bits(equations: Sequence[Equation], members: dict[Equation, Member
         if is_random:
             random.update(var for var in each.outputs if var.aval.dtype != BOOL)
             found.add(each)
-    return found & members.keys()
+    return found

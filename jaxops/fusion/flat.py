@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple
 
 import jax
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from jaxops.fusion.sources import in_place_of, with_callers_source
 
@@ -51,9 +51,7 @@ class Equation:
 
     @property
     def label(self) -> str:
-        """What the user knows it as."""
-        body = rule_body(self.eqn)
-        return self.name if body is None else body.jaxpr.debug_info.func_name
+        return label_of(self.eqn)
 
     @property
     def is_view(self) -> bool:
@@ -70,11 +68,6 @@ class Flat(NamedTuple):
     inputs: list[Var]
     outputs: list[Var]
     equations: list[Equation]  # Without those that nothing needs.
-
-
-def as_closed(jaxpr: Any, consts: Sequence[Any] = ()) -> Any:
-    """Before JAX 0.11 an open jaxpr is another class."""
-    return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, consts)
 
 
 def jit_body(eqn: JaxprEqn) -> Any:
@@ -97,8 +90,30 @@ def rule_body(eqn: JaxprEqn) -> Any:
     return None
 
 
+def label_of(eqn: JaxprEqn) -> str:
+    """What the user knows it as."""
+    if (body := rule_body(eqn)) is not None:
+        return body.jaxpr.debug_info.func_name
+    return type(eqn.params["_prim"]).__name__ if "_prim" in eqn.params else eqn.primitive.name
+
+
 def any_body(eqn: JaxprEqn) -> Any:
     return jit_body(eqn) or rule_body(eqn)
+
+
+def nested(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
+    """The equation, and those in its bodies at any depth."""
+    yield eqn
+    body, holder = rule_body(eqn), eqn.params.get("_prim")  # The second is under jax_remat3.
+    for jaxpr in (
+        [body.jaxpr] if body else jaxprs_in_params(holder.params if holder else eqn.params)
+    ):
+        for inner in with_callers_source(jaxpr, eqn):
+            yield from nested(inner)
+
+
+def is_loop(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name in ("scan", "while")
 
 
 def flatten(closed: Any, body_of: Callable[[JaxprEqn], Any] = jit_body) -> Flat:

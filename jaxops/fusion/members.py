@@ -123,7 +123,7 @@ class Members(dict[Equation, Member]):
     def refuse(self, reasons: dict[Equation, str]) -> None:
         self.refusals |= reasons
         for equation in reasons:
-            del self[equation]
+            self.pop(equation, None)
 
     def is_constant(self, var: Var) -> bool:
         return bool(self._constant(var))

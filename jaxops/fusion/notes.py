@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import mlir
 
-from jaxops.fusion import sources
+from jaxops.fusion import flat, sources
 from jaxops.fusion.flat import Equation
 from jaxops.fusion.region_pass import is_large
 
@@ -29,22 +29,34 @@ mlir.register_lowering(LEFT_TO_XLA, _nothing)
 
 def of_equations(equations: Sequence[Equation], reason: str) -> None:
     """Notes why they are left to XLA, if one has a large array."""
-    _note(equations, [x for x in _arrays(equations) if is_large(x.shape)], reason)
+    eqns = [each.eqn for each in equations]
+    _note(eqns, [x for x in _arrays(eqns) if is_large(x.shape)], reason)
 
 
-def of_loop(equation: Equation, reason: str) -> None:
+def of_loop(eqn: JaxprEqn, reason: str) -> None:
     """Its steps are slow at any size."""
-    arrays = _arrays([equation])
-    _note([equation], [x for x in arrays if not jax.export.is_symbolic_dim(x.size)], reason)
+    _note([eqn], [x for x in _arrays([eqn]) if not jax.export.is_symbolic_dim(x.size)], reason)
 
 
-def _arrays(equations: Sequence[Equation]) -> list[ShapedArray]:
-    avals = (var.aval for each in equations for var in (*each.inputs, *each.outputs))
+def of_loops_in(eqn: JaxprEqn, reason: str) -> None:
+    for loop in filter(flat.is_loop, flat.nested(eqn)):
+        of_loop(loop, reason)
+
+
+def repeat(jaxpr: Any) -> None:
+    """Makes those of a jaxpr again, since that is dropped."""
+    for eqn in (inner for outer in jaxpr.eqns for inner in flat.nested(outer)):
+        if eqn.primitive is LEFT_TO_XLA:
+            flat.bind(eqn, [])
+
+
+def _arrays(eqns: Sequence[JaxprEqn]) -> list[ShapedArray]:
+    avals = (atom.aval for eqn in eqns for atom in (*eqn.invars, *eqn.outvars))
     return [aval for aval in avals if isinstance(aval, ShapedArray)]
 
 
-def _note(equations: Sequence[Equation], arrays: Sequence[ShapedArray], reason: str) -> None:
+def _note(eqns: Sequence[JaxprEqn], arrays: Sequence[ShapedArray], reason: str) -> None:
     if largest := max(arrays, key=lambda x: prod(x.shape), default=None):
-        values = tuple(each.label for each in equations), largest.dtype, largest.shape, reason
-        with sources.in_place_of(equations[0].eqn):
+        values = tuple(map(flat.label_of, eqns)), largest.dtype, largest.shape, reason
+        with sources.in_place_of(eqns[0]):
             LEFT_TO_XLA.bind(**dict(zip(FIELDS, values, strict=True)))

@@ -16,7 +16,7 @@ import jax
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
-from jax.interpreters import ad, partial_eval
+from jax.interpreters import ad
 
 from jaxops.core import xla
 from jaxops.core.operator import show_to_checkify
@@ -29,6 +29,7 @@ from jaxops.cuda.graph import Graph
 from jaxops.fusion import algebra, flat, precision, sources
 from jaxops.fusion.flat import Flat
 from jaxops.fusion.translate import translate
+from jaxops.jaxpr import compat
 
 SMALL = 2**21  # Elements. Below this a kernel takes a few microseconds, whoever made it.
 # Their derivatives hold constants that JAX would round to 16 bits.
@@ -87,7 +88,7 @@ class RegionPass(Pass):
 
     def show_to_checkify(self, *inputs: Array) -> None:
         if not self.masks_read:
-            show_as_dead_code(self._jitted_operations, [inputs[i] for i in self.taken])
+            self._dead_code(*(inputs[i] for i in self.taken))
 
     def woken(self, sums: bool = False) -> Self:
         """`sums` says that a broadcast operand is differentiated."""
@@ -112,13 +113,28 @@ class RegionPass(Pass):
     def compute(self, *operands: Array) -> list[Array]:
         return flat.compute(self.body.outputs, dict(zip(self.body.inputs, operands, strict=True)))
 
+    def without_rules(self, *operands: Array) -> list[Array]:
+        inputs, outputs, _ = self._plain_body
+
+        def plain(*xs: Array) -> list[Array]:
+            return flat.compute(outputs, dict(zip(inputs, xs, strict=True)), bind_forwards)
+
+        avals = [var.aval for var in inputs]
+        return self.tracing(plain, avals, linear=len(self._linear), primal=None)(*operands)
+
+    @property
+    def _linear(self) -> list[int]:
+        """The operands that are tangents or cotangents."""
+        first = len(self.jaxpr.in_avals) - self.linear
+        return [k for k, i in enumerate(self.taken) if i >= first]
+
     def _operations(self, *operands: Array) -> list[Array]:
         inputs, outputs, _ = self._plain_body
         return flat.compute(outputs, dict(zip(inputs, operands, strict=True)), bind_for_xla)
 
     @functools.cached_property
-    def _jitted_operations(self) -> Callable[..., list[Array]]:
-        return jax.jit(self._operations)
+    def _dead_code(self) -> Callable[..., None]:
+        return as_dead_code(self._operations)
 
     @functools.cached_property
     def _graph(self) -> Graph:
@@ -129,8 +145,7 @@ class RegionPass(Pass):
             self.masks_written,
             self.is_transposed,
         )
-        first = len(self.jaxpr.in_avals) - self.linear
-        linear = [k for k, i in enumerate(self.taken) if i >= first]
+        linear = self._linear
         if self.has_statistics:
             graph = algebra.without_repeated_terms(algebra.with_reciprocals(graph, linear), linear)
             graph = algebra.in_fewer_rounds(graph, linear)
@@ -199,9 +214,9 @@ class RegionPass(Pass):
         for i, (shape, _) in enumerate(replace(self, space=space).unpacked(avals)):
             sharding = avals[i].sharding.update(spec=space.spec(shape))
             avals[i] = avals[i].update(shape=shape, sharding=sharding)
-        first = len(self.jaxpr.in_avals) - self.linear
-        linear = sum(i >= first for i in self.taken)
-        call = self.tracing(mapped, avals, space=space.on_mesh_of(operands), linear=linear)
+        call = self.tracing(
+            mapped, avals, space=space.on_mesh_of(operands), linear=len(self._linear)
+        )
         return call.woken()(*operands)
 
     def derived(self, direction: Direction, linear: int, read: Masks, written: Masks = ()) -> Any:
@@ -218,11 +233,17 @@ def unfused_body(eqn: JaxprEqn) -> Any:
     return flat.jit_body(eqn)
 
 
-def show_as_dead_code(function: Callable[..., Any], args: Sequence[Any]) -> None:
-    """`checkify` sees only JAX's own primitives, but does not ask whether they are used."""
-    args = list(map(lax.stop_gradient, args))
-    if any(isinstance(x, partial_eval.DynamicJaxprTracer) for x in args):
+def as_dead_code(function: Callable[..., Any]) -> Callable[..., None]:
+    """`checkify` sees only JAX's own primitives, but does not ask whether they are used.
+
+    A `jit` with no results runs nothing, even in a jaxpr that is run equation by equation.
+    """
+
+    @jax.jit
+    def unused(*args: Any) -> None:
         function(*args)
+
+    return lambda *args: unused(*map(lax.stop_gradient, args)) if compat.is_staging() else None
 
 
 def bind_for_kernel(eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:

@@ -23,14 +23,18 @@ from jaxops.fusion.schedule import schedule
 from jaxops.fusion.sharing import SharedPasses
 
 
-def run(closed: Any, *args: Any, tangents: int = 0) -> list[Any]:
-    """So many of the last arguments are tangents."""
+def run(closed: Any, *args: Any, tangents: int = 0, constants: Sequence[int] = ()) -> list[Any]:
+    """So many of the last arguments are `tangents`. XLA can fold those that are `constants`."""
     for body_of in unfused_body, flat.jit_body:  # Beside a derivative, an inner `fuse` is kept.
         inputs, results, every = flat.flatten(closed, body_of)
         if not (kept := exclusions.differentiated(every, inputs[len(inputs) - tangents :])):
             break
+    for i in constants:
+        inputs[i].value = args[i]
     if kept and not tangents:
-        notes.of_equations(sorted(kept, key=lambda x: x.position), exclusions.DIFFERENTIATED)
+        notes.of_equations(ordered := [x for x in every if x in kept], exclusions.DIFFERENTIATED)
+        for equation in ordered:
+            notes.of_loops_in(equation.eqn, exclusions.DIFFERENTIATED)
     equations = [each for each in every if not each.is_view]
     members = Members(each for each in equations if each not in kept)
     members.refuse(dict.fromkeys(exclusions.of_random_bits(equations, members), exclusions.RANDOM))
@@ -82,9 +86,9 @@ def run(closed: Any, *args: Any, tangents: int = 0) -> list[Any]:
 
 def _as_loop(equation: Equation) -> FusedLoop | None:
     try:
-        return FusedLoop(equation) if equation.name in ("scan", "while") else None
+        return FusedLoop(equation) if flat.is_loop(equation.eqn) else None
     except UnsupportedError as reason:
-        notes.of_loop(equation, str(reason))
+        notes.of_loop(equation.eqn, str(reason))
         return None
 
 

@@ -1,7 +1,9 @@
 """Comparisons of a fused function with the function itself."""
 
 import contextlib
+import dataclasses
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +11,28 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests.conftest import GPU
+from jaxops.core.lowering import is_xlas
+from jaxops.fusion import flat
+from jaxops.fusion.derivatives import FUSED
+from jaxops.fusion.loops.derivatives import LOOP
+from jaxops.fusion.sharing import SharedPasses
+from tests.conftest import GPU, without_programs
 
 # These programs are tiny, and take the CPU far longer to optimise than to run.
 cpu_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 jit = jax.jit if GPU else cpu_jit
+
+
+class Plain:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Tree:
+    value: object
+    label: object = dataclasses.field(default=None, metadata={"static": True})
 
 
 def uniform(*shape, low=0.5, high=2.0, dtype="float32", seed=0):
@@ -58,10 +77,30 @@ def assert_close(actual, expected, tolerance=2e-5):
 casting_jit = functools.partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
 
 
-def assert_same(fn, *args, under=with_gradients, tolerance=2e-5, jit=jit):
+@contextlib.contextmanager
+def regions_made():
+    """Grows with each region that `fuse` makes, starting from an empty cache."""
+    made, like = [], SharedPasses.like
+    with (
+        without_programs(),
+        mock.patch.object(SharedPasses, "like", lambda *args: made.append(args[1]) or like(*args)),
+    ):
+        yield made
+
+
+def is_fused(traced):
+    """Whether a GPU would launch a kernel that `fuse` has made."""
+    equations = (inner for eqn in traced.jaxpr.eqns for inner in flat.nested(eqn))
+    calls = [(eqn.params["call"], eqn) for eqn in equations if eqn.primitive in (*FUSED, *LOOP)]
+    return any(not is_xlas(call, [x.aval for x in eqn.invars]) for call, eqn in calls)
+
+
+def assert_same(fn, *args, under=with_gradients, tolerance=2e-5, jit=jit, fuses=True):
+    """Unless something is fused, the two are the same program, and agree whatever `fuse` does."""
     with jax.default_matmul_precision("highest"):
-        actual, expected = (jit(under(f))(*args) for f in (jaxops.fuse(fn), fn))
-    assert_close(actual, expected, tolerance)
+        fused = jit(under(jaxops.fuse(fn)))
+        assert fuses is None or is_fused(fused.trace(*args)) == fuses
+        assert_close(fused(*args), jit(under(fn))(*args), tolerance)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """Flax Linen and Equinox train under `fuse` as they do without it."""
 
-import functools
 import subprocess
 import sys
 
@@ -137,29 +136,14 @@ class TestLinen:
         assert bound.variables["batch_stats"] == {"calls": 1}
         assert_close(bound(x), model.apply(variables, x, rngs={"dropout": key}, mutable=True)[0])
 
-    def test_a_pure_helper_is_traced_once(self, x):
-        traced = []
-        helper = jaxops.fuse(lambda x: traced.append(None) or activation(x))
-
-        class Model(nn.Module):
-            @nn.compact
-            def __call__(self, x):
-                return helper(nn.Dense(4)(helper(x)))
-
-        jax.eval_shape(Model().init, jax.random.key(0), x)
-        assert len(traced) == 1
-
-    def test_a_train_states_step_is_named_in_the_warning(self):
+    def test_a_train_state_whose_step_is_a_python_number_compiles_once(self, compiles):
         from flax.training.train_state import TrainState
 
-        def steps(state):
-            for _ in range(10):
-                state = step(state)
-
         step = jaxops.fuse(lambda state: state.apply_gradients(grads=state.params))
-        create = functools.partial(TrainState.create, apply_fn=None, tx=optax.sgd(0.1))
-        with pytest.warns(UserWarning, match=r"`state\.step` is a Python number"):
-            jax.eval_shape(lambda w: steps(create(params={"w": w}).replace(step=0)), jnp.ones(2))
+        state = step(TrainState.create(apply_fn=None, params={"w": jnp.ones(2)}, tx=optax.sgd(0.5)))
+        compiles.clear()
+        state = step(step(state))
+        assert not compiles and state.step == 3 and state.params["w"].tolist() == [0.125] * 2
 
 
 class TestEquinox:

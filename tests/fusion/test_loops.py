@@ -249,7 +249,9 @@ def test_only_a_few_carries_are_saved_and_none_without_scanned_inputs():
 
 def test_the_source_does_not_grow_with_the_steps():
     def size(steps):
-        return len(hlo.lower(jaxops.fuse(gated), abstract(steps, 8), abstract(8)).as_text())
+        lowered = hlo.lower(jaxops.fuse(gated), abstract(steps, 8), abstract(8))
+        assert [call.name for call in hlo.calls(lowered)] == STEP[:1]
+        return len(lowered.as_text())
 
     assert size(10**5) < size(100) + 200
 

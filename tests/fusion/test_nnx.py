@@ -1,6 +1,7 @@
 """Flax NNX trains under `fuse` as it does without it."""
 
 import functools
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -63,7 +64,7 @@ class TestNNX:
             losses = [step(model, optimizer, x) for _ in range(3)]
             return losses, nnx.to_pure_dict(nnx.state((model, optimizer)))
 
-        assert_alike(program)
+        assert_alike(program, fuses=fused != "step")
 
     @pytest.mark.parametrize(
         "route",
@@ -73,8 +74,9 @@ class TestNNX:
             lambda model: lambda x: model(x),
             slow(lambda model: functools.partial(Block.__call__, model)),
             lambda model: lambda x: call_the_global(x),
+            lambda model: lambda x: sys.modules[__name__].BLOCK(x),
         ],
-        ids=["itself", "bound method", "closure", "partial", "a helper's global"],
+        ids=["itself", "bound method", "closure", "partial", "a helper's global", "a module's"],
     )
     def test_a_module_that_is_not_an_argument(self, route, x, monkeypatch):
         def program(fuse):
@@ -88,9 +90,7 @@ class TestNNX:
         assert_alike(program)
 
     @pytest.mark.slow
-    def test_a_trainer_that_holds_its_model_is_traced_once(self, x):
-        traced = []
-
+    def test_a_trainer_that_holds_its_model(self, x):
         def program(fuse):
             class Trainer:
                 def __init__(self):
@@ -99,14 +99,12 @@ class TestNNX:
 
                 @fuse
                 def step(self, x):
-                    traced.append(fuse)
-                    return train(self.model, self.optimizer, x)
+                    return train(self.model, self.optimizer, activation(x))
 
             trainer = Trainer()
             return [trainer.step(x) for _ in range(3)], nnx.state(trainer.model)
 
         assert_alike(program)
-        assert traced.count(jaxops.fuse) == 1
 
     def test_a_closure_follows_its_variable_to_a_new_module(self):
         @jaxops.fuse
@@ -127,7 +125,7 @@ class TestNNX:
 
             def __call__(self, x, rngs):
                 self.a[...] += rngs.uniform()
-                self.sow(nnx.Intermediate, "seen", x * self.b[...])
+                self.sow(nnx.Intermediate, "seen", activation(x) * self.b[...])
 
         def program(fuse):
             model, rngs, function = Model(), nnx.Rngs(0), fuse(Model.__call__)
@@ -154,16 +152,13 @@ class TestNNX:
         counter()
         assert counter.count[...] == 11
 
-    def test_equal_layers_share_a_trace_and_keep_their_own_state(self, x):
-        traced = []
-
+    def test_equal_layers_keep_their_own_state(self, x):
         def program(fuse):
-            function = fuse(lambda block, x: traced.append(fuse) or block(x))
+            function = fuse(lambda block, x: block(x))
             blocks = [Block(seed) for seed in range(3)]
             return [function(block, x) for block in blocks], nnx.state(blocks)
 
         assert_alike(program)
-        assert traced.count(jaxops.fuse) == 1
 
     def test_a_change_that_nnx_forbids_is_still_an_error(self, x):
         model = Block()
@@ -171,18 +166,38 @@ class TestNNX:
             jax.eval_shape(lambda x: jaxops.fuse(Block.__call__)(model, x), x)
         assert model.dropout.rngs.count[...] == 0
 
-    def test_a_module_is_left_as_it_was_by_an_error(self, x):
+    def test_a_module_keeps_what_was_done_to_it_before_an_error(self, x):
+        def program(fuse):
+            model = Block()
+            with pytest.raises(ZeroDivisionError):
+                fuse(lambda x: (model(activation(x)), 1 / 0))(x)
+            return model(x), nnx.state(model)
+
+        assert_alike(program)
+
+    def test_a_module_that_is_made_inside_can_change_outside(self, x):
+        def program(fuse):
+            model = fuse(lambda x: (model := Block(), model(activation(x)))[0])(x)
+            return model(x), nnx.state(model)
+
+        assert_alike(program)
+
+    def test_nnx_still_guards_a_module_from_a_transformation_inside(self, x):
         model = Block()
-        with pytest.raises(ZeroDivisionError):
-            jaxops.fuse(lambda x: (model(x), 1 / 0))(x)
-        model(x)
-        assert model.dropout.rngs.count[...] == 1
+        with pytest.raises(flax.errors.TraceContextError):
+            jaxops.fuse(jax.jit(lambda x: model(x)))(x)
 
     def test_explain_changes_nothing(self, x):
         model = Block()
         optimizer = nnx.Optimizer(model, SGD, wrt=nnx.Param)
         before = jax.tree.leaves((model, optimizer))
         step = jaxops.fuse(functools.partial(train, around_loss=jaxops.fuse))
-        for call in (jaxops.fuse(model), x), (step, model, optimizer, x):
+        closure = jaxops.fuse(lambda x: model(x))
+        for call in (jaxops.fuse(model), x), (closure, x), (step, model, optimizer, x):
             assert "jaxops_fused" in {launch.name for launch in jaxops.explain(*call).forward}
         assert list(map(id, jax.tree.leaves((model, optimizer)))) == list(map(id, before))
+
+    def test_explain_takes_the_gradient_of_a_module_that_a_closure_reaches(self):
+        norm, x = nnx.RMSNorm(1024, rngs=nnx.Rngs(0)), jax.ShapeDtypeStruct((2048, 1024), "float32")
+        (launch,) = jaxops.explain(jaxops.fuse(lambda x: norm(x)), x).backward
+        assert "f32[1,1024]" in launch.writes

@@ -131,8 +131,8 @@ MISTAKES = {
     "jax.jit(lambda e: jaxops.linspace(0, 1, endpoint=e))(True)": "endpoint must be True or False",
     "jaxops.fuse(3)": "fuse(f)(x)",
     "jaxops.explain(X)": "explain(f, x)",
-    "jaxops.fuse(branching)({'b': X, 'w': X}, X)": "arguments params['w'] and x",
-    "jaxops.explain(branching, x=X, params={'w': X})": "tracing the function branching",
+    "jaxops.fuse(branching)({'b': X, 'w': X}, X)": "tracing the function branching",
+    "jaxops.explain(branching, x=X, params={'w': X})": "arguments x and params",
     "jaxops.fuse(lambda x, n: x.reshape(n))(X, np.array(3))": "the argument n",
     "jaxops.fuse(nesting)(X, np.array(3))": "the argument n",
 }

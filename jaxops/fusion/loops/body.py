@@ -17,6 +17,7 @@ from jaxops.fusion.loops import rules
 from jaxops.fusion.loops.step import Step, Wanted, alike, as_element, avals, traced
 from jaxops.fusion.members import Members
 from jaxops.fusion.region_pass import bind_for_kernel, unfused_body
+from jaxops.jaxpr import compat
 
 
 class Body:
@@ -107,9 +108,9 @@ def _inner_body(eqn: JaxprEqn) -> Any:
     """A `checkpoint` has nothing to add, since a loop's gradient works each step out again."""
     holder: Any = eqn.params.get("_prim")
     if type(holder).__name__ == "RematTraced":  # Under jax_remat3.
-        return flat.as_closed(holder.params["jaxpr"])
+        return compat.as_closed(holder.params["jaxpr"])
     if eqn.primitive.name in ("checkpoint", "remat2") and not eqn.params["differentiated"]:
-        return flat.as_closed(eqn.params["jaxpr"])
+        return compat.as_closed(eqn.params["jaxpr"])
     return unfused_body(eqn)
 
 

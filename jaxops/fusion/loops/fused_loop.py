@@ -22,7 +22,7 @@ from jaxops.fusion.loops.body import Body
 from jaxops.fusion.loops.derivatives import LOOP
 from jaxops.fusion.loops.loop_pass import LoopPass
 from jaxops.fusion.placed import Placed
-from jaxops.fusion.region_pass import show_as_dead_code
+from jaxops.fusion.region_pass import as_dead_code
 
 FirstReaders = dict[Var, Equation | None]  # The first to read each value. None is the caller.
 
@@ -47,7 +47,7 @@ class FusedLoop:
     def __call__(self, args: Sequence[Any], readers: FirstReaders, run: Run) -> dict[Var, Any]:
         """The results that have a reader. Those of each shape are a pass."""
         equation, results = self._equation, dict[Var, Any]()
-        show_as_dead_code(lambda *xs: flat.bind(equation.eqn, xs), args)
+        as_dead_code(lambda *xs: flat.bind(equation.eqn, xs))(*args)
         passes, arrays = defaultdict(list), self._arrays(args, run)
         for j, (outer, (_, var, _)) in enumerate(
             zip(equation.outputs, self._body.results, strict=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any, Self
@@ -72,6 +72,28 @@ class LoopPass(Pass):
         if any(each.summed for each in self.step.wanted):
             raise UnsupportedError("it sums at each step what would be too large to store")
         return self._graph
+
+    @property
+    def signature(self) -> Hashable:
+        step = self.step
+        number = {var: n for n, var in enumerate([*step.yields, *step.roles])}
+        wanted = ((kind, number[var], var.aval, summed) for kind, var, summed in step.wanted)
+        carries = ((number[var], value.aval) for var, value in step.nexts.items())
+        loop = (
+            self.time,
+            tuple(step.roles.values()),
+            tuple(carries),
+            tuple(wanted),
+            not step.goes_on,
+        )
+        try:
+            return self.primitive, self.implementation, self.space, self._graph, loop
+        except UnsupportedError:
+            return self
+
+    def without_rules(self, *operands: Array) -> list[Array]:
+        call = replace(self, step=self.step.without_rules(), primal=None)
+        return self.primitive.bind(*operands, call=call)
 
     def value_graph(self) -> Graph:
         return (self.primal or self)._graph

@@ -166,6 +166,22 @@ class Step:
         graph = algebra.as_if_walking_back(graph, slopes) if slopes else graph
         return algebra.with_multiply_adds(graph, linear)
 
+    def without_rules(self) -> Step:
+        (inputs,), yields = self._without_rules
+        read, made = (
+            dict(zip(*x, strict=True)) for x in [(self.roles, inputs), (self.yields, yields)]
+        )
+        return Step(
+            {read[var]: role for var, role in self.roles.items()},
+            {read[var]: made[value] for var, value in self.nexts.items()},
+            [
+                x._replace(value=(made if x.kind is Kind.STACKED else read)[x.value])
+                for x in self.wanted
+            ],
+            self.goes_on and made[self.goes_on],
+            *(frozenset(read[x] for x in each if x in read) for each in (self.linear, self.slopes)),
+        )
+
     @functools.cached_property
     def _without_rules(self) -> tuple[list[list[Var]], list[Var]]:
         def function(xs: list[Array]) -> list[Array]:

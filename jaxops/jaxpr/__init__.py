@@ -1,0 +1,1 @@
+"""Reads and replays jaxprs. It knows nothing of kernels."""

@@ -1,0 +1,155 @@
+"""All that leans on what JAX and Flax do not promise. tests/test_compat.py pins each use."""
+
+import contextlib
+import gc
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, find_top_trace, get_opaque_trace_state
+from jax.interpreters import partial_eval
+
+# A custom rule from these folders is the derivative of its own function, and of nothing else.
+_MATHEMATICS = tuple(
+    f"{Path(jax.__file__).parent}/_src/{folder}/" for folder in ("cudnn", "nn", "numpy", "scipy")
+)
+
+
+def current_trace() -> Any:
+    return find_top_trace(())
+
+
+def is_evaluating() -> bool:
+    """Whether no transformation is at work, not even `jit`."""
+    return type(current_trace()).__name__ == "EvalTrace"
+
+
+def is_staging() -> bool:
+    """Whether operations end up in a jaxpr, as under `jit`, and do not run one by one."""
+    trace = current_trace()
+    while trace is not None and type(trace).__name__ != "DynamicJaxprTrace":
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None
+
+
+def transformations_of(eqn: JaxprEqn, since: str) -> set[str]:
+    """Those that made the equation, such as "jvp", within the last scope of that name."""
+    found: set[str] = set()
+    for entry in eqn.source_info.name_stack.stack:
+        if type(entry).__name__ == "Transform":
+            found.add(entry.name)
+        elif entry.name == since:
+            found.clear()
+    return found
+
+
+def jaxs_own_rule(eqn: JaxprEqn) -> tuple[Any, ...] | None:
+    """Where a custom derivative is defined, if it is that of one of JAX's own functions."""
+    rule = eqn.params.get("bwd") or eqn.params["jvp_jaxpr_fun"]
+    if "bwd" not in eqn.params:
+        rule = _closed_over(_closed_over(rule.f, "fn"), "jvp") or rule
+    functions = _closed_over(rule.f, "jvps") or (rule.f,)  # The first are those of `defjvps`.
+    codes = (getattr(function, "__code__", None) for function in functions if function)
+    places = tuple(code and (code.co_filename, code.co_firstlineno) for code in codes)
+    return places if places and all(x and x[0].startswith(_MATHEMATICS) for x in places) else None
+
+
+def _closed_over(function: Any, name: str) -> Any:
+    if isinstance(function, FunctionType) and name in (names := function.__code__.co_freevars):
+        return (function.__closure__ or ())[names.index(name)].cell_contents
+    return None
+
+
+def is_high_primitive(x: Any) -> bool:
+    """Whether it is the `_prim` of an equation, which holds that one's true parameters."""
+    return hasattr(x, "params") and hasattr(x, "expand")
+
+
+def is_unspecified(x: Any) -> bool:
+    """Whether it is what `jit` has in place of a sharding that was not given."""
+    return type(x).__name__ == "UnspecifiedValue"
+
+
+def as_closed(jaxpr: Any, consts: Sequence[Any] = ()) -> Any:
+    """Before JAX 0.11 an open jaxpr is another class."""
+    return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, consts)
+
+
+class _Mark(str):
+    """Unlike a plain string, it can be referred to weakly."""
+
+
+class Tracers:
+    """Those that the running `make_jaxpr` makes from now on, and its inputs, with their names.
+
+    Each tracer refers to its trace's description, and nothing else keeps that. So one weak
+    reference to the description tells whether any of them is alive. The trace itself would not do,
+    since the custom rules in its jaxpr refer to it.
+    """
+
+    def __init__(self, inputs: Sequence[Any], names: Sequence[str]) -> None:
+        self._trace = current_trace()
+        frame, mark = self._trace.frame, _Mark("jaxops.fuse")
+        self._description, self._mark = frame.debug_info, weakref.ref(mark)
+        frame.debug_info = self._description._replace(traced_for=mark, arg_names=tuple(names))
+        for x in inputs:
+            x._debug_info = frame.debug_info
+
+    def close(self) -> None:
+        """Call it last thing in the trace."""
+        frame = self._trace.frame
+        frame.debug_info = self._description
+        self.constants = frame.constvar_to_val.copy()  # By variable. The jaxpr may lack some.
+
+    def __contains__(self, x: Any) -> bool:
+        return type(x) is partial_eval.DynamicJaxprTracer and x._trace is self._trace
+
+    @property
+    def are_gone(self) -> bool:
+        return self._mark() is None
+
+    def survivors(self) -> list[Any]:
+        """It looks at every object of the process."""
+        found = [x for x in gc.get_referrers(self._trace) if x in self]
+        for x in found:
+            x.parent = None  # It kept all that it was computed from.
+        alive = list(map(weakref.ref, found))
+        found = x = None  # type: ignore[assignment]
+        return [x for ref in alive if (x := ref()) is not None]
+
+    @staticmethod
+    def atom_of(tracer: Any) -> Any:
+        """The variable or the literal that stands for it in the jaxpr."""
+        return tracer.val
+
+
+# Pairs of trace states: one that NNX is not to see, and the one that it is to see instead.
+_HIDDEN: ContextVar[tuple[tuple[Any, Any], ...]] = ContextVar("hidden", default=())
+
+
+def _trace_state_for_nnx() -> Any:
+    state = get_opaque_trace_state(convention="nnx")
+    for hidden, shown in reversed(_HIDDEN.get()):
+        state = shown if state == hidden else state
+    return state
+
+
+@contextlib.contextmanager
+def hidden_from_nnx(outer: Any) -> Iterator[None]:
+    """Has NNX take the running trace for the `outer` trace state.
+
+    NNX lets a module change only in the trace that made it, lest a tracer be left in it. Whoever
+    enters this context replaces those tracers. Outside it, NNX's check is as it always was.
+    """
+    if nnx := sys.modules.get("flax.nnx.tracers"):
+        nnx.current_jax_trace = _trace_state_for_nnx  # type: ignore[attr-defined]
+    token = _HIDDEN.set((*_HIDDEN.get(), (get_opaque_trace_state(), outer)))
+    try:
+        yield
+    finally:
+        _HIDDEN.reset(token)
