@@ -15,6 +15,7 @@ JAX_NUMPY = Ops(
     clip=jnp.clip,
     maximum=lambda *xs: reduce(jnp.maximum, xs),
     minimum=lambda *xs: reduce(jnp.minimum, xs),
+    caffe2_maximum=lambda *xs: reduce(jnp.maximum, xs),
     add=jnp.add,
     pow=jnp.power,
     linspace=jnp.linspace,
@@ -43,7 +44,7 @@ JAX_NUMPY = Ops(
 
 _OPERATORS = {
     name: getattr(jaxops, name) for name in ("clip", "maximum", "minimum", "add", "pow", "linspace")
-}
+} | {"caffe2_maximum": partial(jaxops.maximum, ties="all")}
 _SOFTSIGN = jaxops.elementwise(
     "template <class T> __device__ T softsign(T x) { return x / (1 + fabs(x)); }",
     "softsign",
@@ -61,9 +62,14 @@ def _strict_clip(x: Array, low: Array = None, high: Array = None) -> Array:
     return x if high is None else jnp.where(x < high, x, high)
 
 
-def _all_ties(extreme: Callable[..., Array], *xs: Array) -> Array:
-    value = lax.stop_gradient(extreme(*xs))
+def _all_ties(*xs: Array) -> Array:
+    value = lax.stop_gradient(JAX_NUMPY.maximum(*xs))
     return value + sum(jnp.where(x == value, x - lax.stop_gradient(x), 0) for x in xs)
+
+
+def _split_ties(extreme: Callable[..., Array], *xs: Array) -> Array:
+    """A reduction shares equally among any number of ties, and nested pairs do not."""
+    return extreme(jnp.stack(jnp.broadcast_arrays(*xs)), axis=0)
 
 
 def _wide_linspace(start: float, stop: float, num: int, dtype: str) -> Array:
@@ -75,8 +81,9 @@ def _wide_linspace(start: float, stop: float, num: int, dtype: str) -> Array:
 JAX_NUMPY_REFERENCE = JAX_NUMPY._replace(linspace=_wide_linspace)
 JAXOPS_REFERENCE = JAX_NUMPY_REFERENCE._replace(
     clip=_strict_clip,
-    maximum=partial(_all_ties, JAX_NUMPY.maximum),
-    minimum=partial(_all_ties, JAX_NUMPY.minimum),
+    maximum=partial(_split_ties, jnp.max),
+    minimum=partial(_split_ties, jnp.min),
+    caffe2_maximum=_all_ties,
 )
 
 _NAMESPACES = {

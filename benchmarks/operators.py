@@ -28,6 +28,10 @@ def maximum(ops: Ops, *xs: Array) -> Array:
     return ops.maximum(*xs)
 
 
+def caffe2_maximum(ops: Ops, *xs: Array) -> Array:
+    return ops.caffe2_maximum(*xs)
+
+
 def minimum(ops: Ops, *xs: Array) -> Array:
     return ops.minimum(*xs)
 
@@ -74,7 +78,7 @@ def copy() -> Workload:
 
 
 def table(dtype: str) -> list[Workload]:
-    """The fourteen headline rows."""
+    """The sixteen headline rows."""
 
     def row(name: str, function: Callable[..., Array], *shapes: tuple[int, ...]) -> Workload:
         return elementwise(name, function, *(Operand(shape, dtype) for shape in shapes))
@@ -83,8 +87,10 @@ def table(dtype: str) -> list[Workload]:
     return [
         row("clip scalar", clip_constant, FLAT),
         elementwise("clip per-channel", clip, Operand(NCHW, dtype), *bounds),
-        row("max 2", maximum, FLAT, FLAT),
-        row("max 4", maximum, FLAT, FLAT, FLAT, FLAT),
+        row("max 2", caffe2_maximum, FLAT, FLAT),
+        row("max 4", caffe2_maximum, FLAT, FLAT, FLAT, FLAT),
+        row("max 2 split", maximum, FLAT, FLAT),
+        row("max 4 split", maximum, FLAT, FLAT, FLAT, FLAT),
         row("add rows 1024", add, (65536, 1024), (1024,)),
         row("add rows 1001", add, (65537, 1001), (1001,)),
         row("add rows 3", add, (22369621, 3), (3,)),

@@ -35,6 +35,7 @@ TORCH = Ops(
     clip=_clip,
     maximum=lambda *xs: reduce(torch.maximum, xs),
     minimum=lambda *xs: reduce(torch.minimum, xs),
+    caffe2_maximum=lambda *xs: reduce(torch.maximum, xs),
     add=torch.add,
     pow=torch.pow,
     linspace=_linspace,

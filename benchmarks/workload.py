@@ -31,6 +31,8 @@ class Ops(NamedTuple):
     clip: Callable[..., Array]
     maximum: Callable[..., Array]
     minimum: Callable[..., Array]
+    caffe2_maximum: Callable[..., Array]
+    """For jaxops it has `ties="all"`. The other libraries have only their own rule."""
     add: Callable[..., Array]
     pow: Callable[..., Array]
     linspace: Callable[..., Array]

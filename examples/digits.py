@@ -31,8 +31,7 @@ class Maxout(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         pieces = [nn.Conv(self.features, (3, 3))(x) for _ in range(2)]
-        # Where the pieces tie, the default would count the gradient twice.
-        return jaxops.maximum(*pieces, ties="split")
+        return jaxops.maximum(*pieces)
 
 
 class Pact(nn.Module):

@@ -33,6 +33,8 @@ OPERATOR_FLOORS = {
     "clip per-channel": (126, 252),
     "max 2": (189, 378),
     "max 4": (315, 630),
+    "max 2 split": (189, 378),
+    "max 4 split": (315, 630),
     "add rows 1024": (126, 189),
     "add rows 1001": (123, 185),
     "add rows 3": (126, 189),
@@ -185,8 +187,9 @@ def test_jaxops_and_jax_numpy_forms_agree(workload):
         np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5)
 
 
-def test_the_check_follows_each_librarys_rule_for_ties():
-    workload = named(operators.table("bfloat16"), "max 4").shrunk(4096)
+@pytest.mark.parametrize("name", ["max 4", "max 4 split"])
+def test_the_check_follows_each_librarys_rule_for_ties(name):
+    workload = named(operators.table("bfloat16"), name).shrunk(2**16)
     arguments, results = run_step(workload, namespaces.JAXOPS)
     own, other = (
         jax_runner.check(workload, namespaces.reference(variant), arguments, results)
@@ -233,7 +236,7 @@ def test_report_sums_up_every_suite():
     assert text.count("\n## ") == len(suites.SUITES)
     assert "| max 4 | 630 / **630** (1.00) / 1260 / 1890 |" in text
     assert (
-        "Geometric mean of 28 float32 and bfloat16 steps, jaxops: 1.00 times the floor, "
+        "Geometric mean of 32 float32 and bfloat16 steps, jaxops: 1.00 times the floor, "
         "2.00 times as fast as XLA, 3.00 times as fast as torch.compile."
     ) in text
     assert "100 of 100 steps are within 1.5 times the floor" in text

@@ -26,24 +26,22 @@ _TIES = get_args(Ties)
 _HEADER = "ops/minmax.cuh"
 
 
-def maximum(*xs: ArrayLike, ties: Ties = "all", implementation: Implementation = None) -> Array:
+def maximum(*xs: ArrayLike, ties: Ties = "split", implementation: Implementation = None) -> Array:
     """The elementwise largest of 1 to 128 arrays, in one pass. NaN propagates, and +0 beats -0.
 
     Args:
-        ties: What each input that equals the result gets: "all" of the cotangent, as in Caffe2;
-            an equal share ("split"), as in JAX and PyTorch; or all of it if it is the "first".
-            Beware that "all" is not a subgradient: `maximum(x, x)` has derivative 2, and PPO's
-            clipped objective gets twice JAX's gradient. Pass `ties="split"` for JAX's rule.
+        ties: What each input that equals the result gets: an equal share of the cotangent
+            ("split"), as in JAX and PyTorch; all of it if it is the "first"; or "all" of it, as in
+            Caffe2, where `maximum(x, x)` has derivative 2.
         implementation: "cuda", "xla", or None for "cuda" on an NVIDIA GPU and "xla" elsewhere.
     """
     return _maximum(ties, implementation, *_screen("maximum", xs, ties, implementation))
 
 
-def minimum(*xs: ArrayLike, ties: Ties = "all", implementation: Implementation = None) -> Array:
+def minimum(*xs: ArrayLike, ties: Ties = "split", implementation: Implementation = None) -> Array:
     """The elementwise smallest of 1 to 128 arrays, in one pass. NaN propagates, and -0 beats +0.
 
-    The arguments are those of `maximum`. Here too `ties="all"` is not a subgradient: PPO's clipped
-    objective gets twice JAX's gradient. Pass `ties="split"` for JAX's rule.
+    The arguments are those of `maximum`.
     """
     return _minimum(ties, implementation, *_screen("minimum", xs, ties, implementation))
 

@@ -33,7 +33,12 @@ JAXOPS_FN F gradient(F g, u32 mask) {
   if constexpr (Sharers == 2) {
     g *= mask == 3 ? F(0.5) : F(1);
   } else if constexpr (Sharers > 2) {
-    if (mask & (mask - 1)) g /= F(__popc(mask));
+    // Ties are common in 16 bits, so the share is chosen among constants: a division would branch.
+    const int count = __popc(mask);
+    F share = 1;
+#pragma unroll
+    for (int n = 2; n <= Sharers; ++n) share = select(count == n, F(1) / n, share);
+    g *= share;
   }
   return mask >> Input & 1 ? g : F(0);
 }

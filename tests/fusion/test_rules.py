@@ -97,7 +97,7 @@ def test_kernels_keep_the_rules_at_ties():
     @jaxops.fuse
     def function(x):
         x = jaxops.add(x, 0.0)
-        ties = jnp.maximum(x, 0) + 10 * jaxops.maximum(x, 0) + 100 * jax.nn.relu(x)
+        ties = jnp.maximum(x, 0) + 10 * jaxops.maximum(x, 0, ties="all") + 100 * jax.nn.relu(x)
         return (ties + 1000 * jax.nn.softplus(x) + 10000 * LINEAR["straight-through vjp"](x)).sum()
 
     assert len(regions(function, jnp.zeros(4))) == 1

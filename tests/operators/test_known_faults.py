@@ -46,7 +46,7 @@ def test_a_root_of_a_clipped_number_has_gradient_zero(implementation):
 
 
 def test_a_three_way_tie_treats_its_inputs_alike(check):
-    assert_identical(check("maximum", *array([2, 2, 2]), cotangent=1)[1], [1, 1, 1])
+    assert_identical(check("maximum", *array([2, 2, 2]), cotangent=3)[1], [1, 1, 1])
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,11 @@
 """maximum and minimum: values, ties, and any number of inputs."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxops
 from tests.operators.harness import assert_identical
 from tests.operators.samples import (
     INF,
@@ -90,9 +93,20 @@ def test_ties_decides_who_gets_the_cotangent(check, ties, shares):
     assert_identical(gradients, shares)
 
 
+@pytest.mark.emulated
+@pytest.mark.parametrize(("operator", "sign"), [("minimum", 1), ("maximum", -1)])
+def test_by_default_a_clipped_objective_has_jaxs_gradient(implementation, operator, sign):
+    def objective(ratio, library, **options):  # PPO's, whose two terms tie inside the bounds.
+        terms = sign * ratio, sign * jnp.clip(ratio, 0.8, 1.2)
+        return getattr(library, operator)(*terms, **options).sum()
+
+    gradient, ratio = jax.grad(objective), array([0.5, 0.9, 1, 1.1, 1.5])
+    assert_identical(gradient(ratio, jaxops, implementation=implementation), gradient(ratio, jnp))
+
+
 @pytest.mark.parametrize(("operator", "zero"), [("maximum", 0.0), ("minimum", -0.0)])
 def test_zeros_tie_and_the_result_has_a_fixed_sign(check, operator, zero):
-    value, gradients = check(operator, array([0.0, -0.0]), array([-0.0, 0.0]), cotangent=1)
+    value, gradients = check(operator, array([0.0, -0.0]), array([-0.0, 0.0]), cotangent=2)
     assert_identical(value, [zero, zero])
     assert_identical(gradients, [[1, 1], [1, 1]])
 

@@ -61,11 +61,11 @@ def _saturate(number, dtype):
     return min(max(number, limits(dtype).min), limits(dtype).max)
 
 
-def maximum(*xs, dtype, ties="all"):
+def maximum(*xs, dtype, ties="split"):
     return _contest(xs, +1, dtype, ties)
 
 
-def minimum(*xs, dtype, ties="all"):
+def minimum(*xs, dtype, ties="split"):
     return _contest(xs, -1, dtype, ties)
 
 

@@ -61,14 +61,14 @@ DIFFERENCES = [
     Difference(
         (PADDLE,),
         "maximum with ties",
-        "every tied input gets the cotangent, as in Caffe2, not just the second",
-        {0: ([0, 0, 0, 4], [1, 0, 3, 4])},
+        "tied inputs share the cotangent, which does not all go to the second",
+        {0: ([0, 0, 0, 4], [0.5, 0, 1.5, 4]), 1: ([1, 2, 3, 0], [0.5, 2, 1.5, 0])},
     ),
     Difference(
         (PADDLE,),
         "minimum with ties",
-        "every tied input gets the cotangent, as in Caffe2, not just the second",
-        {0: ([0, 2, 0, 0], [1, 2, 3, 0])},
+        "tied inputs share the cotangent, which does not all go to the second",
+        {0: ([0, 2, 0, 0], [0.5, 2, 1.5, 0]), 1: ([1, 0, 3, 4], [0.5, 0, 1.5, 4])},
     ),
     *(
         difference
@@ -84,7 +84,7 @@ DIFFERENCES = [
                 (PADDLE,),
                 f"{operator} of signed zeros",
                 "neither the sign of a zero nor a tie depends on the order of the inputs",
-                {"value": ([-0.0, 0.0], [zero, zero]), 0: ([0, 0], [1, 2])},
+                {"value": ([-0.0, 0.0], [zero, zero]), 0: ([0, 0], [0.5, 1]), 1: ([1, 2], [0.5, 1])},
             ),
             Difference(
                 (PADDLE,),

@@ -261,8 +261,8 @@ def rules(peer: str, call: Call) -> dict[str, str]:
         return {"at_bounds": "split" if len(call.arrays) > 1 else "zero"}
     if peer == "pytorch" and call.operator == "clip":
         return {"at_bounds": "pass"}
-    if peer == "pytorch" and call.operator in ("maximum", "minimum"):
-        return {"ties": "split"}
+    if peer == "caffe2" and call.operator in ("maximum", "minimum"):
+        return {"ties": "all"}
     return {}
 
 
