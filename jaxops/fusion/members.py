@@ -151,7 +151,7 @@ class Members(dict[Equation, Member]):
             member.space, member.reduced = inputs[0], tuple(eqn.params["axes"])
         elif member.is_movement:
             _place_movement(member)
-        elif (axis := picking.axis_of(equation)) is not None:
+        elif (axis := picking.axis_of(eqn)) is not None:
             member.space, member.reduced, member.cost = inputs[0], (axis,), picking.COST
         elif isinstance(call, OperatorPass):
             if call.direction is not Direction.FORWARD or call.function.position is not None:

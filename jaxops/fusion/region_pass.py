@@ -26,7 +26,7 @@ from jaxops.core.space import Space
 from jaxops.cuda.dims import Shape
 from jaxops.cuda.dtypes import F32, HALVES
 from jaxops.cuda.graph import Graph
-from jaxops.fusion import algebra, flat, precision, sources
+from jaxops.fusion import algebra, flat, picking, precision, sources
 from jaxops.fusion.flat import Flat
 from jaxops.fusion.translate import translate
 from jaxops.jaxpr import compat
@@ -103,7 +103,7 @@ class RegionPass(Pass):
 
     @functools.cached_property
     def body(self) -> Flat:
-        return self._flatten(flat.jit_body)
+        return self._flatten(lambda eqn: flat.jit_body(eqn) or picking.as_masked_sum(eqn))
 
     @functools.cached_property
     def _plain_body(self) -> Flat:
@@ -139,7 +139,7 @@ class RegionPass(Pass):
     @functools.cached_property
     def _graph(self) -> Graph:
         graph = translate(
-            self._plain_body,
+            self._flatten(lambda eqn: flat.any_body(eqn) or picking.as_masked_sum(eqn)),
             self.space.shape,
             self.masks_read,
             self.masks_written,

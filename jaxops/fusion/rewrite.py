@@ -10,11 +10,11 @@ from jax import Array
 
 from jaxops.core.passes import UnsupportedError
 from jaxops.core.space import partitions_of, varying_over
-from jaxops.fusion import bodies, exclusions, flat, notes, picking, sources, worth
+from jaxops.fusion import bodies, exclusions, flat, notes, sources, worth
 from jaxops.fusion.derivatives import FUSED
 from jaxops.fusion.flat import Equation, Var
 from jaxops.fusion.loops.fused_loop import FirstReaders, FusedLoop
-from jaxops.fusion.members import Member, Members
+from jaxops.fusion.members import Members
 from jaxops.fusion.placed import reshaped
 from jaxops.fusion.region import Operand, Region
 from jaxops.fusion.region_pass import RegionPass, bind_for_kernel, bind_for_xla, unfused_body
@@ -117,7 +117,7 @@ def _call(
                     args.append(_as(seen, reshaped(gathered(operand), shape)))
                 else:  # Each use has its own copy of an iota, which may lie along any dimension.
                     args += flat.compute([var], inside if var in member.views else {})
-            outputs = args if member.window else _bind(member, args)
+            outputs = args if member.window else bind_for_kernel(member.equation.eqn, args)
             inside.update(zip(member.equation.outputs, outputs, strict=True))
         return [region.made[var].spread(inside[var]) for var in results]
 
@@ -156,14 +156,6 @@ def _as(var: Var, x: Array) -> Array:
     if x.shape != var.aval.shape:
         return jnp.broadcast_to(x, var.aval.shape, out_sharding=sharding)
     return x if partitions_of(x) == partitions_of(var.aval) else jax.reshard(x, var.aval.sharding)
-
-
-def _bind(member: Member, args: Sequence[Array]) -> Sequence[Array]:
-    eqn = member.equation.eqn
-    if eqn.primitive.name != "gather":
-        return bind_for_kernel(eqn, args)
-    with sources.in_place_of(eqn):
-        return [picking.pick(eqn, *args)]
 
 
 def _ending(var: Var, reader: Equation | None, members: Members) -> str:

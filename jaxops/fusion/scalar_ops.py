@@ -99,9 +99,10 @@ def _square_root(dtype: DType) -> Op:
 
 
 @functools.cache
-def _bit_cast(dtype: DType) -> Op:
+def bit_cast(dtype: DType, decides: bool = True) -> Op:
     xla = functools.partial(lax.bitcast_convert_type, new_dtype=dtype)
-    return Op("bitcast", f"bit_cast<{spell(dtype)}>({{0}})", xla, cost=0, **_STEPS)
+    cuda = f"bit_cast<{spell(dtype)}>({{0}})"
+    return Op("bitcast" * decides, cuda, xla, cost=0, decides=decides, inexact=False)
 
 
 # These are only as accurate as their type needs.
@@ -160,7 +161,7 @@ def apply(name: str, params: Mapping[str, Any], args: Sequence[Value]) -> Value:
         case "polynomial":  # From JAX 0.12 on, this and the next are in the derivative of `erf`.
             return functools.reduce(lambda y, c: call("add", call("mul", y, x), c), args[:0:-1])
         case "bitcast_convert_type" if x.dtype.itemsize == params["new_dtype"].itemsize >= 4:
-            return _bit_cast(params["new_dtype"])(x, dtype=params["new_dtype"])
+            return bit_cast(params["new_dtype"])(x, dtype=params["new_dtype"])
         case "clamp":
             return call("min", call("max", x, args[1]), args[2])
         case "round":

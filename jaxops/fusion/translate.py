@@ -14,10 +14,20 @@ from jaxops.core import scalar
 from jaxops.core.operator_pass import OperatorPass
 from jaxops.core.passes import Masks, UnsupportedError
 from jaxops.cuda.dims import Axes, Dims, Shape, dims_of, long_dims
-from jaxops.cuda.dtypes import BOOL, DIFFERENTIABLE, FLOAT8S, FLOATS, I32, INTEGERS, MASKS, DType
+from jaxops.cuda.dtypes import (
+    BOOL,
+    DIFFERENTIABLE,
+    FLOAT8S,
+    FLOATS,
+    I32,
+    INTEGERS,
+    MASKS,
+    DType,
+    register,
+)
 from jaxops.cuda.graph import Builder, Graph, Reducer, Value
 from jaxops.cuda.view import PLAIN, View, Window
-from jaxops.fusion import factors, pieces, scalar_ops
+from jaxops.fusion import factors, picking, pieces, scalar_ops
 from jaxops.fusion.factors import Placing
 from jaxops.fusion.flat import Equation, Flat, Var
 from jaxops.fusion.pieces import Pieces
@@ -25,6 +35,7 @@ from jaxops.fusion.placement import Placement
 
 REDUCERS = {
     "reduce_sum": scalar.SUM,
+    picking.LONE_SUM.name: scalar.SUM,
     "reduce_max": scalar.MAX,
     "reduce_min": scalar.MIN,
     "reduce_or": scalar.MAX,
@@ -149,6 +160,11 @@ def _record(
     if name == "iota":
         return [pieces.iota(builder, domain, params["dimension"], params["dtype"])]
 
+    if name == picking.LONE_SUM.name:
+        dtype = equation.inputs[0].aval.dtype
+        bits = _reinterpreted(args[0], picking.bits_of(dtype))
+        total = _reduced(scalar.SUM, bits, domain, params["axes"])
+        return [_reinterpreted(total, dtype).squeeze(tuple(params["axes"]))]
     if name in REDUCERS:
         dtype = equation.inputs[0].aval.dtype
         check_reduction(equation.eqn)
@@ -171,6 +187,12 @@ def _record(
 
 def _converted(x: Pieces, dtype: DType) -> Pieces:
     return pieces.arranged([scalar.convert(each, dtype) for each in x.flat], x.shape)
+
+
+def _reinterpreted(x: Pieces, dtype: DType) -> Pieces:
+    """The bits only carry a value, so unlike a user's bit cast this decides nothing."""
+    op = scalar_ops.bit_cast(register(dtype), decides=False)
+    return pieces.arranged([op(each, dtype=dtype) for each in x.flat], x.shape)
 
 
 def _reduced(reducer: Reducer, x: Pieces, domain: Placing, axes: Axes) -> Pieces:
