@@ -84,7 +84,11 @@ DIFFERENCES = [
                 (PADDLE,),
                 f"{operator} of signed zeros",
                 "neither the sign of a zero nor a tie depends on the order of the inputs",
-                {"value": ([-0.0, 0.0], [zero, zero]), 0: ([0, 0], [0.5, 1]), 1: ([1, 2], [0.5, 1])},
+                {
+                    "value": ([-0.0, 0.0], [zero, zero]),
+                    0: ([0, 0], [0.5, 1]),
+                    1: ([1, 2], [0.5, 1]),
+                },
             ),
             Difference(
                 (PADDLE,),
