@@ -34,6 +34,7 @@ class LoopProgram(Program):
         names = {i: f" v{graph.nodes.index(load)}" for i, load in graph.loads.items()}
         parameters = [
             "Haste& haste",
+            "bool starts_chunk",
             *(
                 spell(register(x.dtype)) + names.get(i, "")
                 for i, x in enumerate(self.loop.operands)

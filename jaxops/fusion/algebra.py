@@ -8,7 +8,7 @@ from jax import lax
 
 from jaxops.core import scalar
 from jaxops.cuda.dims import Dims
-from jaxops.cuda.dtypes import BOOL, F32, FLOATS, register
+from jaxops.cuda.dtypes import F32, FLOATS, register
 from jaxops.cuda.graph import Builder, Graph, Load, Op, Reduce, Value
 from jaxops.cuda.layout import size_along
 from jaxops.fusion import scalar_ops
@@ -102,28 +102,6 @@ def without_repeated_terms(graph: Graph, linear: Collection[int]) -> Graph:
             return None
         k, x = second
         return scalar.ADD(rest, scalar.MUL(x, scalar.ADD(k, k), dtype=first.dtype), dtype=dtype)
-
-    return graph.rewritten(rule)
-
-
-def as_if_walking_back(graph: Graph, linear: Collection[int]) -> Graph:
-    """Slopes that go forwards may be far larger than any cotangent that would come back. So they
-    are never rounded to 16 bits, and a factor of 0 makes 0 of an infinite one."""
-    moving = linear_nodes(graph, linear)
-
-    def rule(builder: Builder, n: int, args: Sequence[Value]) -> Value | None:
-        node = graph.nodes[n]
-        if n not in moving:
-            return None
-        if scalar.is_rounding(node.op, node.dtype):
-            return scalar.widen(args[0], node.dtype)._replace(dtype=node.dtype)
-        is_scaling = node.op in (scalar.MUL, scalar.divide(node.dtype))
-        if not is_scaling or any(arg.node.constant for arg in args):
-            return None
-        factors = args if node.op is scalar.MUL else args[:1]
-        zero = builder.constant(0, node.dtype)
-        is_zero = functools.reduce(scalar.OR, (scalar.EQUAL(x, zero, dtype=BOOL) for x in factors))
-        return scalar.WHERE(is_zero, zero, builder.copy(node, args), dtype=node.dtype)
 
     return graph.rewritten(rule)
 

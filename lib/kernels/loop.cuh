@@ -115,12 +115,12 @@ struct Loop<Spec, List<Inputs...>, List<Yields...>, List<Outputs...>> {
   }
 
   // The compiler drops the work for whatever the caller leaves unread.
-  JAXOPS_FN Yielded step() {
+  JAXOPS_FN Yielded step(bool starts_chunk = false) {
     Haste unused;
     Yielded yielded;
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) {
-      Spec::template body<false>(unused, now.template of<Inputs>()[0][i]...,
+      Spec::template body<false>(unused, starts_chunk, now.template of<Inputs>()[0][i]...,
                                  yielded.template of<Yields>()[0][i]...);
     }
     return yielded;
@@ -172,7 +172,7 @@ struct Loop<Spec, List<Inputs...>, List<Yields...>, List<Outputs...>> {
       const int t = Spec::kReverse ? Steps - 1 - k : k;
       (set<Inputs, Role::kScanned>(chunk.template of<Inputs>()[t]), ...);
       (set<Inputs, Role::kResumed>(past.template of<Inputs>()[t]), ...);
-      Yielded yielded = step();
+      Yielded yielded = step(k == 0);
       (store<Outputs, Kind::kStacked>(yielded, number * kChunk, kSteps, t), ...);
       (advance<Inputs, Role::kCarried>(yielded), ...);
     }

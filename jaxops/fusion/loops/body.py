@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
@@ -129,7 +128,7 @@ def _choice(eqn: JaxprEqn, index: Array, *args: Array) -> list[Array]:
         is_taken, values = as_element(index) == k, {}
         for var, x in zip(inputs, map(as_element, args), strict=True):
             if x.dtype in DIFFERENTIABLE:
-                x = jnp.where(is_taken, x, lax.stop_gradient(x))
+                x = lax.select(is_taken, x, lax.stop_gradient(x))
             values[var] = alike(x, var.aval)
         results = list(map(as_element, flat.compute(outputs, values, _bind)))
         chosen = [lax.select(is_taken, *x) for x in zip(results, chosen, strict=False)] or results

@@ -20,7 +20,7 @@ from jaxops.fusion.derivatives import linearised
 from jaxops.fusion.flat import Var
 from jaxops.fusion.loops import slopes, walking_back
 from jaxops.fusion.loops.loop_pass import LoopPass
-from jaxops.fusion.loops.step import Step, Wanted, avals
+from jaxops.fusion.loops.step import Step, Wanted, avals, cast
 from jaxops.fusion.members import BACKWARD_COST
 
 LOOP = primitives.family("loop")
@@ -151,7 +151,7 @@ def _transpose(cotangents: Any, *operands: Any, call: LoopPass) -> list[Any]:
 
 def _summed(terms: Array, like: Any) -> Array:
     axes = tuple(d for d, n in enumerate(terms.shape) if n != like.shape[d])
-    total = terms.sum(axes, register(like.dtype), keepdims=True)
+    total = lax.expand_dims(lax.reduce_sum(cast(terms, register(like.dtype)), axes), axes)
     typed = {"new_dtype": like.dtype, "weak_type": like.weak_type, "sharding": None}
     return lax.convert_element_type_p.bind(total, **typed)
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -21,6 +20,7 @@ from jaxops.fusion.loops.axes import BodyAxes
 from jaxops.fusion.loops.body import Body
 from jaxops.fusion.loops.derivatives import LOOP
 from jaxops.fusion.loops.loop_pass import LoopPass
+from jaxops.fusion.loops.step import cast
 from jaxops.fusion.placed import Placed
 from jaxops.fusion.region_pass import as_dead_code
 
@@ -67,7 +67,7 @@ class FusedLoop:
         values = dict(zip(body.arguments, args, strict=True))
         for var, outer in zip(body.arguments, self._equation.inputs, strict=True):
             if var in body.nexts and outer.origin.value is not None and not outer.origin.aval.shape:
-                values[var] = lax.convert_element_type(outer.origin.value, var.aval.dtype)
+                values[var] = cast(outer.origin.value, var.aval.dtype)
         if hoisted := [var for var in body.roles if var not in values]:
             closed = jax.make_jaxpr(lambda: flat.compute(hoisted, dict(values)))()
             values.update(zip(hoisted, run(closed), strict=True))
@@ -106,7 +106,7 @@ class FusedLoop:
                 placing = self._placing(var, is_scanned) if np.ndim(x) else []
                 if is_constant:  # Nothing reads it, and it may not fit the space.
                     placing = [self._time] * is_scanned
-                    x = jnp.zeros([each.extent for each in placing], var.aval.dtype)
+                    x = lax.broadcast(cast(0, var.aval.dtype), [each.extent for each in placing])
                 operands[own] = varying_over(
                     placed(placing).spread(x), like.aval.manual_axis_type.varying
                 )

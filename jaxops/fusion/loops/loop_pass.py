@@ -21,7 +21,7 @@ from jaxops.cuda.loop import Kind, Loop, LoopOperand, LoopOutput, Role, Timeline
 from jaxops.fusion import limits
 from jaxops.fusion.flat import Var
 from jaxops.fusion.loops import through_xla
-from jaxops.fusion.loops.step import Step, Wanted
+from jaxops.fusion.loops.step import Step, Wanted, cast
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -45,7 +45,7 @@ class LoopPass(Pass):
 
     def filled(self, var: Var, value: int = 0) -> Array:
         """An operand that is one number."""
-        return jnp.full((1,) * len(self.space.shape), value, var.aval.dtype)
+        return lax.broadcast(cast(value, var.aval.dtype), (1,) * len(self.space.shape))
 
     def _pruned(self) -> Self:
         step = self.step.pruned()

@@ -3,26 +3,32 @@
 That stores nothing for each step, and needs no count of them, so it serves a `while_loop` too.
 """
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from jax import Array
+from jax import Array, lax
+from jax.core import ShapedArray
 from jax.interpreters import ad
 
-from jaxops.cuda.dtypes import register
+from jaxops.cuda.dtypes import F64, register
 from jaxops.cuda.loop import Kind, Role
 from jaxops.fusion import flat, limits
 from jaxops.fusion.flat import Var
 from jaxops.fusion.loops.loop_pass import LoopPass
-from jaxops.fusion.loops.step import Step, Wanted, avals, traced, widened
+from jaxops.fusion.loops.step import Step, Wanted, avals, cast, traced, widened
 from jaxops.fusion.region_pass import bind_forwards
 
 
 def are_best(step: Step) -> bool:
-    """Whether they are the way to transpose this step of tangents."""
+    """Whether they are the way to transpose this step of tangents. Slopes need a wider type than
+    their cotangents, and float64 has none."""
     count = len(step.linear) * len(step.linear.intersection(step.nexts))
-    return bool(step.goes_on) or (count <= limits.SLOPES and not step.in_role(Role.SCANNED))
+    is_wide = any(var.aval.dtype == F64 for var in step.linear - step.slopes)
+    return bool(step.goes_on) or not (
+        count > limits.SLOPES or is_wide or step.in_role(Role.SCANNED)
+    )
 
 
 def _pushed(
@@ -70,22 +76,23 @@ def gradients(
         moved, summed, ended = [], [], []
         for var, total in zip(unknown, sums, strict=True):
             pairs = zip(slopes, now, strict=True)
-            tangents = {of: x.astype(of.aval.dtype) for (by, of), x in pairs if by is var}
+            tangents = {of: _narrowed(x, of) for (by, of), x in pairs if by is var}
             own = [of for of in tangents if of in step.nexts]
             pushed = _pushed(
                 step, given, tangents, [*map(step.nexts.__getitem__, own), *step.stacked]
             )
-            moved += [x.astype(register(x.dtype)) for x in pushed[: len(own)]]
+            moved += [cast(x, F64) for x in pushed[: len(own)]]
             summed.append(_plus_products(total, zip(stacks, pushed[len(own) :], strict=True)))
             ending = ((last[of], x) for of, x in zip(own, pushed, strict=False) if of in last)
-            ended.append(_plus_products(summed[-1], ending))
+            ended.append(cast(_plus_products(summed[-1], ending), register(var.aval.dtype)))
         nexts = flat.compute([step.nexts[var] for var in carries], given)
         goes_on = step.goes_on and flat.compute([step.goes_on], given)[0]
         return [*nexts, *moved, *summed, *ended], goes_on
 
-    wide = widened(of for _, of in slopes), avals(of_lasts), avals(step.stacked)
+    wide = ShapedArray((), F64)
+    linear = [wide] * len(slopes), avals(of_lasts), avals(step.stacked), [wide] * len(unknown)
     (own, now, lasts, stacks, sums, ends), (nexts, goes_on) = traced(
-        forward, avals(known), *wide, widened(unknown), widened(unknown)
+        forward, avals(known), *linear, widened(unknown)
     )
     new, slope = dict(zip(known, own, strict=True)), dict(zip(slopes, now, strict=True))
     moving = [slope[by, of] for by, of in slopes if of in step.nexts]
@@ -109,9 +116,15 @@ def gradients(
     operands |= {var: call.filled(var) for var in (*sums, *ends)}
     for var, end in zip(unknown, ends, strict=True):
         if step.goes_on and var in of_lasts:  # It may take no step.
-            operands[end] = of_lasts[var].astype(end.aval.dtype)
+            operands[end] = cast(of_lasts[var], end.aval.dtype)
     return replace(call, step=sloping)(operands)
 
 
+def _narrowed(slope: Array, of: Var) -> Array:
+    """To the type that the step's equations take. `slope_arithmetic` undoes it in the graph."""
+    return cast(cast(slope, register(of.aval.dtype)), of.aval.dtype)
+
+
 def _plus_products(total: Array, pairs: Iterable[tuple[Array, Array]]) -> Array:
-    return sum((g.astype(total.dtype) * slope.astype(total.dtype) for g, slope in pairs), total)
+    terms = (lax.mul(cast(g, F64), cast(slope, F64)) for g, slope in pairs)
+    return functools.reduce(lax.add, terms, total)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad
@@ -24,11 +24,12 @@ from jaxops.core import scalar
 from jaxops.core.operator_pass import OperatorPass
 from jaxops.core.passes import UnsupportedError
 from jaxops.cuda.dims import Axes, Shape
-from jaxops.cuda.dtypes import register
+from jaxops.cuda.dtypes import DType, register
 from jaxops.cuda.graph import Builder, Graph, Op, Value
 from jaxops.cuda.loop import Kind, Role
 from jaxops.fusion import algebra, flat, precision, scalar_ops
 from jaxops.fusion.flat import Equation, Var
+from jaxops.fusion.loops import slope_arithmetic
 from jaxops.fusion.region_pass import bind_forwards
 from jaxops.fusion.translate import constant_of
 
@@ -56,6 +57,13 @@ def element_of(aval: Any) -> ShapedArray:
 
 def as_element(x: Any) -> Array:
     return alike(x, element_of(jax.typeof(x)))
+
+
+def cast(x: Any, dtype: DType) -> Array:
+    """Even to 64 bits with x64 off. That setting must be left as it is for a user's rules, so the
+    arithmetic on a step's values is `lax`'s, which unlike `jax.numpy` never narrows them."""
+    with jax.enable_x64(True):
+        return lax.convert_element_type(x, dtype)
 
 
 def traced(
@@ -163,7 +171,7 @@ class Step:
             for each in (self.linear | self.slopes, self.slopes)
         )
         graph = precision.settle(graph, linear, is_recomputed=True, is_repeated=True)
-        graph = algebra.as_if_walking_back(graph, slopes) if slopes else graph
+        graph = slope_arithmetic.in_float64(graph, slopes) if slopes else graph
         return algebra.with_multiply_adds(graph, linear)
 
     def without_rules(self) -> Step:

@@ -6,15 +6,14 @@ from math import prod
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxops.cuda.dims import Axes
 from jaxops.cuda.loop import Kind, Role
 from jaxops.fusion import flat, limits
 from jaxops.fusion.flat import Var
 from jaxops.fusion.loops.loop_pass import LoopPass
-from jaxops.fusion.loops.step import Step, Wanted, avals, traced, widened
+from jaxops.fusion.loops.step import Step, Wanted, avals, cast, traced, widened
 
 
 def gradients(
@@ -34,11 +33,12 @@ def gradients(
             results = [*(step.nexts[var] for var in carries), *step.stacked]
             return flat.compute(results, given | dict(zip(linear, tangents, strict=True)))
 
-        pull = jax.linear_transpose(pushing, *(jnp.zeros((), var.aval.dtype) for var in linear))
+        pull = jax.linear_transpose(pushing, *(cast(0, var.aval.dtype) for var in linear))
         pulled = dict(zip(linear, pull([*of_carries, *of_stacks]), strict=True))
         nexts = flat.compute([step.nexts[var] for var in resumed], dict(given))
         nexts += [pulled[var] for var in carries]
-        nexts += [x + pulled[var].astype(x.dtype) for x, var in zip(sums, fixed, strict=True)]
+        pairs = zip(sums, fixed, strict=True)
+        nexts += [lax.add(x, cast(pulled[var], x.dtype)) for x, var in pairs]
         return nexts, [pulled[var] for var in unknown]
 
     (own, seeds, stacks, sums), (nexts, pulled) = traced(
