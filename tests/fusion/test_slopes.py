@@ -42,7 +42,7 @@ def _apart(x, r):
 
 
 def _stacked(x, r):
-    return _log_sum(lax.scan(lambda c, _: (c * (1 + r), c), x, length=1700)[1][::100])
+    return _log_sum(lax.scan(lambda c, _: (c * (1 + r), c), x, length=1700)[1][99::100])
 
 
 def _by_operators(x, r):
