@@ -13,7 +13,7 @@ from jax.extend.backend import register_backend_cache
 from jax.extend.core import Var, jaxpr_as_fun
 
 from jaxops.fusion import bodies, rewrite, sources
-from jaxops.fusion.region_pass import is_large
+from jaxops.fusion.region_pass import as_dead_code, is_large
 from jaxops.jaxpr import compat
 from jaxops.jaxpr.fingerprint import Fingerprint, IncomparableError, fingerprint
 
@@ -47,36 +47,49 @@ def run(closed: Any, operands: Sequence[Any], constants: tuple[int, ...]) -> Seq
     donated = _donated(closed.jaxpr) if is_evaluating else ()
     cell = _cell(key, closed.jaxpr.debug_info.func_src_info, constants, donated, is_evaluating)
     if (program := next(iter(cell), None)) is None:
-        program = _program(constants, donated, is_evaluating)
+        program = _Program(constants, donated, is_evaluating)
         # It holds the constants of those bodies, and must not outlive them.
         cell[:] = program, *(weakref.ref(body(), lambda _: cell.clear()) for body in key.bodies)
         if not compat.is_staging():
             _warn_if_unsettled(closed.jaxpr, key)
-    token = _JAXPR.set(closed)
-    try:
-        return _called(program, operands)
-    finally:
-        _JAXPR.reset(token)
+    return program(closed, operands)
 
 
-def _program(constants: tuple[int, ...], donated: tuple[int, ...], is_evaluating: bool) -> Any:
-    def fused(*operands: Any) -> list[Any]:
-        closed = bodies.without_rules(_JAXPR.get()) if is_evaluating else _JAXPR.get()
-        return rewrite.run(closed, *operands, constants=constants)
+class _Program:
+    """It stands for any jaxpr with one fingerprint, and finds the current one when it traces."""
 
-    return jax.jit(fused, donate_argnums=donated)
+    def __init__(
+        self, constants: tuple[int, ...], donated: tuple[int, ...], is_evaluated: bool
+    ) -> None:
+        def fused(*operands: Any) -> list[Any]:
+            closed = bodies.without_rules(_JAXPR.get()) if is_evaluated else _JAXPR.get()
+            return rewrite.run(closed, *operands, constants=constants)
 
+        self._fused = jax.jit(fused, donate_argnums=donated)
+        self._unfused = as_dead_code(lambda *operands: jaxpr_as_fun(_JAXPR.get())(*operands))
 
-def _called(program: Any, operands: Sequence[Any]) -> Sequence[Any]:
-    """A loss is written into its caller, where a lowering can see that its logits are spent.
+    def __call__(self, closed: Any, operands: Sequence[Any]) -> Sequence[Any]:
+        token = _JAXPR.set(closed)
+        try:
+            return (
+                self._stage(closed.jaxpr, operands)
+                if compat.is_staging()
+                else self._fused(*operands)
+            )
+        finally:
+            _JAXPR.reset(token)
 
-    `jit`'s own inlining would give every equation the caller's source line.
-    """
-    jaxpr = _JAXPR.get().jaxpr
-    reads, writes = (any(map(_is_large, side)) for side in (jaxpr.invars, jaxpr.outvars))
-    if reads and not writes and compat.is_staging():
-        return jaxpr_as_fun(program.trace(*operands).jaxpr)(*map(_as_array, operands))
-    return program(*operands)
+    def _stage(self, jaxpr: Any, operands: Sequence[Any]) -> Sequence[Any]:
+        """A loss is written into its caller, where a lowering can see that its logits are spent.
+
+        `jit`'s own inlining would give every equation the caller's source line.
+        """
+        if any(map(_is_large, jaxpr.invars)) and not any(map(_is_large, jaxpr.outvars)):
+            return jaxpr_as_fun(self._fused.trace(*operands).jaxpr)(*map(_as_array, operands))
+        # The derivative of a `jit` drops the dead code in it, which is all that `checkify` sees.
+        if compat.is_linearizing() and not jaxpr.effects:
+            self._unfused(*operands)
+        return self._fused(*operands)
 
 
 def _as_array(x: Any) -> Any:

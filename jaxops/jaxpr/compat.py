@@ -24,17 +24,26 @@ def current_trace() -> Any:
     return find_top_trace(())
 
 
+def _traces() -> Iterator[str]:
+    """The kinds of those at work, from the innermost to the one that runs or records operations."""
+    trace = current_trace()
+    while trace is not None:
+        yield (kind := type(trace).__name__)
+        trace = None if kind == "DynamicJaxprTrace" else getattr(trace, "parent_trace", None)
+
+
 def is_evaluating() -> bool:
     """Whether no transformation is at work, not even `jit`."""
-    return type(current_trace()).__name__ == "EvalTrace"
+    return next(_traces()) == "EvalTrace"
 
 
 def is_staging() -> bool:
     """Whether operations end up in a jaxpr, as under `jit`, and do not run one by one."""
-    trace = current_trace()
-    while trace is not None and type(trace).__name__ != "DynamicJaxprTrace":
-        trace = getattr(trace, "parent_trace", None)
-    return trace is not None
+    return "DynamicJaxprTrace" in _traces()
+
+
+def is_linearizing() -> bool:
+    return "LinearizeTrace" in _traces()
 
 
 def transformations_of(eqn: JaxprEqn, since: str) -> set[str]:

@@ -51,6 +51,20 @@ def test_checkify_finds_a_nan_in_a_gradient():
     assert error_of(gradient, jnp.ones(2)) is None
 
 
+@pytest.mark.parametrize("rows", [2, 2**19], ids=["small", "large"])
+def test_checkify_finds_a_fault_of_the_forward_pass_under_grad(rows):
+    def loss(x, labels):
+        return jnp.take_along_axis(
+            jax.nn.log_softmax(x**1.5), labels[:, None], 1, mode="clip"
+        ).sum()
+
+    def error(loss):
+        checked = checkify.checkify(jax.value_and_grad(loss), checkify.index_checks)
+        return checked(jnp.ones((rows, 4)), jnp.full(rows, 7))[0].get().partition(" at ")[0]
+
+    assert error(jaxops.fuse(loss)) == error(loss)
+
+
 def test_checkify_costs_a_program_that_does_not_use_it_nothing():
     lowered = hlo.lower(with_gradients(jaxops.fuse(lambda x: jnp.log(x) ** 1.5)), abstract(8))
     assert "stablehlo.log" not in {op.name for op in hlo.operations(lowered)}

@@ -10,6 +10,7 @@ import pytest
 from jax import lax
 
 import jaxops
+from jaxops.fusion import residuals
 from tests import hlo
 from tests.fusion.checks import abstract, layer, with_gradients
 
@@ -121,6 +122,49 @@ def test_a_function_without_a_gradient_has_a_forward_report():
     report = jaxops.explain(jaxops.fuse(lambda x: lax.while_loop(jnp.any, lambda x: x**1.5, x)), X)
     assert len(report.forward) == 1
     assert re.search("^no gradient: .*while_loop", str(report), re.MULTILINE)
+
+
+def test_a_fault_of_ours_is_not_given_as_jaxs_reason(monkeypatch):
+    monkeypatch.setattr(residuals, "statistics", lambda *_: {}["our fault"])
+    with pytest.raises(KeyError, match="our fault"):
+        jaxops.explain(jaxops.fuse(lambda x, p: layer(x, p)), X, P)
+
+
+def sorting_loop(x):
+    return lax.fori_loop(0, 5, lambda _, y: jnp.sort(y), x)
+
+
+def with_a_rule(symbolic_zeros):
+    function = jax.custom_jvp(sorting_loop)
+    function.defjvp(lambda xs, ts: (function(*xs), *ts), symbolic_zeros)
+    return function
+
+
+HIDDEN_LOOPS = {
+    "no kernel has sort": with_a_rule(False),
+    "it lies in sorting_loop": with_a_rule(True),
+    "which fuse cannot look into": lambda x: lax.custom_root(
+        lambda y: y - x, x, lambda _, y: sorting_loop(y), lambda _, y: y
+    ),
+    "put fuse inside grad": jax.grad(lambda x: sorting_loop(x**2).sum()),
+}
+
+
+@pytest.mark.parametrize("reason", HIDDEN_LOOPS)
+def test_a_loop_that_is_left_alone_is_reported_wherever_it_lies(reason):
+    report = jaxops.explain(jaxops.fuse(HIDDEN_LOOPS[reason]), abstract(8))
+    assert any(x.operations == ("scan",) and reason in x.reason for x in report.left_to_xla)
+    assert "Nothing large" not in str(report)
+
+
+def test_a_dropout_mask_takes_one_line():
+    def dropping(x, key):
+        kept = jax.random.bernoulli(key, 0.9, x.shape)
+        return jax.nn.softmax(jnp.where(kept, x, 0))
+
+    report = jaxops.explain(jaxops.fuse(dropping), abstract(2048, 1024), jax.random.key(0))
+    (line,) = str(report).partition("left to XLA:\n")[2].splitlines()
+    assert "random bits" in line
 
 
 def test_the_functions_own_error_is_raised():

@@ -105,13 +105,16 @@ def test_cotangents_are_rounded_to_float8_too(narrow):
 
 
 @pytest.mark.emulated
+@pytest.mark.usefixtures("every_region")
 @each_type
 def test_alternate_elements_are_moved_in_pairs(narrow):
     def swapped(x):
         even, odd = (x[:, k::2].astype("float32") for k in (0, 1))
         return jnp.stack([(2 * odd).astype(narrow), (-even).astype(narrow)], -1)
 
-    assert_same(swapped, uniform(4, 64, dtype=narrow), under=forward_only, tolerance=0)
+    x = uniform(4, 64, dtype=narrow)
+    assert "of_pair<f8" in hlo.lower(jaxops.fuse(swapped), x).as_text()
+    assert_same(swapped, x, under=forward_only, tolerance=0)
 
 
 @pytest.mark.emulated

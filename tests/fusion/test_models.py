@@ -162,6 +162,24 @@ def test_what_comes_before_a_gradient_is_fused():
     assert hlo.kernels(jaxops.fuse(step), W, X) == ["jaxops_fused"]
 
 
+@pytest.mark.parametrize("scope", ["conv_transpose(3x3)", "jvp(x)"])
+def test_a_scope_is_not_taken_for_a_derivative(scope):
+    assert hlo.kernels(jaxops.fuse(jax.named_scope(scope)(rms)), X, W) == ["jaxops_fused"]
+
+
+def test_a_loop_after_a_gradient_is_fused():
+    force = jax.grad(lambda q: -(q**4).sum())
+
+    def leapfrog(q, p):
+        def step(_, state):
+            return (q := state[0] + state[1] / 16), state[1] + force(q) / 16
+
+        return lax.fori_loop(0, 20, step, (q, p + force(q) / 32))
+
+    assert hlo.kernels(jaxops.fuse(leapfrog), W, W) == ["jaxops_loop"]
+    assert_same(leapfrog, uniform(8, high=1), uniform(8, high=1, seed=1), tolerance=1e-4)
+
+
 def projected(x, matrix):
     return jax.nn.softmax(x @ matrix)
 
