@@ -1,6 +1,6 @@
 """Times tilings of kernels with sums, and fits the weights of jaxops/cuda/estimate.py to the times.
 
-python -m benchmarks.tilings time   # on a GPU; writes benchmarks/tilings.jsonl
+python -m benchmarks.tilings time   # on an H200; writes benchmarks/tilings.jsonl
 python -m benchmarks.tilings fit    # needs no GPU; rewrites the weights
 """
 
@@ -24,6 +24,7 @@ import jaxops
 from jaxops.core import rounds
 from jaxops.core.primitives import PRIMITIVES
 from jaxops.cuda import call, estimate, plan, plan_reduce
+from jaxops.cuda.device import H200
 from jaxops.cuda.graph import Graph
 from jaxops.cuda.layout import Array, Layout
 from jaxops.cuda.program import Program
@@ -70,22 +71,25 @@ def _graphs(rng: random.Random) -> Iterator[Graph]:
         for each in flat.flatten(jax.make_jaxpr(lambda f, g: f(g))(pullback, result)).equations:
             if each.eqn.primitive in PRIMITIVES:
                 graph = each.eqn.params["call"].graph([var.aval for var in each.inputs])
-                _, parts = rounds.split(graph, graph.space, False)
+                _, parts = rounds.split(graph, graph.space, H200)
                 yield from (
                     part.graph for part in parts if part.is_kernel and part.graph.reductions
                 )
 
 
 def _candidates(rng: random.Random, layout: Layout, cost: int) -> list[Tiling]:
-    ranked = partial(sorted, key=partial(estimate.time, cost=cost))
+    ranked = partial(sorted, key=partial(estimate.time, cost=cost, device=H200))
     every = ranked(
-        estimate.in_waves(each, 4) for each in tilings(layout, *plan.limits(layout, cost))
+        estimate.in_waves(each, 4, H200)
+        for each in tilings(layout, *plan.limits(layout, cost, H200))
     )
     likely = [
-        ranked(estimate.in_waves(each, n) for n in estimate.WAVES)[0] for each in every[:LIKELY]
+        ranked(estimate.in_waves(each, n, H200) for n in estimate.WAVES)[0]
+        for each in every[:LIKELY]
     ]
     others = [
-        estimate.in_waves(rng.choice(every[:60]), rng.choice(estimate.WAVES)) for _ in range(OTHERS)
+        estimate.in_waves(rng.choice(every[:60]), rng.choice(estimate.WAVES), H200)
+        for _ in range(OTHERS)
     ]
     return list({_row(each): each for each in likely + others}.values())
 
@@ -129,14 +133,17 @@ def load(path: Path = DATA) -> list[Kernel]:
 
 def errors(kernels: Sequence[Kernel]) -> np.ndarray:
     """In the logarithm. Only the ranking matters, so half of a kernel's mean error is excused."""
-    each = [np.log([estimate.time(x, cost) for x in xs]) - np.log(us) for cost, xs, us in kernels]
+    each = [
+        np.log([estimate.time(x, cost, H200) for x in xs]) - np.log(us) for cost, xs, us in kernels
+    ]
     return np.concatenate([error - 0.5 * error.mean() for error in each])
 
 
 def regret(kernels: Sequence[Kernel]) -> float:
     """The time of the tiling that the estimate ranks first, over the best, as a geometric mean."""
     return geometric_mean(
-        us[np.argmin([estimate.time(x, cost) for x in xs])] / min(us) for cost, xs, us in kernels
+        us[np.argmin([estimate.time(x, cost, H200) for x in xs])] / min(us)
+        for cost, xs, us in kernels
     )
 
 

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jaxops.core import rounds, scalar, xla
 from jaxops.core.space import Space, names_of
 from jaxops.cuda import call
+from jaxops.cuda.device import Device
 from jaxops.cuda.dims import axes_of, shape_along
 from jaxops.cuda.dtypes import MASKS, U64, register
 from jaxops.cuda.graph import Builder, Graph, Iota, Load, Node, Reduce, Store, Value
@@ -22,8 +23,8 @@ from jaxops.cuda.sweeps import along_row
 @dataclass(frozen=True)
 class Launcher:
     name: str  # The kernels'.
+    device: Device
     prefetch: bool = False
-    clusters: bool = False  # Whether the GPU has them.
     spent: frozenset[int] = frozenset()  # Operands that nothing is likely to read afterwards.
     # Whether devices exchange 16-bit totals in float32, as operators promise, and not as XLA does.
     sends_wide: bool = True
@@ -37,9 +38,9 @@ class Launcher:
         with jax.enable_x64(True):  # Scratch space and coordinates may need it.
             if self.loop:
                 loop = self.loop._replace(space=shard.shape)
-                return call.launch(self.name, graph, operands, loop, (), self.prefetch)
+                return call.launch(self.name, graph, self.device, operands, loop, (), self.prefetch)
             graph, operands = _counting_from_shard(graph, space, shard, operands)
-            graph, parts = rounds.split(graph, shard.shape, self.clusters)
+            graph, parts = rounds.split(graph, shard.shape, self.device)
             arrays = {
                 rounds.array_of(graph, n): operands[node.op.operand]
                 for n, node in enumerate(graph.nodes)
@@ -90,7 +91,9 @@ class Launcher:
         overwrites = (
             () if along_row(graph, part.rows.dims if part.rows else 0) else _overwrites(part, spent)
         )
-        values = call.launch(self.name, local, operands, part.rows, overwrites, self.prefetch)
+        values = call.launch(
+            self.name, local, self.device, operands, part.rows, overwrites, self.prefetch
+        )
         return [
             jnp.reshape(value, shard.mask_shape(dtype))
             if dtype in MASKS

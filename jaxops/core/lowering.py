@@ -14,7 +14,7 @@ from jaxops.core import masks, sharding
 from jaxops.core.kernels import Launcher
 from jaxops.core.passes import Direction, Pass, UnsupportedError
 from jaxops.core.space import mesh_of
-from jaxops.cuda import runtime
+from jaxops.cuda.device import ANY_GPU, Device, common_to
 
 _LINEAR = {
     f"stablehlo.{name}" for name in ("dot_general", "add", "multiply", "convert", "transpose")
@@ -87,6 +87,21 @@ def _spent(call: Pass, operands: Sequence[Any], values: Sequence[Any]) -> frozen
     return frozenset(i for i in whole if maker(values[i]) in _LINEAR)
 
 
+def target(ctx: Any) -> Device:
+    """The GPU that a program is lowered for, which need not be in this machine.
+
+    JAX names the backend, and shares one lowering among all of its devices. Only a mesh says more.
+    """
+    module = ctx.module_context
+    if module.lowering_parameters.for_export or module.backend is None:
+        return ANY_GPU
+    devices = module.backend.devices()
+    for aval in (*ctx.avals_in, *ctx.avals_out):
+        if named := aval.sharding.mesh.abstract_device:
+            devices = [each for each in devices if each.device_kind == named.device_kind]
+    return common_to(devices)
+
+
 def with_kernels(ctx: Any, *values: Any, call: Pass, spent: frozenset[int]) -> Any:
     space = call.space
     if call.implementation != "xla" and any(map(jax.export.is_symbolic_dim, space.shape)):
@@ -102,9 +117,8 @@ def with_kernels(ctx: Any, *values: Any, call: Pass, spent: frozenset[int]) -> A
     if in_shard_map:
         devices //= prod(context.mesh.shape[name] for name in context.manual_axes)
     soon = devices == 1 and "cuda" in ctx.module_context.platforms and not for_export
-    clusters = not for_export and runtime.has_clusters()
     loop = call.loop(ctx.avals_in)
-    launch = Launcher(call.primitive.name, soon, clusters, spent, call.has_operator, loop)
+    launch = Launcher(call.primitive.name, target(ctx), soon, spent, call.has_operator, loop)
 
     if devices in (1, prod(mesh.shape[name] for name in mesh.explicit_axes)):
         packed = [ctx.avals_in[i] for i, _ in call.masks_read]

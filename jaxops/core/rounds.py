@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from jaxops.core import pairs, rows, scalar, short_axes
+from jaxops.cuda.device import Device
 from jaxops.cuda.dims import Dims, Shape, shape_along
 from jaxops.cuda.dtypes import RECORD, register
 from jaxops.cuda.graph import Builder, Graph, Load, Store, Value
@@ -30,19 +31,19 @@ class Part(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def split(graph: Graph, shard: Shape, clusters: bool) -> tuple[Graph, list[Part]]:
+def split(graph: Graph, shard: Shape, device: Device) -> tuple[Graph, list[Part]]:
     """An equal graph, and its parts in the order in which they run, on a shard of this shape."""
     graph = pairs.paired(_copying_views(graph)) if graph.views else graph
     row = rows.row_dims(graph)
     is_local = shape_along(shard, row) == shape_along(graph.space, row)
     if row and is_local and (arranged := rows.arranged(graph, row)):
         parts = [
-            part._replace(rows=ByRows(row, clusters))
+            part._replace(rows=ByRows(row))
             if part.is_kernel and along_row(part.graph, row)
             else part
             for part in _parts(arranged, row)
         ]
-        if all(can_plan(part.graph.resized(shard), part.rows) for part in parts if part.rows):
+        if all(can_plan(x.graph.resized(shard), x.rows, device) for x in parts if x.rows):
             return arranged, parts
     if both := short_axes.mergeable(graph):
         graph = short_axes.reducing_last(graph, both)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops.cuda import runtime
+from jaxops.cuda.device import Device
 from jaxops.cuda.dims import Dims, Shape, shape_along
 from jaxops.cuda.dtypes import MASKS, SPELLINGS, U8, DType, register, size_in_bytes
 from jaxops.cuda.graph import Graph, Op, Write
@@ -42,20 +43,20 @@ class Call(NamedTuple):
     written: Sequence[View] = ()
 
 
-def plan(graph: Graph, layout: Layout, rows: ByRows | None = None) -> Plan:
+def plan(graph: Graph, layout: Layout, device: Device, rows: ByRows | None = None) -> Plan:
     if rows:
-        return plan_rows(graph, layout, rows)
-    return (plan_reduce if layout.sums else plan_map)(layout, graph.cost)
+        return plan_rows(graph, layout, rows, device)
+    return (plan_reduce if layout.sums else plan_map)(layout, graph.cost, device)
 
 
 @functools.lru_cache(maxsize=1024)
-def describe(name: str, graph: Graph, form: Form = None) -> Call:
+def describe(name: str, graph: Graph, device: Device, form: Form = None) -> Call:
     if isinstance(form, Loop):
-        return _describe_loop(name, graph, form)
+        return _describe_loop(name, graph, device, form)
     layout = Layout.of(graph)
     rows = form or long_rows(graph, layout)
     program = RowProgram(graph, layout, rows.dims) if rows else Program(graph, layout)
-    return describe_plan(name, program, plan(graph, layout, rows))
+    return describe_plan(name, program, plan(graph, layout, device, rows))
 
 
 def describe_plan(name: str, program: Program, chosen: Plan) -> Call:
@@ -78,14 +79,14 @@ def describe_plan(name: str, program: Program, chosen: Plan) -> Call:
     return Call(attributes, results, graph.views_read, [x.view for x in _first_writes(graph)])
 
 
-def _describe_loop(name: str, graph: Graph, loop: Loop) -> Call:
+def _describe_loop(name: str, graph: Graph, device: Device, loop: Loop) -> Call:
     program, shape = LoopProgram(graph, loop), functools.partial(loop.time.shape, loop.space)
     operands = [
         jax.ShapeDtypeStruct(shape_along(shape(role), dims), dtype)
         for role, dtype, dims, _ in loop.operands
     ]
     results = [jax.ShapeDtypeStruct(shape(kind), dtype) for kind, dtype, _ in loop.outputs]
-    chosen = plan_loop(loop, program.layout, graph.cost)
+    chosen = plan_loop(loop, program.layout, graph.cost, device)
     attributes = _attributes(name, program, chosen, [*operands, *results])
     return Call(attributes, results, [PLAIN] * len(operands), [PLAIN] * len(results))
 
@@ -119,6 +120,7 @@ def _words(numbers: Sequence[Any]) -> np.ndarray:
 def launch(
     name: str,
     graph: Graph,
+    device: Device,
     operands: Sequence[jax.Array],
     form: Form = None,
     overwrites: tuple[tuple[int, int], ...] = (),
@@ -136,19 +138,19 @@ def launch(
     runtime.require_handlers()
     for op, args, dtype, _ in graph.nodes:
         if isinstance(op, Op) and op.snippet:
-            runtime.require_to_compile(op.name, trial(op, len(args), register(dtype)))
+            runtime.require_to_compile(op.name, trial(op, len(args), register(dtype)), device)
     if prefetch:
-        attributes = describe(name, graph, form).attributes
-        runtime.prefetch(attributes["digest"], attributes["source"])
-    return _custom_call(name, graph, form, overwrites, *operands)
+        attributes = describe(name, graph, device, form).attributes
+        runtime.prefetch(attributes["digest"], attributes["source"], device)
+    return _custom_call(name, graph, device, form, overwrites, *operands)
 
 
 # As a function of the module, a kernel's source stands there once, however often it is launched.
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
 def _custom_call(
-    name: str, graph: Graph, form: Form, overwrites: Any, *operands: jax.Array
+    name: str, graph: Graph, device: Device, form: Form, overwrites: Any, *operands: jax.Array
 ) -> list[jax.Array]:
-    attributes, results, read, written = describe(name, graph, form)
+    attributes, results, read, written = describe(name, graph, device, form)
     # Inside shard_map, the results vary over the same mesh axes as the operands.
     if operands and (like := jax.typeof(operands[0])).manual_axis_type.varying:
         results = [like.update(shape=r.shape, dtype=r.dtype, weak_type=False) for r in results]

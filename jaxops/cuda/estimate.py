@@ -1,19 +1,20 @@
 """Chooses among tilings by an estimate of their time, in microseconds.
 
 The estimate only ranks them. Each float below is a weight that `python -m benchmarks.tilings fit`
-has fitted to the H200's timings in benchmarks/tilings.jsonl.
+has fitted to the H200's timings in benchmarks/tilings.jsonl. Another card is taken to have as
+much arithmetic and bandwidth for each of its multiprocessors.
 """
 
 import functools
 import heapq
 from math import ceil, hypot, log2, prod
 
+from jaxops.cuda.device import H200, Device
 from jaxops.cuda.dims import Shape, long_dims
 from jaxops.cuda.layout import Layout, size_along
-from jaxops.cuda.plan import MULTIPROCESSORS
+from jaxops.cuda.plan import limits
 from jaxops.cuda.tiling import SECTOR, Tiling, tilings
 
-SHARED_BYTES_EACH = 227 * 1024  # Of a multiprocessor.
 RESIDENT_THREADS = 1024  # Of a multiprocessor, which leaves each 64 registers.
 BYTES_A_MICROSECOND = 4_300_000
 
@@ -137,23 +138,25 @@ def _registers(tiling: Tiling, cost: int, staged: bool) -> float:
     return total + bool(tiling.run_dims) * sum(tiling.totals(along) for _, along in layout.sums)
 
 
-def _resident_blocks(tiling: Tiling, staged: bool) -> int:
+def _resident_blocks(tiling: Tiling, staged: bool, device: Device) -> int:
     """Of one multiprocessor."""
-    by_memory = SHARED_BYTES_EACH // (tiling.shared_bytes(staged) + 1024)
+    by_memory = device.blocks_with(tiling.shared_bytes(staged))
     return min(RESIDENT_THREADS // tiling.threads, by_memory)
 
 
-def time(tiling: Tiling, cost: int) -> float:
+def time(tiling: Tiling, cost: int, device: Device) -> float:
     staged = is_staged(tiling, cost)
-    blocks = _resident_blocks(tiling, staged)
-    waves = tiling.jobs / (MULTIPROCESSORS * blocks)
+    blocks = _resident_blocks(tiling, staged, device)
+    waves = tiling.jobs / (device.multiprocessors * blocks)
 
     arithmetic = tiling.jobs * tiling.threads * _instructions(tiling, cost) * INSTRUCTION
     arithmetic *= (RESIDENT_THREADS / (blocks * tiling.threads)) ** FEW_THREADS
     arithmetic *= 1 + FETCHING * cost * tiling.lanes * tiling.packs * log2(blocks)
     waiting = waves * (1 + (0 if staged else tiling.steps)) * LATENCY
     overlap = STAGED_OVERLAP if staged else 1 + (OVERLAP - 1) / (1 + LOCKSTEP / blocks)
-    first = sum(t**overlap for t in (_traffic(tiling), arithmetic, waiting)) ** (1 / overlap)
+    slower = H200.multiprocessors / device.multiprocessors
+    times = slower * _traffic(tiling), slower * arithmetic, waiting
+    first = sum(t**overlap for t in times) ** (1 / overlap)
     first *= 1 + (LAST_WAVE * (ceil(waves) - waves) + STRAGGLING) / waves
     first = hypot(first, tiling.steps * LONE_STEP)
     first *= max(_registers(tiling, cost, staged) / REGISTERS, 1) ** CROWDING
@@ -162,13 +165,13 @@ def time(tiling: Tiling, cost: int) -> float:
     return first + second + SECOND_STAGE * bool(second)
 
 
-def in_waves(tiling: Tiling, waves: int) -> Tiling:
-    return tiling.in_jobs(waves * MULTIPROCESSORS * (RESIDENT_THREADS // tiling.threads))
+def in_waves(tiling: Tiling, waves: int, device: Device) -> Tiling:
+    return tiling.in_jobs(waves * device.multiprocessors * (RESIDENT_THREADS // tiling.threads))
 
 
-def choose(layout: Layout, cost: int, widest: int, most: int) -> Tiling:
-    """The quickest of `tilings(layout, widest, most)`, for a program of this cost."""
-    key = functools.partial(time, cost=cost)
-    every = (in_waves(tiling, 4) for tiling in tilings(layout, widest, most))
+def choose(layout: Layout, cost: int, device: Device) -> Tiling:
+    """The quickest tiling for a program of this cost."""
+    key = functools.partial(time, cost=cost, device=device)
+    every = (in_waves(each, 4, device) for each in tilings(layout, *limits(layout, cost, device)))
     best = heapq.nsmallest(SHORTLIST, every, key)
-    return min((in_waves(tiling, waves) for tiling in best for waves in WAVES), key=key)
+    return min((in_waves(tiling, waves, device) for tiling in best for waves in WAVES), key=key)

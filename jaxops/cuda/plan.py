@@ -7,13 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from jaxops.cuda.device import Device
 from jaxops.cuda.dtypes import bits
 from jaxops.cuda.layout import Layout, ceil_div, power_of_two
 
 VECTOR_BITS = 128
 SHARED_BYTES = 48 * 1024  # The most that a kernel may declare.
-MULTIPROCESSORS = 132  # An H200's. Fewer run the same plans in more waves.
-FULL_GPU_THREADS = 2**18  # About what an H200 runs at once.
 # These cap a thread's elements, for the sake of registers and compile time.
 MOST_ELEMENTS, MOST_BITS_IN_FLIGHT, UNROLLED_COST, LIVE_VALUES = 32, 512, 1500, 256
 FINISH_THREADS, FINISH_BATCH, FEW_BLOCKS = 512, 8, 64
@@ -60,7 +59,7 @@ def _finish_columns(size: int, parts: int) -> int:
     return min(max(power_of_two(FINISH_BATCH * FINISH_THREADS / parts), fewest), FINISH_THREADS)
 
 
-def limits(layout: Layout, cost: int) -> tuple[int, int]:
+def limits(layout: Layout, cost: int, device: Device) -> tuple[int, int]:
     """The lanes of the widest useful pack, and the most elements that a thread should hold."""
     arrays = [*layout.inputs, *layout.outputs]
     widest = max(layout.streams or [bits(array.dtype) for array in arrays])
@@ -68,4 +67,4 @@ def limits(layout: Layout, cost: int) -> tuple[int, int]:
     most = power_of_two(min(MOST_ELEMENTS, UNROLLED_COST / (cost + 1), LIVE_VALUES / (varying + 1)))
     lanes = min(VECTOR_BITS // widest, most)
     # A small array is better served by more threads.
-    return lanes, max(lanes, min(most, power_of_two(layout.size / FULL_GPU_THREADS)))
+    return lanes, max(lanes, min(most, power_of_two(layout.size / device.resident_threads)))

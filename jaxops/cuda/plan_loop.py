@@ -2,18 +2,12 @@
 
 from math import prod
 
+from jaxops.cuda.device import Device
 from jaxops.cuda.dims import axes_of, long_dims
 from jaxops.cuda.dtypes import bits, register
 from jaxops.cuda.layout import WARP, Layout, ceil_div, power_of_two
 from jaxops.cuda.loop import Kind, Loop, Role
-from jaxops.cuda.plan import (
-    FULL_GPU_THREADS,
-    MULTIPROCESSORS,
-    UNROLLED_COST,
-    VECTOR_BITS,
-    Plan,
-    Stage,
-)
+from jaxops.cuda.plan import UNROLLED_COST, VECTOR_BITS, Plan, Stage
 
 LONGEST_CHUNK = 16
 CHUNK_REGISTERS = 128  # For a chunk, the one that is loaded meanwhile, and the resumed carries.
@@ -33,7 +27,7 @@ def _registers(loop: Loop, lanes: int) -> float:
     return sum(words[role](dtype) for role, dtype, _, _ in loop.operands if role in words)
 
 
-def plan_loop(loop: Loop, layout: Layout, cost: int) -> Plan:
+def plan_loop(loop: Loop, layout: Layout, cost: int, device: Device) -> Plan:
     """Steps wait for each other, so threads come before wide packs. But a warp should fill a line
     of memory, which takes 32 bits from each."""
     time, steps = loop.time, loop.space[loop.time.axis]
@@ -47,13 +41,13 @@ def plan_loop(loop: Loop, layout: Layout, cost: int) -> Plan:
         if lanes * widest > VECTOR_BITS or each_step[last] % lanes:
             return False
         if lanes * widest <= 32:
-            return size >= lanes * WARP * MULTIPROCESSORS
+            return size >= lanes * WARP * device.multiprocessors
         fits = chunk_for(lanes * cost, _registers(loop, lanes)) >= min(chunk, steps)
-        return fits and size >= lanes * FULL_GPU_THREADS
+        return fits and size >= lanes * device.resident_threads
 
     can_pack = loop.goes_on is None and (last > time.axis or not (streams or time.chunk))
     lanes = next(filter(suits, (16, 8, 4, 2) if can_pack else ()), 1)
-    threads = min(max(power_of_two(size / lanes / (4 * MULTIPROCESSORS)), WARP), 128)
+    threads = min(max(power_of_two(size / lanes / (4 * device.multiprocessors)), WARP), 128)
     spec = {
         "fixed": True,
         "threads": threads,

@@ -2,6 +2,7 @@
 
 from math import prod
 
+from jaxops.cuda.device import Device
 from jaxops.cuda.dims import Dims
 from jaxops.cuda.dtypes import bits
 from jaxops.cuda.layout import THREADS, Layout, ceil_div, power_of_two
@@ -15,13 +16,13 @@ def _is_light(layout: Layout, cost: int) -> bool:
     return cost < sum(layout.streams) * LIGHT_COST_A_BIT
 
 
-def _map_shape(layout: Layout, cost: int) -> tuple[int, int, int]:
+def _map_shape(layout: Layout, cost: int, device: Device) -> tuple[int, int, int]:
     """The threads of a block, the lanes of a pack, and the elements that a thread should hold.
 
     A kernel that waits on memory does best with one pack to a thread. One that waits on arithmetic
     does best with more, over which a thread's fixed work is spread, and with smaller blocks.
     """
-    lanes, most = limits(layout, cost)
+    lanes, most = limits(layout, cost, device)
     read = layout.read
     if _is_light(layout, cost):
         return THREADS, lanes, lanes if read else min(4 * lanes, most)
@@ -48,8 +49,8 @@ def _shared_dims(layout: Layout, stride: int) -> Dims:
     return layout.inner(min(repeating, default=layout.rank))
 
 
-def plan_map(layout: Layout, cost: int) -> Plan:
-    threads, lanes, elements = _map_shape(layout, cost)
+def plan_map(layout: Layout, cost: int, device: Device) -> Plan:
+    threads, lanes, elements = _map_shape(layout, cost, device)
     packs = max(elements // lanes, 1)
     lanes = max(lanes, *(8 // bits(output.dtype) for output in layout.outputs))  # Whole bytes.
     whole_packs, left_over = divmod(layout.size, lanes)

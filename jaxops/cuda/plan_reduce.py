@@ -3,15 +3,16 @@
 import functools
 
 from jaxops.cuda import estimate
+from jaxops.cuda.device import Device
 from jaxops.cuda.dims import long_dims
 from jaxops.cuda.layout import Layout
-from jaxops.cuda.plan import Plan, Stage, limits
+from jaxops.cuda.plan import Plan, Stage
 from jaxops.cuda.tiling import Tiling
 
 
 @functools.lru_cache(maxsize=4096)
-def plan_reduce(layout: Layout, cost: int) -> Plan:
-    return plan_of(estimate.choose(layout, cost, *limits(layout, cost)), cost)
+def plan_reduce(layout: Layout, cost: int, device: Device) -> Plan:
+    return plan_of(estimate.choose(layout, cost, device), cost)
 
 
 def plan_of(tiling: Tiling, cost: int) -> Plan:

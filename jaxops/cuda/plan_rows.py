@@ -5,17 +5,16 @@ from dataclasses import asdict, dataclass, replace
 from math import gcd
 from typing import NamedTuple
 
+from jaxops.cuda.device import H200, Device
 from jaxops.cuda.dims import Dims
 from jaxops.cuda.graph import Graph
 from jaxops.cuda.layout import WARP, Layout, ceil_div, power_of_two, size_along
-from jaxops.cuda.plan import MULTIPROCESSORS, SHARED_BYTES, VECTOR_BITS, Plan, Stage
+from jaxops.cuda.plan import SHARED_BYTES, VECTOR_BITS, Plan, Stage
 from jaxops.cuda.sweeps import along_row, repeated_cost, sweeps
 
 TEAMS = 1, 2, 4, 8, 16, *range(WARP, 641, WARP)  # Their threads in one block.
 BLOCK = 128  # The threads that small teams fill a block with.
 CLUSTERS = 2, 4, 8
-# The multiprocessors that clusters of over two blocks can fill, since each lies in one group.
-CLUSTERED_MULTIPROCESSORS = 120
 
 SCHEDULERS, LANE_REGISTERS = 4, 512  # Of a multiprocessor; and of each lane of a scheduler.
 SPARE_REGISTERS, LONG_SPARE_REGISTERS = 52, 72  # What a walking thread needs besides its elements.
@@ -30,7 +29,6 @@ class ByRows(NamedTuple):
     """Asks for this template."""
 
     dims: Dims  # Those of the graph that make a row: its innermost.
-    clusters: bool  # Whether the GPU has them.
 
 
 @dataclass(frozen=True)
@@ -56,8 +54,9 @@ class Team:
 
 
 class RowPlanner:
-    def __init__(self, graph: Graph, layout: Layout, rows: ByRows) -> None:
-        self.layout, self.clusters = layout, CLUSTERS if rows.clusters else ()
+    def __init__(self, graph: Graph, layout: Layout, rows: ByRows, device: Device) -> None:
+        self.layout, self.device = layout, device
+        self.clusters = CLUSTERS if device.has_clusters else ()
         self.row = layout.merged(rows.dims)
         self.width = size_along(layout.extents, self.row)
         self.rows = layout.size // self.width
@@ -136,15 +135,17 @@ class RowPlanner:
         """With as many blocks as the GPU holds at once."""
         spare = LONG_SPARE_REGISTERS if self.cost >= COSTLY and team.packs > 1 else SPARE_REGISTERS
         warps = SCHEDULERS * int(LANE_REGISTERS / (self.registers(team) + spare))
-        most = MOST_BLOCKS if team.blocks == 1 else MOST_CLUSTERED_BLOCKS
-        occupancy = min(warps * WARP // (team.threads * team.teams), most)
-        usable = MULTIPROCESSORS if team.blocks <= 2 else CLUSTERED_MULTIPROCESSORS
-        team = replace(
-            team, keeps=True, occupancy=occupancy, jobs=usable * occupancy // team.blocks
-        )
-        staged = replace(team, staged=True)
+        device, staged = self.device, replace(team, staged=True)
         can_copy = team.lanes * min(self.layout.read, default=0) >= 32
-        return staged if can_copy and self.shared_bytes(staged) <= SHARED_BYTES else team
+        team = staged if can_copy and self.shared_bytes(staged) <= SHARED_BYTES else team
+
+        most = MOST_BLOCKS if team.blocks == 1 else MOST_CLUSTERED_BLOCKS
+        if device.shared_bytes < H200.shared_bytes:  # There, registers nearly always run out first.
+            most = min(most, device.blocks_with(self.shared_bytes(team)))
+        occupancy = min(min(warps * WARP, device.threads) // (team.threads * team.teams), most)
+        usable = device.multiprocessors if team.blocks <= 2 else device.clustered_multiprocessors
+        jobs = usable * occupancy // team.blocks
+        return replace(team, keeps=True, occupancy=occupancy, jobs=jobs)
 
     def shared_bytes(self, team: Team) -> int:
         layout, threads = self.layout, team.threads * team.teams
@@ -207,10 +208,10 @@ class RowPlanner:
         """A cluster fills the GPU with fewer rows, so few that a second sweep finds them in L2.
         That is no gain to a program that waits for its own arithmetic."""
         rereads = self.sweeps > 1 and self.cost < 1.5 * sum(self.layout.streams)
-        wanted = 8 if rereads else ceil_div(2 * MULTIPROCESSORS, self.rows)
+        wanted = 8 if rereads else ceil_div(2 * self.device.multiprocessors, self.rows)
         most = max(min(wanted, self.width // (512 * 16)), 1)
         blocks = max(n for n in (1, *self.clusters) if n <= most)
-        if self.rows * blocks < MULTIPROCESSORS or self.width < 256 * lanes:
+        if self.rows * blocks < self.device.multiprocessors or self.width < 256 * lanes:
             return None
         packs, threads = max(16 // lanes, 2), 256 if blocks == 1 else 512
         return Team(
@@ -257,16 +258,16 @@ def long_rows(graph: Graph, layout: Layout) -> ByRows | None:
         and min(layout.streams, default=0) >= 16
     )
     if suits and layout.rank > 1 and layout.is_large and not layout.sums and not gathers:
-        return ByRows(graph.every >> layout.origins[-1] << layout.origins[-1], clusters=False)
+        return ByRows(graph.every >> layout.origins[-1] << layout.origins[-1])
     return None
 
 
-def can_plan(graph: Graph, rows: ByRows) -> bool:
-    return RowPlanner(graph, Layout.of(graph), rows).choose() is not None
+def can_plan(graph: Graph, rows: ByRows, device: Device) -> bool:
+    return RowPlanner(graph, Layout.of(graph), rows, device).choose() is not None
 
 
-def plan_rows(graph: Graph, layout: Layout, rows: ByRows) -> Plan:
-    planner = RowPlanner(graph, layout, rows)
+def plan_rows(graph: Graph, layout: Layout, rows: ByRows, device: Device) -> Plan:
+    planner = RowPlanner(graph, layout, rows, device)
     team = planner.choose()
     assert team is not None
     return planner.plan(team)

@@ -12,6 +12,8 @@ from typing import Any
 
 import jax
 
+from jaxops.cuda.device import H200, Device
+
 try:
     from jaxops import _native
 except ImportError as error:
@@ -21,7 +23,6 @@ except ImportError as error:
     ) from error
 
 TARGET = "jaxops_kernel"
-FIRST_WITH_CLUSTERS = 90
 
 # Where NVIDIA's wheels put the library in the package `nvidia`, by major CUDA version.
 _NVRTC_WHEELS = {13: "cu13/lib/libnvrtc.so.13", 12: "cuda_nvrtc/lib/libnvrtc.so.12"}
@@ -108,21 +109,10 @@ def _nvrtc_from_toolkit() -> str | None:
         return None
 
 
-def _capability() -> int:
-    """The least among this machine's GPUs, as in sm_90, or 0 if it has none."""
-    capabilities = (getattr(device, "compute_capability", 0) for device in jax.local_devices())
-    return round(10 * min(map(float, capabilities)))
-
-
-def has_clusters() -> bool:
-    """Whether blocks can share memory in clusters."""
-    return _capability() >= FIRST_WITH_CLUSTERS
-
-
-def require_to_compile(name: str, source: str) -> None:
+def require_to_compile(name: str, source: str, device: Device) -> None:
     """Raises NVRTC's errors in a user's operator now, while the traceback leads to the user."""
     try:
-        errors = _errors(source, _capability() or FIRST_WITH_CLUSTERS)
+        errors = _errors(source, device.capability or H200.capability)
     except RuntimeError:  # NVRTC is missing. If that matters, running the kernel will report it.
         return
     if errors:
@@ -135,10 +125,10 @@ def require_to_compile(name: str, source: str) -> None:
 _errors = functools.lru_cache(maxsize=1024)(_native.errors)
 
 
-def prefetch(digest: str, source: str) -> None:
-    """Starts NVRTC on a kernel in the background, if JAX has started a GPU."""
+def prefetch(digest: str, source: str, device: Device) -> None:
+    """Starts NVRTC on a kernel in the background, if JAX has started such a GPU."""
     with contextlib.suppress(RuntimeError):  # If it matters, running the kernel will report it.
-        _native.prefetch(digest, source)
+        _native.prefetch(digest, source, device.capability)
 
 
 def register() -> None:

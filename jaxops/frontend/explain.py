@@ -12,6 +12,7 @@ from jax.interpreters import partial_eval
 from jaxops.core import lowering, rounds, scalar
 from jaxops.core.passes import Direction, UnsupportedError
 from jaxops.core.primitives import PRIMITIVES
+from jaxops.cuda.device import common_to
 from jaxops.cuda.dims import Dims, Shape, axes_of, shape_along
 from jaxops.cuda.dtypes import DIFFERENTIABLE, SPELLINGS, DType, size_in_bytes
 from jaxops.cuda.graph import Graph, Iota, Load, Op, Reduce
@@ -113,7 +114,7 @@ def _launches_of(eqn: JaxprEqn, repeats: int) -> Iterator[Launch]:
         counted, stops = f"{loop.space[loop.time.axis]} steps", "steps until each element stops"
         yield launch(reads, writes, (), (f"takes {counted if loop.goes_on is None else stops}",))
         return
-    _, parts = rounds.split(call.graph(operands), call.space.shape, clusters=True)
+    _, parts = rounds.split(call.graph(operands), call.space.shape, common_to(jax.devices()))
     for graph in (part.graph for part in parts if part.is_kernel):
         loads = zip(graph.loads.values(), graph.views_read, strict=True)
         reads = [_seen(graph, load.dtype, load.dims, view) for load, view in loads]

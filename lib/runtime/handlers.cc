@@ -7,11 +7,12 @@
 namespace jaxops {
 namespace {
 
-ffi::Error Prepare(ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary attributes) {
+ffi::Error Prepare(int32_t device, ffi::RemainingArgs, ffi::RemainingRets,
+                   ffi::Dictionary attributes) {
   return Reporting([&] {
     const Record record(attributes);
     record.Verify();
-    Prefetch(record);
+    Prefetch(record, std::max(device, 0));  // XLA says -1 if it does not know yet.
   });
 }
 
@@ -51,9 +52,12 @@ auto OnDevice() {
 
 namespace ffi = xla::ffi;
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    JaxopsPrepare, jaxops::Prepare,
-    ffi::Ffi::Bind<ffi::ExecutionStage::kPrepare>().RemainingArgs().RemainingRets().Attrs());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxopsPrepare, jaxops::Prepare,
+                              ffi::Ffi::Bind<ffi::ExecutionStage::kPrepare>()
+                                  .Ctx<ffi::DeviceOrdinal>()
+                                  .RemainingArgs()
+                                  .RemainingRets()
+                                  .Attrs());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxopsInitialize, jaxops::Initialize,
                               jaxops::OnDevice<ffi::ExecutionStage::kInitialize>());

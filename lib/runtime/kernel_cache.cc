@@ -4,7 +4,6 @@
 #include <future>
 #include <map>
 #include <mutex>
-#include <set>
 #include <shared_mutex>
 #include <tuple>
 
@@ -62,21 +61,19 @@ const Forms<EntryPoints>* Loaded(const Record& record, int device) {
   return found == cache.loaded.end() ? nullptr : &found->second;
 }
 
-void Prefetch(std::string_view digest, std::string_view source, const std::string& assertions) {
-  // XLA does not say yet which device will run the call. Nearly always there is one kind.
-  static const std::set<int> capabilities = [] {
-    std::set<int> kinds;
-    const Driver& driver = Driver::Get();
-    for (int i = 0; i < driver.DeviceCount(); ++i) kinds.insert(driver.Capability(i));
-    return kinds;
-  }();
-  if (capabilities.size() == 1) Compiled(digest, source, assertions, *capabilities.begin());
-}
-
 }  // namespace
 
-void Prefetch(std::string_view digest, std::string_view source) { Prefetch(digest, source, ""); }
-void Prefetch(const Record& record) { Prefetch(record.digest, record.source, record.assertions); }
+void Prefetch(std::string_view digest, std::string_view source, int capability) {
+  const Driver& driver = Driver::Get();
+  for (int device = 0, count = driver.DeviceCount(); device < count; ++device) {
+    if (driver.Capability(device) == capability) Compiled(digest, source, "", capability);
+  }
+}
+
+void Prefetch(const Record& record, int device) {
+  if (Loaded(record, device)) return;
+  Compiled(record.digest, record.source, record.assertions, Driver::Get().Capability(device));
+}
 
 void Settle() {
   cache.pool.Cancel();

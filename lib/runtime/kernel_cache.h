@@ -14,9 +14,10 @@
 
 namespace jaxops {
 
-// Starts compiling in the background, so that a program's kernels compile side by side.
-void Prefetch(std::string_view digest, std::string_view source);
-void Prefetch(const Record& record);
+// Starts compiling in the background, so that a program's kernels compile side by side. The first
+// does nothing unless this machine has a GPU of that compute capability.
+void Prefetch(std::string_view digest, std::string_view source, int capability);
+void Prefetch(const Record& record, int device);
 
 // Leaves what has not started to whoever needs it, and waits for the rest, since NVRTC must not be
 // at work while the process exits.

@@ -20,7 +20,8 @@ NB_MODULE(_native, module) {
     return stages;
   });
 
-  module.def("prefetch", nb::overload_cast<std::string_view, std::string_view>(jaxops::Prefetch));
+  module.def("prefetch",
+             nb::overload_cast<std::string_view, std::string_view, int>(jaxops::Prefetch));
   module.def("settle", jaxops::Settle, nb::call_guard<nb::gil_scoped_release>());
 
   module.def("use_nvrtc", jaxops::nvrtc::Use, nb::arg(), nb::arg() = "");

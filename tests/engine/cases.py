@@ -14,7 +14,8 @@ import jax
 import numpy as np
 
 from jaxops.core import scalar
-from jaxops.cuda import call, estimate, layout, plan, plan_reduce, runtime
+from jaxops.cuda import call, estimate, layout, plan_reduce, runtime
+from jaxops.cuda.device import H200
 from jaxops.cuda.dims import Axes, Shape, dims_of, long_dims, shape_along
 from jaxops.cuda.dtypes import F32, F64, FLOATS, U32, U64, DType, bits, spell
 from jaxops.cuda.graph import Builder, Op
@@ -23,15 +24,7 @@ from jaxops.cuda.layout import Layout
 REDUCERS = {"sum": scalar.SUM, "max": scalar.MAX, "min": scalar.MIN}
 
 # A GPU so small that a few thousand elements get the plans of a large array.
-TINY_GPU = {
-    plan: {"FULL_GPU_THREADS": 1},
-    estimate: {
-        "MULTIPROCESSORS": 1,
-        "INSTRUCTION": 132 * estimate.INSTRUCTION,
-        "BYTES_A_MICROSECOND": estimate.BYTES_A_MICROSECOND / 132,
-        "SECOND_STAGE": 0,
-    },
-}
+TINY_GPU = H200._replace(multiprocessors=1, threads=1)
 
 
 @dataclass(frozen=True)
@@ -97,11 +90,15 @@ class Case:
             )
         return builder.finish(stores)
 
+    @property
+    def device(self):
+        return TINY_GPU if self.tiny_gpu else H200
+
     @contextlib.contextmanager
     def planning(self):
         with contextlib.ExitStack() as stack:
-            for module, constants in TINY_GPU.items() if self.tiny_gpu else ():
-                stack.enter_context(mock.patch.multiple(module, **constants))
+            if self.tiny_gpu:
+                stack.enter_context(mock.patch.object(estimate, "SECOND_STAGE", 0))
             if self.large:
                 stack.enter_context(mock.patch.object(layout, "LARGE", 0))
             if self.wide_index:
@@ -114,14 +111,14 @@ class Case:
     @functools.cached_property
     def launch(self):
         with self.planning():
-            return call.describe("jaxops_probe", self.graph)
+            return call.describe("jaxops_probe", self.graph, self.device)
 
     @functools.cached_property
     def planned(self):
         """The layout, the plan and the width of the index."""
         with self.planning():
             layout = Layout.of(self.graph)
-            return layout, call.plan(self.graph, layout), layout.index_bits
+            return layout, call.plan(self.graph, layout, self.device), layout.index_bits
 
     def data(self):
         """The operands. A mask fills each byte from its low bits up."""

@@ -31,7 +31,7 @@ XLA_FFI_Error* Call(int index, XLA_FFI_CallFrame frame) {
     return nullptr;
   };
   api.XLA_FFI_DeviceOrdinal_Get = [](XLA_FFI_DeviceOrdinal_Get_Args* args) -> XLA_FFI_Error* {
-    args->device_ordinal = 0;
+    args->device_ordinal = Setting("DEVICE");
     return nullptr;
   };
   frame.api = &api;
@@ -56,6 +56,7 @@ XLA_FFI_Error* Run(XLA_FFI_CallFrame* frame) {
   if (frame->extension_start) return handlers[2](frame);  // XLA asks for the version.
   for (int index = 0; index < 3; ++index) {
     if (XLA_FFI_Error* error = Call(index, *frame)) return error;
+    usleep(1000 * Setting("PAUSE_MILLISECONDS"));
   }
   void*& operand = static_cast<XLA_FFI_Buffer*>(frame->args.args[0])->data;
   void* const result = static_cast<XLA_FFI_Buffer*>(frame->rets.rets[0])->data;
@@ -72,9 +73,12 @@ XLA_FFI_Error* Ancient(XLA_FFI_CallFrame* frame) {
 }
 
 int cuDriverGetVersion(int* version) { return *version = Setting("DRIVER"), 0; }
-int cuDeviceGetCount(int* count) { return *count = 1, 0; }
+int cuDeviceGetCount(int* count) { return *count = Setting("DEVICES"), 0; }
 int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }
-int cuDeviceGetAttribute(int* value, int which, int) { return *value = which == 75 ? 9 : 0, 0; }
+// The first device is an sm_90, and the second an sm_80.
+int cuDeviceGetAttribute(int* value, int which, int device) {
+  return *value = which == 75 ? 9 - device : 0, 0;
+}
 int cuStreamGetCtx() { return 0; }
 int cuCtxPushCurrent_v2() { return 0; }
 int cuCtxPopCurrent_v2() { return 0; }
@@ -88,12 +92,15 @@ int cuModuleGetFunction(const char** function, const char* module) { return *fun
 int cuLaunchKernel(const char* function) { return Say("launch", function); }
 
 int nvrtcVersion(int* major, int* minor) { return *major = 13, *minor = 99, 0; }
-int nvrtcGetNumSupportedArchs(int* count) { return *count = 1, 0; }
-int nvrtcGetSupportedArchs(int* capabilities) { return *capabilities = 90, 0; }
+int nvrtcGetNumSupportedArchs(int* count) { return *count = 2, 0; }
+int nvrtcGetSupportedArchs(int* capabilities) {
+  return capabilities[0] = 80, capabilities[1] = 90, 0;
+}
 int nvrtcCreateProgram(bool** aligned) { return *aligned = new bool(true), 0; }
 int nvrtcDestroyProgram(bool** aligned) { return delete *aligned, 0; }
 
 int nvrtcCompileProgram(bool* aligned, int count, const char** options) {
+  if (Setting("DEVICES") > 1) Say("compile", std::strchr(options[0], '=') + 1);
   while (count--) *aligned &= options[count] != std::string_view("-DJAXOPS_UNALIGNED");
   Say("start", Form(*aligned));
   usleep(1000 * Setting("COMPILE_MILLISECONDS"));

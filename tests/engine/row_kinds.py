@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxops.core import scalar
 from jaxops.cuda import call
+from jaxops.cuda.device import H200, Device
 from jaxops.cuda.dims import Axes, Shape, dims_of, shape_along
 from jaxops.cuda.dtypes import BF16, F16, F32, F64, I32, DType, register
 from jaxops.cuda.graph import Builder, Op
@@ -30,7 +31,7 @@ class RowCase:
     row: Axes = (-1,)
     weight: Axes = (-1,)  # The axes that it varies along.
     summed: Axes = ()  # Those of a sum of columns, if there is one.
-    clusters: bool = True
+    device: Device = H200
 
     def dims(self, axes):
         return dims_of(axis % len(self.space) for axis in axes)
@@ -61,8 +62,8 @@ class RowCase:
 
     @functools.cached_property
     def plan(self):
-        rows = ByRows(self.dims(self.row), self.clusters)
-        planner = RowPlanner(self.graph, Layout.of(self.graph), rows)
+        rows = ByRows(self.dims(self.row))
+        planner = RowPlanner(self.graph, Layout.of(self.graph), rows, self.device)
         return planner.plan(self.team or planner.choose())
 
     @functools.cached_property

@@ -192,7 +192,7 @@ def test_nvrtc_is_of_the_plugins_cuda_version(major, monkeypatch):
 def test_a_kernel_starts_to_compile_when_it_is_lowered_to_run_on_a_gpu(monkeypatch):
     jax.clear_caches()  # A cached lowering would start nothing.
     started = []
-    monkeypatch.setattr(runtime._native, "prefetch", lambda digest, _: started.append(digest))
+    monkeypatch.setattr(runtime._native, "prefetch", lambda digest, *_: started.append(digest))
     x = jax.ShapeDtypeStruct((3, 5), F32)
     exporting = {"platforms": ["cuda"], "disabled_checks": jaxops.export_checks()}
     jax.export.export(jax.jit(jaxops.pow), **exporting)(x, x)

@@ -44,6 +44,7 @@ def run(library):
     def lines(script, nvrtc=library, **settings):
         start = START + (f"_native.use_nvrtc({str(nvrtc)!r})\n" if nvrtc else "")
         defaults = {"DRIVER": 13000, "SLIDE": 0, "IN_PLACE": 0, "COMPILE_MILLISECONDS": 0}
+        defaults |= {"DEVICES": 1, "DEVICE": 0, "PAUSE_MILLISECONDS": 0}
         settings = defaults | settings | {"FAKE_GPU": library, "JAX_PLATFORMS": "cpu"}
         return in_new_process(start + textwrap.dedent(script), **settings).splitlines()
 
@@ -73,7 +74,7 @@ def test_exit_waits_for_one_compilation_a_core_and_drops_the_rest(run):
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         before = set(os.listdir("/proc/self/task"))
         for i in range(8):
-            _native.prefetch(str(i), "")
+            _native.prefetch(str(i), "", 90)
         assert len(set(os.listdir("/proc/self/task")) - before) == 1
         time.sleep(0.5)
     """
@@ -84,14 +85,32 @@ def test_exit_waits_for_one_compilation_a_core_and_drops_the_rest(run):
 def test_a_kernel_that_was_dropped_still_runs_in_a_later_exit_handler(run):
     script = """
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-        _native.prefetch("another", "")
-        _native.prefetch(CASE.launch.attributes["digest"], CASE.launch.attributes["source"])
+        _native.prefetch("another", "", 90)
+        _native.prefetch(CASE.launch.attributes["digest"], CASE.launch.attributes["source"], 90)
         _native.settle()
         execute([CASE.launch], [CASE.data()])
     """
     lines = run(script, COMPILE_MILLISECONDS=300)
     assert "initialize: start aligned" in lines
     assert lines[-1] == "execute: launch aligned"
+
+
+@pytest.mark.parametrize(("device", "kind"), [(0, "sm_90"), (1, "sm_80")])
+def test_with_two_kinds_of_card_kernels_still_compile_in_the_background(run, device, kind):
+    script = "execute([CASE.launch], [CASE.data()])"
+    lines = run(script, DEVICES=2, DEVICE=device, PAUSE_MILLISECONDS=500)
+    assert [line for line in lines if "compile" in line] == [f"background: compile {kind}"] * 2
+
+
+def test_a_lowering_starts_to_compile_only_for_a_card_that_is_there(run):
+    script = """
+        import time
+        for capability in 0, 89, 80:
+            _native.prefetch("digest", "", capability)
+        time.sleep(0.5)
+    """
+    lines = run(script, DEVICES=2)
+    assert [line for line in lines if "compile" in line] == ["background: compile sm_80"] * 2
 
 
 def test_damage_is_refused_before_any_launch(run):

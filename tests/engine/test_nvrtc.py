@@ -12,6 +12,7 @@ import pytest
 import jaxops
 from jaxops.core import scalar
 from jaxops.cuda import call, runtime
+from jaxops.cuda.device import H200
 from jaxops.cuda.dtypes import F32, F64, FLOAT8S
 from jaxops.cuda.graph import Builder
 from jaxops.cuda.layout import Layout
@@ -63,13 +64,13 @@ def launches_of(name, dtypes=DTYPES, shapes=SHAPES):
             hlo.lower(every_pass, *(jax.ShapeDtypeStruct(shape, dtype) for shape in pair))
 
     seen, launches = set(), []
-    for kernel, graph, _ in (each.args for each in spy.call_args_list):
-        chosen = call.plan(graph, layout := Layout.of(graph))
+    for kernel, graph, device, _ in (each.args for each in spy.call_args_list):
+        chosen = call.plan(graph, layout := Layout.of(graph), device)
         features = [*kinds.spec_features(chosen, layout), layout.index_bits]
         features.append((kernel, graph.stores[0].dtype.name))
         if new := {(chosen.template, feature) for feature in features} - seen:
             seen |= new
-            launches.append(call.describe(kernel, graph))
+            launches.append(call.describe(kernel, graph, device))
     assert {template for template, _ in seen} == {"Map", "Reduce"}
     return launches
 
@@ -123,7 +124,7 @@ def test_float8_compiles_with_and_without_its_instructions(nvrtc, capability):
     builder = Builder((1000,))
     x, y = (builder.load(i, dtype, 1) for i, dtype in enumerate(FLOAT8S))
     graph = builder.finish([(x, y.dtype, 1), (y, x.dtype, 1)])
-    assert_compiles(nvrtc, call.describe("jaxops_probe", graph), capability)
+    assert_compiles(nvrtc, call.describe("jaxops_probe", graph, H200), capability)
 
 
 @pytest.mark.parametrize("share", kinds.SHARES)
@@ -146,7 +147,8 @@ def test_float64_totals_of_float32_arrays_fit_shared_memory(nvrtc):
     for columns in 23, 33, 49:  # Rows for which a thread holds the most totals.
         builder = Builder((2**22, columns))
         total = builder.reduce(scalar.SUM, 0b10, scalar.convert(builder.load(0, F32, 0b11), F64))
-        assert_compiles(nvrtc, call.describe("jaxops_probe", builder.finish([(total, F32, 1)])), 90)
+        graph = builder.finish([(total, F32, 1)])
+        assert_compiles(nvrtc, call.describe("jaxops_probe", graph, H200), 90)
 
 
 @pytest.mark.parametrize("name", OPERATORS)

@@ -3,10 +3,11 @@
 import functools
 import random
 
+import jax
 import pytest
 
 from jaxops.core import scalar
-from jaxops.cuda import runtime
+from jaxops.cuda.device import H200, Device, common_to
 from jaxops.cuda.dtypes import BF16, F32, F64
 from jaxops.cuda.graph import Builder
 from jaxops.cuda.layout import Layout
@@ -19,7 +20,7 @@ from tests.engine.row_kinds import RowCase
 pytestmark = pytest.mark.slow
 
 
-def planned(seed, count, most, clusters):
+def planned(seed, count, most, device):
     """Cases of up to `most` elements, which the planner takes row by row."""
     rng = random.Random(seed)
     while count:
@@ -28,8 +29,8 @@ def planned(seed, count, most, clusters):
         )
         space = max(int(most / width * rng.uniform(0.1, 1)), 9), width
         dtype, summed = rng.choice([BF16, BF16, F32, F64]), rng.choice([(), (0,)])
-        case = RowCase(space, dtype, summed=summed, clusters=clusters)
-        if can_plan(case.graph, ByRows(0b10, clusters)):
+        case = RowCase(space, dtype, summed=summed, device=device)
+        if can_plan(case.graph, ByRows(0b10), device):
             count -= 1
             yield case
 
@@ -37,7 +38,7 @@ def planned(seed, count, most, clusters):
 @pytest.mark.emulated
 @pytest.mark.parametrize("case", row_kinds.EVERY, ids=lambda case: str(case.space))
 def test_every_kind_agrees_with_numpy(case):
-    if GPU and case in row_kinds.IN_CLUSTERS and not runtime.has_clusters():
+    if GPU and case in row_kinds.IN_CLUSTERS and not common_to(jax.devices()).has_clusters:
         pytest.skip("needs a GPU with clusters")
     check_through_the_handler([case])
 
@@ -46,7 +47,7 @@ def test_a_short_row_of_many_arrays_takes_few_threads():
     builder = Builder((2**16, 64))
     x = functools.reduce(scalar.ADD, (builder.load(i, F32, 0b11) for i in range(12)))
     graph = builder.finish([(scalar.SUB(x, builder.reduce(scalar.SUM, 0b10, x)), F32, 0b11)])
-    spec = plan_rows(graph, Layout.of(graph), ByRows(0b10, True)).spec
+    spec = plan_rows(graph, Layout.of(graph), ByRows(0b10), H200).spec
     assert spec["team"] * spec["blocks"] * spec["lanes"] * spec["packs"] == 64
 
 
@@ -54,11 +55,13 @@ def test_a_short_row_of_many_arrays_takes_few_threads():
 @pytest.mark.parametrize("seed", range(4))
 def test_the_planners_own_choices_agree_with_numpy(seed):
     # Sums of columns of up to 2**18 terms below 2**6 are exact.
-    cases = (x for x in planned(seed, 25, 2**22, runtime.has_clusters()) if x.space[0] <= 2**18)
+    cases = (x for x in planned(seed, 25, 2**22, common_to(jax.devices())) if x.space[0] <= 2**18)
     check_through_the_handler(list(cases))
 
 
-@pytest.mark.parametrize("capability", [75, 80, 90, 120])
-def test_the_planners_own_choices_fit_each_gpu(nvrtc, capability):
-    for case in planned(capability, 8, 2**26, clusters=capability >= 90):
+@pytest.mark.parametrize(
+    ("capability", "multiprocessors"), [(75, 40), (80, 108), (90, 132), (120, 170)]
+)
+def test_the_planners_own_choices_fit_each_gpu(nvrtc, capability, multiprocessors):
+    for case in planned(capability, 8, 2**26, Device.of(capability, multiprocessors)):
         assert nvrtc.compile(case.launch.attributes["source"], capability, True)

@@ -34,6 +34,11 @@ H200 = {
     "memory_bandwidth": 48 * 10**11,
     "cuda_compute_capability": "{ major: 9 }",
 }
+CARDS = {
+    "H200": H200,
+    "A100": H200 | {"core_count": 108, "cuda_compute_capability": "{ major: 8 }"},
+    "RTX 4090": H200 | {"core_count": 128, "cuda_compute_capability": "{ major: 8 minor: 9 }"},
+}
 
 
 def is_installed():
@@ -41,9 +46,9 @@ def is_installed():
 
 
 @functools.cache
-def gpus(count):
+def gpus(count, name="H200"):
     jax.devices()  # Starting the backends is what registers the plugin.
-    card = " ".join(f"{field}: {value}" for field, value in H200.items())
+    card = " ".join(f"{field}: {value}" for field, value in CARDS[name].items())
     target = f'platform_name: "CUDA" dnn_version_info {{ major: 9 }} gpu_device_info {{ {card} }}'
     topology = f"1x1x{count}"
     return topologies.get_topology_desc(

@@ -14,7 +14,6 @@ from jax.sharding import PartitionSpec as P
 
 import jaxops
 from benchmarks import blocks, jax_runner
-from jaxops.cuda import runtime
 from tests import hlo
 from tests.gpu_compiler.compiler import array, compile_for_gpu, gpu_mesh, results_of
 
@@ -22,11 +21,6 @@ pytestmark = pytest.mark.slow
 
 ROWS, WIDTH = 4096, 768
 FREE = "parameter", "bitcast", "tuple", "get-tuple-element", "opt-barrier"
-
-
-@pytest.fixture(autouse=True)
-def _an_h200(monkeypatch):
-    monkeypatch.setattr(runtime, "has_clusters", lambda: True)
 
 
 def passes(compiled, size, itemsize):

@@ -10,18 +10,12 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from benchmarks import models, training
-from jaxops.cuda import runtime
 from tests import hlo
 from tests.gpu_compiler.compiler import array, compile_for_gpu, gpu_mesh, kernels
 
 pytestmark = pytest.mark.slow
 
 GPT2, TOKENS = models.Gpt2(depth=1, width=512, words=8192), (16, 256)
-
-
-@pytest.fixture(autouse=True)
-def _an_h200(monkeypatch):
-    monkeypatch.setattr(runtime, "has_clusters", lambda: True)
 
 
 def compiled_step(variant, mesh=None, spec_of=None, of_tokens=None):
