@@ -163,10 +163,14 @@ def _custom_call(
         + [None] * len(results[len(written) :]),
         input_output_aliases=dict(overwrites),
     )(*operands, **attributes)
-    # XLA would have `x.at[1:].set(f(x[:-1]))` write into x while the kernel still reads it.
-    types = {x.dtype for x in operands}
     outputs = [_with_margins(*each, graph.space) for each in zip(values, written, strict=False)]
-    return [jax.lax.optimization_barrier(y) if y.dtype in types else y for y in outputs]
+    if not operands:
+        return outputs
+    # XLA would have `x.at[1:].set(f(x[:-1]))` write into x while the kernel still reads it. It
+    # looks through bitcasts, so that holds for a result of any type. Only a mask is safe, since no
+    # user sees one, and a scan's kernels may write theirs straight into its stack.
+    masks = {write.store for write in graph.writes if write.dtype in MASKS}
+    return [y if j in masks else jax.lax.optimization_barrier(y) for j, y in enumerate(outputs)]
 
 
 def _with_margins(array: jax.Array, view: View, space: Shape) -> jax.Array:
