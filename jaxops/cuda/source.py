@@ -45,6 +45,9 @@ extern "C" __global__ void {bounds}
 }}
 """
 
+# NVRTC only warns of a function that ends, or returns, without its value.
+_MUST_RETURN = "#pragma nv_diag_error 940, 117"
+
 
 def source(name: str, program: Program, plan: Plan) -> str:
     """The buffers are the operands, then the outputs, then scratch space for each sum."""
@@ -90,7 +93,7 @@ def trial(op: Op, arity: int, dtype: DType) -> str:
     assert op.snippet
     call = op.cuda.format(args=", ".join(f"+x[{i}]" for i in range(arity)))
     kernel = f"namespace jaxops {{ __global__ void trial({spell(dtype)}* x) {{ *x = {call}; }} }}"
-    return "\n".join([_amalgamate(["kernels/types.cuh"]), op.snippet.text, kernel])
+    return "\n".join([_amalgamate(["kernels/types.cuh"]), _MUST_RETURN, op.snippet.text, kernel])
 
 
 def _constant(name: str, value: int) -> str:

@@ -1,5 +1,7 @@
 """A user's operator. tests/transformations runs one beside the five under every transformation."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -158,6 +160,81 @@ def test_snippets_with_the_same_names_stay_apart_in_one_kernel(nvrtc):
     np.testing.assert_array_equal(both(x), 6 * x + 13)
 
 
+def lower_together(first, second):
+    """NVRTC must accept the one kernel that holds both, in this order."""
+    both = jaxops.fuse(lambda x: returning("x", before=second)(returning("x", before=first)(x)))
+    with mock.patch.object(runtime, "prefetch") as prefetch:
+        assert hlo.kernels(both, abstract(8)) == ["jaxops_fused"]
+    source = prefetch.call_args.args[1]
+    assert source.index(first) < source.index(second)
+    assert _native.errors(source, 90) == ""
+
+
+@pytest.mark.parametrize(
+    "definition",
+    [
+        "#define \\\nSCALE 2",
+        "#define \\\r\nSCALE 2",
+        "#def\\\nine SC\\\nALE 2",
+        "/\\\n* A comment. */ # /* One\nmore. */ define /**/ SCALE 2",
+        "%:define SCALE 2",
+        "\f#\vdefine\fSCALE 2",
+        'constexpr auto text = R"(")";\n#define SCALE 2\n// "',
+        "constexpr int n = 1'0 + '\"';\n#define SCALE 2\n// \"",
+        '#if 0\nAn odd ".\n#endif\n#define SCALE 2\n// "',
+    ],
+)
+def test_a_macro_stays_in_its_source_however_it_is_spelled(definition, nvrtc):
+    lower_together(definition + "\nstatic_assert(SCALE == 2);", "constexpr int SCALE = 3;")
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("#pragma pack(1)", "struct S { char a; int b; }; static_assert(sizeof(S) == 8);"),
+        ('_Pragma("pack(1)")', "struct S { char a; int b; }; static_assert(sizeof(S) == 8);"),
+        ("#pragma nv_diag_error 177", "__device__ void g() { int unused; }"),
+        ("#ifndef __device__\n#define __device__\n#endif", "__device__ void g() {}"),
+        ("#define __mine 1", "constexpr int __mine = 3;"),
+        ("#undef M_PI", "static_assert(M_PI > 3);"),
+    ],
+)
+def test_a_directive_does_not_reach_the_next_source(first, second, nvrtc):
+    lower_together(first, second)
+
+
+@pytest.mark.parametrize(
+    "directive", ["#undef JAXOPS_FN", "#define JAXOPS_FN", "#undef __shared__"]
+)
+def test_a_source_may_not_change_a_macro_that_the_kernel_needs(directive, nvrtc):
+    with pytest.raises(ValueError, match=f"(?s)does not compile.*{directive.split()[1]}"):
+        hlo.lower(returning("x", before=directive), abstract(8))
+
+
+def with_body(body):
+    return jaxops.elementwise(f"template <class T> __device__ T f(T x) {{ {body} }}", "f")
+
+
+@pytest.mark.parametrize("body", ["x + 1;", "if (x > 0) return x;", "return;"])
+def test_a_source_that_may_return_no_value_is_refused(body, nvrtc):
+    with pytest.raises(ValueError, match=r"f\(1\): error: .*non-void function"):
+        hlo.lower(with_body(body), abstract(8))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "if (x > 0) return x; else return -x;",
+        "if constexpr (sizeof x == 4) return x; else return -x;",
+        "while (true) { if (!(x > 1)) return x; x /= 2; }",
+        "switch (int(x)) { case 0: return x; default: return -x; }",
+        "if (x == x) return x; __builtin_unreachable();",
+    ],
+)
+def test_a_source_need_not_end_with_its_return(body, nvrtc):
+    assert hlo.kernels(with_body(body), abstract(8)) == ["jaxops_f"]
+
+
 @pytest.mark.emulated
 def test_the_constants_of_math_h_are_there(nvrtc):
     op = returning("x < 0 ? T(NAN) : x > 0 ? T(INFINITY) : T(M_PI)")
@@ -175,8 +252,9 @@ def test_the_constants_of_math_h_are_there(nvrtc):
             lambda x: np.exp(-x),
         ),
         ("f", "{template} f(T x) {{ return x < 1 ? x : f(x - 1); }}", lambda x: x % 1),
+        ("j0", "\\\n" * 9 + "{template} j\\\n0(T x) {{ return j0(x); }}", special.j0),
     ],
-    ids=["itself", "a helper", "recursion"],
+    ids=["itself", "a helper", "recursion", "continued lines"],
 )
 def test_a_function_may_call_cudas_of_the_same_name(name, source, expected, nvrtc):
     op = jaxops.elementwise(source.format(template="template <class T> __device__ T"), name)
