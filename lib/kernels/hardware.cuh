@@ -111,7 +111,8 @@ JAXOPS_FN void send(u32 block, u64& to, u64 word, u64& mailbox) {
       : "memory");
 }
 
-// `parity` is that of the number of times that the mailbox has been used.
+// `parity` is that of the number of times that the mailbox has been used. Other blocks have
+// written what it counts, so the wait acquires at the cluster's scope, and not only the block's.
 JAXOPS_FN void receive(u64& mailbox, u32 bytes, u32 parity) {
   if (threadIdx.x == 0) {
     asm volatile(
@@ -121,8 +122,8 @@ JAXOPS_FN void receive(u64& mailbox, u32 bytes, u32 parity) {
   }
   for (u32 done = 0; !done;) {
     asm volatile(
-        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, "
-        "p; }"
+        "{ .reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], %2;"
+        "selp.u32 %0, 1, 0, p; }"
         : "=r"(done)
         : "r"(in_shared(&mailbox)), "r"(parity)
         : "memory");

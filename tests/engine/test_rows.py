@@ -2,6 +2,7 @@
 
 import functools
 import random
+import re
 
 import jax
 import pytest
@@ -41,6 +42,13 @@ def test_every_kind_agrees_with_numpy(case):
     if GPU and case in row_kinds.IN_CLUSTERS and not common_to(jax.devices()).has_clusters:
         pytest.skip("needs a GPU with clusters")
     check_through_the_handler([case])
+
+
+def test_a_block_acquires_what_its_cluster_sends():
+    """No test of values can show this: it is what PTX's memory model asks of `st.async`."""
+    source = row_kinds.IN_CLUSTERS[0].launch.attributes["source"]
+    (wait,) = re.findall(r"mbarrier\.try_wait\S*", source)
+    assert ".acquire.cluster." in wait
 
 
 def test_a_short_row_of_many_arrays_takes_few_threads():
