@@ -24,6 +24,13 @@ def test_the_build_takes_the_oldest_jaxlib_with_a_wheel(python, oldest_wheel):
     assert wanted == [f"=={oldest_wheel}"]
 
 
+def test_the_cuda_12_extra_takes_no_nvrtc_that_is_too_old():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extra = map(Requirement, project["optional-dependencies"]["cuda12"])
+    (nvrtc,) = (each for each in extra if each.name == "nvidia-cuda-nvrtc-cu12")
+    assert list(nvrtc.specifier.filter(["12.0.140", "12.3.107", "12.4.99"])) == ["12.4.99"]
+
+
 @pytest.mark.skipif(
     not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="needs a free-threaded Python"
 )
