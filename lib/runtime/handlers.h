@@ -3,6 +3,7 @@
 
 #include "xla/ffi/api/ffi.h"
 
+XLA_FFI_DECLARE_HANDLER_SYMBOL(JaxopsInstantiate);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(JaxopsPrepare);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(JaxopsInitialize);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(JaxopsExecute);

@@ -1,5 +1,7 @@
 #include "runtime/kernel_cache.h"
 
+#include <pthread.h>
+
 #include <array>
 #include <future>
 #include <map>
@@ -35,6 +37,9 @@ struct Cache {
 
 // Never destroyed: XLA's threads may outlive static destructors.
 Cache& cache = *new Cache;
+
+// A forked child has none of the threads that hold the locks or owe the results, so it starts anew.
+[[maybe_unused]] const int on_fork = pthread_atfork(nullptr, nullptr, [] { new (&cache) Cache; });
 
 Cubin Enqueue(std::string source, int capability, bool aligned) {
   const Cubin cubin = std::async(std::launch::deferred, [=, source = std::move(source)] {

@@ -14,6 +14,7 @@ NB_MODULE(_native, module) {
 
   module.def("handlers", [] {
     nb::dict stages;
+    stages["instantiate"] = nb::capsule(reinterpret_cast<void*>(JaxopsInstantiate));
     stages["prepare"] = nb::capsule(reinterpret_cast<void*>(JaxopsPrepare));
     stages["initialize"] = nb::capsule(reinterpret_cast<void*>(JaxopsInitialize));
     stages["execute"] = nb::capsule(reinterpret_cast<void*>(JaxopsExecute));

@@ -40,6 +40,14 @@ XLA_FFI_Error* Call(int index, XLA_FFI_CallFrame frame) {
   return handlers[index](&frame);
 }
 
+void Shorten(const XLA_FFI_Attrs& attributes, std::string_view name) {
+  for (int i = 0; i < attributes.size; ++i) {
+    if (name == std::string_view(attributes.names[i]->ptr, attributes.names[i]->len)) {
+      --static_cast<XLA_FFI_ByteSpan*>(attributes.attrs[i])->len;
+    }
+  }
+}
+
 // A program, its cubin, its module and its functions are all one of these texts.
 constexpr char kAligned[] = "aligned", kUnaligned[] = "unaligned";
 const char* Form(bool aligned) { return aligned ? kAligned : kUnaligned; }
@@ -51,9 +59,10 @@ extern "C" {
 void Wrap(int index, XLA_FFI_Handler* handler) { handlers[index] = handler; }
 
 // Two turns of a loop. In the second, the first operand lies SLIDE bytes into its array, which is
-// the first result if IN_PLACE is 1.
+// the first result if IN_PLACE is 1. DAMAGE spoils the call after XLA has instantiated it.
 XLA_FFI_Error* Run(XLA_FFI_CallFrame* frame) {
   if (frame->extension_start) return handlers[2](frame);  // XLA asks for the version.
+  if (Setting("DAMAGE")) Shorten(frame->attrs, "source");
   for (int index = 0; index < 3; ++index) {
     if (XLA_FFI_Error* error = Call(index, *frame)) return error;
     usleep(1000 * Setting("PAUSE_MILLISECONDS"));

@@ -1,5 +1,6 @@
 """Each fault is one clear error with its remedy, and leaves the process usable."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from jax.experimental import serialize_executable
 
 import jaxops
 from jaxops.cuda import runtime
@@ -187,6 +189,21 @@ def test_nvrtc_is_of_the_plugins_cuda_version(major, monkeypatch):
     monkeypatch.setattr(runtime._native, "use_nvrtc", chosen.append)
     runtime.locate_nvrtc()
     assert chosen == [f"libnvrtc.so.{major}"]
+
+
+@pytest.mark.gpu
+def test_a_serialised_executable_runs():
+    def program(x, y):
+        call = jax.ffi.ffi_call(runtime.TARGET, CASE.launch.results)
+        with jax.enable_x64(True):
+            return call(x, y, **CASE.launch.attributes)
+
+    compiled = jax.jit(program).lower(X, Y).compile()
+    stored, *trees = serialize_executable.serialize(compiled)
+    load = functools.partial(
+        serialize_executable.deserialize_and_load, execution_devices=jax.devices()[:1]
+    )
+    CASE.check(load(stored, *trees)(X, Y))
 
 
 def test_a_kernel_starts_to_compile_when_it_is_lowered_to_run_on_a_gpu(monkeypatch):

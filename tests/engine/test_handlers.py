@@ -26,7 +26,10 @@ pointer = ctypes.pythonapi.PyCapsule_GetPointer
 pointer.argtypes, pointer.restype = [ctypes.py_object, ctypes.c_char_p], ctypes.c_void_p
 for i, stage in enumerate(["prepare", "initialize", "execute"]):
     gpu.Wrap(i, ctypes.c_void_p(pointer(_native.handlers()[stage], None)))
-jax.ffi.register_ffi_target(runtime.TARGET, jax.ffi.pycapsule(gpu.Run), platform="cpu")
+stages = {"execute": jax.ffi.pycapsule(gpu.Run)}
+if int(os.environ["INSTANTIATE"]):
+    stages["instantiate"] = _native.handlers()["instantiate"]
+jax.ffi.register_ffi_target(runtime.TARGET, stages, platform="cpu")
 """
 
 
@@ -44,7 +47,13 @@ def run(library):
     def lines(script, nvrtc=library, **settings):
         start = START + (f"_native.use_nvrtc({str(nvrtc)!r})\n" if nvrtc else "")
         defaults = {"DRIVER": 13000, "SLIDE": 0, "IN_PLACE": 0, "COMPILE_MILLISECONDS": 0}
-        defaults |= {"DEVICES": 1, "DEVICE": 0, "PAUSE_MILLISECONDS": 0}
+        defaults |= {
+            "DEVICES": 1,
+            "DEVICE": 0,
+            "PAUSE_MILLISECONDS": 0,
+            "DAMAGE": 0,
+            "INSTANTIATE": 1,
+        }
         settings = defaults | settings | {"FAKE_GPU": library, "JAX_PLATFORMS": "cpu"}
         return in_new_process(start + textwrap.dedent(script), **settings).splitlines()
 
@@ -125,6 +134,35 @@ def test_damage_is_refused_before_any_launch(run):
     lines = run(script, nvrtc=None)
     assert lines[0] == "refused"
     assert lines.count("execute: launch aligned") == 4  # Two stages, in each of two turns.
+
+
+def test_a_call_that_was_verified_when_it_was_compiled_is_not_verified_at_a_run(run):
+    assert "execute: launch aligned" in run("execute([CASE.launch], [CASE.data()])", DAMAGE=1)
+
+
+def test_a_call_that_xla_did_not_instantiate_is_verified_at_a_run(run):
+    script = """
+        with pytest.raises(jax.errors.JaxRuntimeError, match="`digest` is not that of `source`"):
+            execute([CASE.launch], [CASE.data()])
+    """
+    assert run(script, DAMAGE=1, INSTANTIATE=0) == []
+
+
+@pytest.mark.parametrize("real", [False, True], ids=["a slow NVRTC", "the real one"])
+def test_a_child_that_is_forked_during_a_compilation_exits(run, library, real):
+    script = """
+        import signal, sys, time
+        for i in range(100):
+            _native.prefetch(str(i), CASE.launch.attributes["source"] + f"// {i}", 90)
+        time.sleep(0.5)
+        if not (child := os.fork()):
+            signal.alarm(20)
+            sys.exit()
+        print("child:", os.waitpid(child, 0)[1])
+    """
+    nvrtc = str(runtime.nvrtc_from_wheel(13) or runtime.nvrtc_from_wheel(12)) if real else library
+    lines = run(script, nvrtc, COMPILE_MILLISECONDS=1000, CUDA_CACHE_DISABLE=1)
+    assert "child: 0" in lines
 
 
 def test_a_build_older_than_xla_supports_refuses_only_the_kernels(run):
