@@ -25,7 +25,7 @@ def leaves(*trees: Any) -> list[Any]:
         x = pending.pop()
         if not _is_node(x) or (isinstance(x, tuple | list | dict) and len(x) > objects.LONG):
             found.append(x)
-        elif id(x) not in seen:
+        elif id(x) not in seen or isinstance(x, tuple):
             seen[id(x)] = x
             pending += reversed(_children(x))
     return found
@@ -46,6 +46,10 @@ def _children(node: Any) -> Sequence[Any]:
 
 def is_numpy(x: Any) -> bool:
     return issubclass(type(x), np.ndarray | np.generic) and x.dtype.kind not in "OSUMm"
+
+
+def _has_numpy(x: Any) -> bool:
+    return _is_node(x) and any(map(is_numpy, leaves(x)))
 
 
 def _is_integer(x: Any) -> bool:
@@ -70,8 +74,8 @@ class Arguments:
     ) -> None:
         self.parts, self._keywords = (fn, *args, *kwargs.values()), list(kwargs)
         self.leaves = leaves(*self.parts)
-        traced = [*filter(is_traced, self.leaves), *filter(_is_integer, self.parts)]
-        self.inputs = list({id(x): x for x in traced}.values())
+        integers = (x for x in self.parts if _is_integer(x) and not is_traced(x))
+        self.inputs = [*filter(is_traced, self.leaves), *integers]
 
     def names(self) -> list[str]:
         """Of the argument that holds each input, for JAX's errors."""
@@ -96,17 +100,11 @@ class Arguments:
     def call(self, tracers: Sequence[Any]) -> Any:
         """A pytree with a NumPy array is copied, so that no other thread meets a tracer in it. What
         the function does to the copy is then done to the original."""
-        twins = {id(x): (x, tracer) for x, tracer in zip(self.inputs, tracers, strict=True)}
-        if not any(map(is_numpy, self.inputs)):
-            return self.apply([twins.get(id(x), (x, x))[1] for x in self.parts])
-
-        def has_numpy(x: Any) -> bool:
-            return _is_node(x) and any(map(is_numpy, leaves(x)))
-
-        parts = objects.copied(self.parts, has_numpy, twins)
-        copies = [
-            (x, twin, objects.contents(twin)) for x, twin in [*twins.values()][len(tracers) :]
-        ]
+        if not self.inputs:
+            return self.apply(self.parts)
+        copier = objects.Copier(_has_numpy, zip(self.inputs, tracers, strict=True))
+        parts = copier(self.parts)
+        copies = [(x, twin, objects.contents(twin)) for x, twin in copier.twins.values()]
         originals = {id(twin): x for x, twin, _ in copies}
 
         def back(value: Any) -> Any:

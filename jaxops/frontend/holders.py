@@ -4,12 +4,14 @@ import gc
 import heapq
 import itertools
 from collections.abc import Iterator, Sequence
+from types import FunctionType, ModuleType
 from typing import Any
 
 from jaxops.frontend.objects import ATOMS, CONTAINERS, Place, contents, within_tuples
 from jaxops.jaxpr.compat import Tracers
 
 TAIL = 16  # The items of a longer container that are looked at first, since it grows at its end.
+CODE = 2**12  # Globals and classes lead everywhere, so they count as containers of this length.
 
 
 def nearby(roots: Sequence[Any], budget: int) -> Iterator[Place]:
@@ -21,14 +23,16 @@ def nearby(roots: Sequence[Any], budget: int) -> Iterator[Place]:
     queue: list[tuple[int, int, Any, int | None]] = []
     distance, found = 0, dict(enumerate(roots))
     while budget > 0:
+        namespace = found.get(FunctionType.__globals__)
         for x in within_tuples(found.values()):
             if type(x) not in ATOMS and id(x) not in seen:
                 seen[id(x)] = x
                 size = len(x) if issubclass(type(x), CONTAINERS) else 0
+                start = distance + CODE * (x is namespace or issubclass(type(x), type | ModuleType))
                 if size > TAIL:
-                    heapq.heappush(queue, (distance + TAIL, next(order), x, TAIL))
+                    heapq.heappush(queue, (start + TAIL, next(order), x, TAIL))
                 if size <= budget:
-                    heapq.heappush(queue, (distance + size + 1, next(order), x, None))
+                    heapq.heappush(queue, (start + size + 1, next(order), x, None))
         if not queue:
             return
         distance, _, holder, last = heapq.heappop(queue)

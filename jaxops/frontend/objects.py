@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import sys
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from types import (
@@ -131,26 +131,40 @@ def mapped(function: Callable[[Any], Any], x: Any) -> Any:
     )
 
 
-def copied(x: Any, is_wanted: Callable[[Any], bool], twins: dict[int, tuple[Any, Any]]) -> Any:
-    """A copy of the objects that are wanted, which shares the others.
+class Copier:
+    """Copies the objects that are wanted, and shares the others.
 
-    `twins` has each object that is replaced, and its replacement, by the identity of the first.
+    Attributes:
+        twins: Each object that it has copied, and the copy, by the identity of the first.
     """
-    return mapped(functools.partial(_twin, is_wanted, twins), x)
 
+    def __init__(
+        self, is_wanted: Callable[[Any], bool], replacements: Iterable[tuple[Any, Any]]
+    ) -> None:
+        """An object that is to be replaced several times gets each of its replacements in turn."""
+        self._is_wanted, self.twins = is_wanted, dict[int, tuple[Any, Any]]()
+        self._replacements = defaultdict[int, deque[Any]](deque)
+        for x, replacement in replacements:
+            self._replacements[id(x)].append(replacement)
 
-def _twin(is_wanted: Callable[[Any], bool], twins: dict[int, tuple[Any, Any]], x: Any) -> Any:
-    if id(x) in twins:
-        return twins[id(x)][1]
-    if type(x) is MethodType:
-        return MethodType(x.__func__, copied(x.__self__, is_wanted, twins))
-    if type(x) in ATOMS or not is_wanted(x):
-        return x
-    try:
-        twin = object.__new__(type(x))
-    except TypeError:  # A part of it is written in C.
-        twin = copy.copy(x)
-    twins[id(x)] = x, twin
-    if not isinstance(x, CONTAINERS) or len(x) <= LONG:
-        overwrite(twin, {key: copied(each, is_wanted, twins) for key, each in contents(x).items()})
-    return twin
+    def __call__(self, x: Any) -> Any:
+        return mapped(self._copy, x)
+
+    def _copy(self, x: Any) -> Any:
+        if replacements := self._replacements.get(id(x)):
+            replacements.rotate(-1)
+            return replacements[-1]
+        if id(x) in self.twins:
+            return self.twins[id(x)][1]
+        if type(x) is MethodType:
+            return MethodType(x.__func__, self(x.__self__))
+        if type(x) in ATOMS or not self._is_wanted(x):
+            return x
+        try:
+            twin = object.__new__(type(x))
+        except TypeError:  # A part of it is written in C.
+            twin = copy.copy(x)
+        self.twins[id(x)] = x, twin
+        if not isinstance(x, CONTAINERS) or len(x) <= LONG:
+            overwrite(twin, {key: self(each) for key, each in contents(x).items()})
+        return twin

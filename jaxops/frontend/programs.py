@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.extend.backend import register_backend_cache
 from jax.extend.core import Var, jaxpr_as_fun
 
-from jaxops.fusion import bodies, rewrite, sources
+from jaxops.fusion import bodies, flat, rewrite, sources
 from jaxops.fusion.region_pass import as_dead_code, is_large
 from jaxops.jaxpr import compat
 from jaxops.jaxpr.fingerprint import Fingerprint, IncomparableError, fingerprint
@@ -39,9 +39,8 @@ def run(closed: Any, operands: Sequence[Any], constants: tuple[int, ...]) -> Seq
     if not closed.jaxpr.outvars and not closed.jaxpr.effects:
         return []
     is_evaluating = compat.is_evaluating()
-    try:
-        key = fingerprint(closed, rules=not is_evaluating)
-    except IncomparableError:  # Operation by operation, and JAX finds each of them compiled.
+    key = _key(closed, is_evaluating)
+    if key is None:  # It runs operation by operation, and JAX finds each of those compiled.
         return rewrite.run(closed, *map(_as_array, operands), constants=constants)
 
     donated = _donated(closed.jaxpr) if is_evaluating else ()
@@ -53,6 +52,16 @@ def run(closed: Any, operands: Sequence[Any], constants: tuple[int, ...]) -> Seq
         if not compat.is_staging():
             _warn_if_unsettled(closed.jaxpr, key)
     return program(closed, operands)
+
+
+def _key(closed: Any, is_evaluating: bool) -> Fingerprint | None:
+    # JAX would differentiate a `jit` with x64 off, whatever the function had switched on.
+    if not is_evaluating and any(map(flat.needs_x64, closed.jaxpr.eqns)):
+        return None
+    try:
+        return fingerprint(closed, rules=not is_evaluating)
+    except IncomparableError:
+        return None
 
 
 class _Program:

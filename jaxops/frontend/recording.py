@@ -62,8 +62,8 @@ class Recording:
         budget = NEARBY + NEARBY_AN_EQUATION * (len(jaxpr.eqns) + len(self.operands))
         near = holders.nearby([self._result, *arguments.parts], budget)
         places = itertools.chain(near, holders.anywhere(self._tracers))
-        while not self._tracers.are_gone and self._detach(*next(places, (None, None))):
-            pass
+        while not self._tracers.are_gone and (place := next(places, None)):
+            self._detach(*place)
         invars = [*jaxpr.constvars, *jaxpr.invars]
         self.jaxpr = compat.as_closed(
             jaxpr.replace(constvars=[], invars=invars, outvars=list(self._outputs))
@@ -82,22 +82,21 @@ class Recording:
             self._tracers.close()
 
         # JAX's errors then name the user's function.
-        fn = arguments.parts[0]
+        fn: Any = arguments.parts[0]
         functools.update_wrapper(traced, fn if inspect.isroutine(fn) else fn.__call__, updated=())
         traced.__signature__ = inspect.Signature(_ANY)  # type: ignore[attr-defined]
         with jax.check_tracer_leaks(False):
             return jax.make_jaxpr(traced)(*arguments.inputs)
 
-    def _detach(self, holder: Any, held: Contents | None) -> bool:
-        """Takes the tracers out of an object, if there is one."""
-        for key, value in (held or {}).items():
+    def _detach(self, holder: Any, held: Contents) -> None:
+        """Takes the tracers out of an object, and out of this list of its contents."""
+        for key, value in held.items():
             if any(map(self._tracers.__contains__, objects.within_tuples([value]))):
                 new = objects.mapped(self._stand_in, value)
                 with contextlib.suppress(AttributeError):  # JAX reports the tracer if it is used.
                     objects.put(holder, key, new)
                     self.stored.append((holder, {key: new}))
                     held[key] = new
-        return held is not None
 
     def _stand_in(self, x: Any) -> Any:
         if x not in self._tracers or isinstance(x.aval, jax.ref.AbstractRef):

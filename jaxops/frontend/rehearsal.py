@@ -33,8 +33,9 @@ def rehearse(
     before = {id(x): (x, objects.contents(x)) for x, _ in around}
 
     def call(tracers: list[Any]) -> Any:
-        twins = {id(x): (x, tracer) for x, tracer in zip(arguments.inputs, tracers, strict=True)}
-        copies = objects.copied(arguments.parts, _can_copy, twins)
+        copies = objects.Copier(_can_copy, zip(arguments.inputs, tracers, strict=True))(
+            arguments.parts
+        )
         return arguments.apply(copies), copies
 
     recording = Recording(arguments, call)

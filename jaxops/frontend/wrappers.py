@@ -5,7 +5,7 @@ import inspect
 import sys
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 
@@ -21,9 +21,9 @@ _LIBRARIES = "flax.nnx", "flax.linen", "equinox"
 def wrapped(fn: Callable[..., Any], around: Around) -> Any:
     modules = tuple(sys.modules[name].Module for name in _LIBRARIES if name in sys.modules)
     if isinstance(fn, type) and issubclass(fn, modules) and "__call__" in dir(fn):
-        return _subclass(fn, around)
+        return _subclass(cast(Any, fn), around)
     if isinstance(fn, modules):
-        twin: Any = object.__new__(_subclass(type(fn), around))
+        twin: Any = object.__new__(_subclass(cast(Any, type(fn)), around))
         objects.overwrite(twin, objects.contents(fn))  # The two have one `__dict__`.
         return twin
     if (inspect.isroutine(fn) and not inspect.ismethod(fn)) or isinstance(fn, type):

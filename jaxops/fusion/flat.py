@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from jaxops.fusion.sources import in_place_of, with_callers_source
+
+_WIDE = set(map(np.dtype, ["float64", "int64", "uint64", "complex128"]))
 
 
 @dataclass(eq=False)
@@ -175,10 +179,16 @@ def needed(targets: Iterable[Var], given: Container[Var] = ()) -> list[Equation]
     return sorted(found, key=lambda equation: equation.position)
 
 
+def needs_x64(eqn: JaxprEqn) -> bool:
+    """Whether it has 64-bit values though x64 is off. JAX's rules would then round them."""
+    dtypes = (getattr(atom.aval, "dtype", None) for atom in (*eqn.invars, *eqn.outvars))
+    return not jax.enable_x64.value and not _WIDE.isdisjoint(dtypes)
+
+
 def bind(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
     """Does what the equation did."""
     primitive = eqn.primitive
-    with in_place_of(eqn):
+    with in_place_of(eqn), jax.enable_x64(True) if needs_x64(eqn) else contextlib.nullcontext():
         outputs = primitive.bind(*args, **primitive.get_bind_params(eqn.params))
     return list(outputs) if primitive.multiple_results else [outputs]
 

@@ -112,7 +112,7 @@ def fingerprint(
     return Fingerprint(equations, interface, tuple(bodies), hash((equations, interface)))
 
 
-def _value(x: Any, rules: bool, param: Callable[[Any], Hashable]) -> Hashable:
+def _value(x: Any, rules: bool, param: Callable[[Any], Hashable]) -> Any:
     """Of a parameter that is neither a sequence nor a jaxpr."""
     if isinstance(x, float | complex | np.generic):
         return type(x), repr(x)

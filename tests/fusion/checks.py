@@ -99,7 +99,7 @@ def assert_same(fn, *args, under=with_gradients, tolerance=2e-5, jit=jit, fuses=
     """Unless something is fused, the two are the same program, and agree whatever `fuse` does."""
     with jax.default_matmul_precision("highest"):
         fused = jit(under(jaxops.fuse(fn)))
-        assert fuses is None or is_fused(fused.trace(*args)) == fuses
+        assert is_fused(fused.trace(*args)) == fuses
         assert_close(fused(*args), jit(under(fn))(*args), tolerance)
 
 

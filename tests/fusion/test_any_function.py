@@ -49,17 +49,22 @@ CONTENTS = {
     "sorting and indexing": lambda x, p: jnp.sort(x**p)[jnp.argmax(layer(x, p))].cumsum() ** 0.5,
     "a choice of three": lambda x, p: lax.select_n(x.astype(int), x, x**p, -x) ** 2.0,
 }
+LEFT_TO_XLA = {"no rows", "an empty sum", "scalars", "weak types"}
 
 
 @pytest.mark.parametrize("name", CONTENTS)
 @pytest.mark.slow
 def test_what_a_function_may_hold(name, args):
-    assert_same(CONTENTS[name], *args, jit=casting_jit)
+    assert_same(CONTENTS[name], *args, jit=casting_jit, fuses=name not in LEFT_TO_XLA)
 
 
 def test_float64_enabled_inside_the_function(args):
     assert regions(wider, *args) == ["convert tanh pow div convert"]
     assert_same(wider, *args, under=forward_only, tolerance=1e-7)
+    gradients = (
+        jax.grad(lambda x, f=f: f(x, None).sum())(args[0]) for f in (jaxops.fuse(wider), wider)
+    )
+    assert_close(*gradients)
 
 
 def test_strict_promotion(args):
@@ -160,7 +165,7 @@ def test_a_region_spans_jit_calls_and_an_inner_fuse(args):
 
 @pytest.mark.parametrize("inner", [layer, jaxops.fuse(layer)], ids=["plain", "fused"])
 def test_a_gradient_can_be_fused(inner, args):
-    assert_same(jax.grad(lambda x, p: inner(x, p).sum(), (0, 1)), *args)
+    assert_same(jax.grad(lambda x, p: inner(x, p).sum(), (0, 1)), *args, fuses=inner is not layer)
 
 
 def test_a_whole_flax_loss():

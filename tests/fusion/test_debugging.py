@@ -53,16 +53,13 @@ def test_checkify_finds_a_nan_in_a_gradient():
 
 @pytest.mark.parametrize("rows", [2, 2**19], ids=["small", "large"])
 def test_checkify_finds_a_fault_of_the_forward_pass_under_grad(rows):
-    def loss(x, labels):
-        return jnp.take_along_axis(
-            jax.nn.log_softmax(x**1.5), labels[:, None], 1, mode="clip"
-        ).sum()
+    def loss(x):
+        return (x**1.5 + jax.lax.stop_gradient(jnp.log(x - 2))).sum()
 
-    def error(loss):
-        checked = checkify.checkify(jax.value_and_grad(loss), checkify.index_checks)
-        return checked(jnp.ones((rows, 4)), jnp.full(rows, 7))[0].get().partition(" at ")[0]
-
-    assert error(jaxops.fuse(loss)) == error(loss)
+    errors = [
+        error_of(jax.value_and_grad(f), jnp.ones((rows, 4))) for f in (jaxops.fuse(loss), loss)
+    ]
+    assert errors[0] == errors[1] is not None
 
 
 def test_checkify_costs_a_program_that_does_not_use_it_nothing():

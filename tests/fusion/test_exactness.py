@@ -132,7 +132,7 @@ def test_a_whole_number_reaches_every_step_and_test_as_it_is(detour, dtype):
 def test_a_tie_is_a_tie_in_both_modes(detour, dtype):
     def ties(n, m, rival):
         value = DETOURS[detour](n, m)
-        split, whole = jnp.maximum(value, rival), jaxops.minimum(value, rival)
+        split, whole = jnp.maximum(value, rival), jaxops.minimum(value, rival, ties="all")
         return split + 2 * whole + 4 * jnp.where(value == n, rival, 0)
 
     def derivatives(n, m, ones):

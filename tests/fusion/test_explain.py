@@ -143,8 +143,8 @@ def with_a_rule(symbolic_zeros):
 HIDDEN_LOOPS = {
     "no kernel has sort": with_a_rule(False),
     "it lies in sorting_loop": with_a_rule(True),
-    "which fuse cannot look into": lambda x: lax.custom_root(
-        lambda y: y - x, x, lambda _, y: sorting_loop(y), lambda _, y: y
+    "which fuse cannot look into": lambda x: lax.custom_linear_solve(
+        lambda y: y, x, lambda _, y: sorting_loop(y), symmetric=True
     ),
     "put fuse inside grad": jax.grad(lambda x: sorting_loop(x**2).sum()),
 }

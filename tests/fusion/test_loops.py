@@ -60,8 +60,8 @@ def test_each_benchmark_gives_jaxs_results(loop):
 )
 def test_a_scan_of_any_length(steps, reverse):
     fn = functools.partial(gated, reverse=reverse)
-    assert_same(fn, uniform(steps, 3, 5), uniform(5))
-    assert_same(fn, uniform(steps, 3, 5), uniform(5), under=with_tangents)
+    for under in with_gradients, with_tangents:
+        assert_same(fn, uniform(steps, 3, 5), uniform(5), under=under, fuses=steps > 1)
 
 
 @slow
@@ -286,14 +286,14 @@ def test_any_other_loop_stays_with_xla_and_explain_says_why(reason):
     report = jaxops.explain(jaxops.fuse(fn), *args)
     (left,) = report.left_to_xla
     assert not report.forward and left.operations == ("scan",) and reason in left.reason
-    assert_same(fn, *args)
+    assert_same(fn, *args, fuses=False)
 
 
 def test_a_backward_rule_sees_each_steps_cotangent_even_of_what_does_not_change():
     def fn(x, w):
         return lax.scan(lambda h, now: (h + _clipping(w) * now, None), w, x)[0]
 
-    assert_same(fn, uniform(10, 3), uniform(3))
+    assert_same(fn, uniform(10, 3), uniform(3), fuses=False)
 
 
 @slow

@@ -10,6 +10,7 @@ from jax.extend.core import Primitive
 
 import jaxops
 from tests import hlo
+from tests.conftest import without_programs
 from tests.fusion.checks import (
     abstract,
     assert_same,
@@ -56,7 +57,7 @@ def test_the_regions_found(name):
 
 @pytest.mark.parametrize("name", [name for name in FOUND if "cuda" not in name])
 def test_the_regions_found_give_the_same_results(name):
-    assert_same(FOUND[name][0], uniform(8, 8), tolerance=1e-4)
+    assert_same(FOUND[name][0], uniform(8, 8), tolerance=1e-4, fuses=bool(FOUND[name][1]))
 
 
 def test_cuda_inside_a_region_still_needs_a_gpu():
@@ -218,7 +219,8 @@ def of_layers(x, count):
 
 
 def lines_run_tracing(function, count):
-    return lines_run(lambda: jax.eval_shape(jaxops.fuse(lambda x: function(x, count)), X))
+    with without_programs():
+        return lines_run(lambda: jax.eval_shape(jaxops.fuse(lambda x: function(x, count)), X))
 
 
 @pytest.mark.parametrize("function", [chain, with_barriers, of_constants, of_views, of_layers])

@@ -155,7 +155,7 @@ def test_a_function_that_holds_a_shard_map(args):
     mesh, rows = make_mesh(), P("rows")
 
     def function(x, p):
-        return jax.shard_map(jnp.sin, mesh=mesh, in_specs=rows, out_specs=rows)(x) * p
+        return jax.shard_map(jnp.sin, mesh=mesh, in_specs=rows, out_specs=rows)(x) ** p
 
     assert_same(function, *place(mesh, args, [rows, P()]))
 
