@@ -21,7 +21,7 @@ def nearby(roots: Sequence[Any], budget: int) -> Iterator[Place]:
     """
     order, seen = itertools.count(), dict[int, Any]()
     queue: list[tuple[int, int, Any, int | None]] = []
-    distance, found = 0, dict(enumerate(roots))
+    distance, found = 0, dict[Any, Any](enumerate(roots))
     while budget > 0:
         namespace = found.get(FunctionType.__globals__)
         for x in within_tuples(found.values()):

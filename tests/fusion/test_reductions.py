@@ -21,7 +21,7 @@ def test_statistics_are_saved_under_symbolic_shapes():
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_a_region_without_operands_runs_on_a_mesh(kind, emulated_cpu):
     def fn(x):
-        return x, jaxops.add(jnp.arange(8.0), 2.0).sum()
+        return x, (jnp.arange(8.0) * 2).sum(), jnp.sin(jnp.arange(16.0))
 
     mesh = make_mesh(kind)
     with jax.set_mesh(mesh):
