@@ -132,7 +132,7 @@ def report() -> None:
         implementation, right = check(ours, theirs, operands(shape))
         line = f"{name:<10}{implementation:<5}value and gradients {'ok' if right else 'WRONG'}"
         if on_gpu:
-            line += f"{time(ours):8.0f} us, jax.numpy{time(theirs):6.0f} us"
+            line += f"{time(ours):8.0f} us, jax.numpy {time(theirs):6.0f} us"
         print(line)
         wrong += [] if right else [name]
     if wrong:
