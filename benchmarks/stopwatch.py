@@ -12,7 +12,7 @@ import numpy as np
 from jaxops import _native
 from jaxops.cuda import runtime
 from jaxops.cuda.call import Call
-from jaxops.cuda.dtypes import SPELLINGS
+from jaxops.ir.types import SPELLINGS
 
 ARENA_BYTES = 2**33
 REPEATS, ROUNDS = 4, 2

@@ -21,15 +21,15 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxops
-from jaxops.core import rounds
-from jaxops.core.primitives import PRIMITIVES
 from jaxops.cuda import call, estimate, plan, plan_reduce
 from jaxops.cuda.device import H200
-from jaxops.cuda.graph import Graph
 from jaxops.cuda.layout import Array, Layout
 from jaxops.cuda.program import Program
 from jaxops.cuda.tiling import Tiling, tilings
-from jaxops.fusion import flat
+from jaxops.ir.graph import Graph
+from jaxops.jaxpr import flat
+from jaxops.lowering.primitive import PRIMITIVES
+from jaxops.passes import stages
 
 DATA = Path(__file__).with_suffix(".jsonl")
 KERNELS, LIKELY, OTHERS = 108, 8, 8  # Of each kernel's tilings, those that rank first, and others.
@@ -71,7 +71,7 @@ def _graphs(rng: random.Random) -> Iterator[Graph]:
         for each in flat.flatten(jax.make_jaxpr(lambda f, g: f(g))(pullback, result)).equations:
             if each.eqn.primitive in PRIMITIVES:
                 graph = each.eqn.params["call"].graph([var.aval for var in each.inputs])
-                _, parts = rounds.split(graph, graph.space, H200)
+                _, parts = stages.split(graph, graph.space, H200)
                 yield from (
                     part.graph for part in parts if part.is_kernel and part.graph.reductions
                 )

@@ -1,10 +1,10 @@
 """Exact, fast CUDA operators for JAX."""
 
+from jaxops.api.elementwise import elementwise
+from jaxops.api.explain import explain
+from jaxops.api.fuse import fuse
 from jaxops.cuda import runtime as _runtime
 from jaxops.cuda.runtime import export_checks
-from jaxops.frontend.elementwise import elementwise
-from jaxops.frontend.explain import explain
-from jaxops.frontend.fuse import fuse
 from jaxops.ops.add import add
 from jaxops.ops.clip import clip
 from jaxops.ops.linspace import linspace

@@ -14,8 +14,9 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 
 import jax
 
-from jaxops.frontend import programs
-from jaxops.fusion import limits, worth
+from jaxops.api import programs
+from jaxops.fusion import profit
+from jaxops.translate import limits
 from tests import emulator
 
 gc.set_threshold(50_000)  # Tracing makes many objects, and little garbage with cycles.
@@ -33,7 +34,7 @@ def kernels_of_every_region():
     """Whether or not it is worth one, or would be fast."""
     with (
         without_programs(),
-        mock.patch.multiple(worth, is_demanded=lambda region: True, NARROWEST=1),
+        mock.patch.multiple(profit, is_demanded=lambda region: True, NARROWEST=1),
         mock.patch.multiple(limits, COST=1200, LOADS=32),
     ):
         yield

@@ -1,1 +1,1 @@
-"""From a kernel spec to a custom call: launch plans, source text, and the native runtime."""
+"""From one kernel's graph to its plan, its source and its custom call."""

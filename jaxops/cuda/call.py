@@ -13,11 +13,7 @@ import numpy as np
 
 from jaxops.cuda import runtime
 from jaxops.cuda.device import Device
-from jaxops.cuda.dims import Dims, Shape, shape_along
-from jaxops.cuda.dtypes import MASKS, SPELLINGS, U8, DType, register, size_in_bytes
-from jaxops.cuda.graph import Graph, Op, Write
 from jaxops.cuda.layout import Layout
-from jaxops.cuda.loop import Loop
 from jaxops.cuda.loop_program import LoopProgram
 from jaxops.cuda.plan import Plan
 from jaxops.cuda.plan_loop import plan_loop
@@ -27,7 +23,11 @@ from jaxops.cuda.plan_rows import ByRows, long_rows, plan_rows
 from jaxops.cuda.program import Program
 from jaxops.cuda.row_program import RowProgram
 from jaxops.cuda.source import source, trial
-from jaxops.cuda.view import PLAIN, View
+from jaxops.ir.domain import Dims, Shape, shape_along
+from jaxops.ir.graph import Graph, Op, Write
+from jaxops.ir.loop import Loop
+from jaxops.ir.types import MASKS, SPELLINGS, U8, DType, register, size_in_bytes
+from jaxops.ir.views import PLAIN, View
 
 # The version of the attributes below. lib/runtime/record.h reads this one and all before it.
 FORMAT_VERSION = 1

@@ -10,10 +10,10 @@ import heapq
 from math import ceil, hypot, log2, prod
 
 from jaxops.cuda.device import H200, Device
-from jaxops.cuda.dims import Shape, long_dims
-from jaxops.cuda.layout import Layout, size_along
+from jaxops.cuda.layout import Layout
 from jaxops.cuda.plan import limits
 from jaxops.cuda.tiling import SECTOR, Tiling, tilings
+from jaxops.ir.domain import Shape, long_dims, size_along
 
 RESIDENT_THREADS = 1024  # Of a multiprocessor, which leaves each 64 registers.
 BYTES_A_MICROSECOND = 4_300_000

@@ -9,22 +9,13 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
 
-from jaxops.cuda.dims import Axes, Dims, Shape, axes_of, dims_of
-from jaxops.cuda.dtypes import DType, bits, register
-from jaxops.cuda.graph import Graph
+from jaxops.ir.domain import Axes, Dims, Shape, axes_of, dims_of
+from jaxops.ir.graph import Graph
+from jaxops.ir.types import DType, bits, register
 
 LARGE = 2**24  # Elements. Below this, constant extents would save only a few microseconds.
 WARP = 32
 THREADS = 256  # To a block, unless another number fits a large array's tiles better.
-
-
-@functools.lru_cache(maxsize=1024)  # The search among tilings asks the same many times.
-def size_along(extents: Shape, dims: Dims) -> int:
-    return prod(n for d, n in enumerate(extents) if dims >> d & 1)
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def power_of_two(at_most: float) -> int:

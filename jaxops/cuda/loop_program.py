@@ -1,10 +1,10 @@
 """A step's graph as the program of lib/kernels/loop.cuh."""
 
-from jaxops.cuda.dtypes import register, spell
-from jaxops.cuda.graph import Graph
 from jaxops.cuda.layout import Layout
-from jaxops.cuda.loop import Kind, Loop
 from jaxops.cuda.program import Program, function
+from jaxops.ir.graph import Graph
+from jaxops.ir.loop import Kind, Loop
+from jaxops.ir.types import register, spell
 
 
 class LoopProgram(Program):
@@ -33,7 +33,7 @@ class LoopProgram(Program):
         graph, goes_on = self.graph, self.loop.goes_on
         names = {i: f" v{graph.nodes.index(load)}" for i, load in graph.loads.items()}
         parameters = [
-            "Haste& haste",
+            "FastPath& fast",
             "bool starts_chunk",
             *(
                 spell(register(x.dtype)) + names.get(i, "")
@@ -46,4 +46,4 @@ class LoopProgram(Program):
         return (
             f"  using Yields = List<{', '.join(self._yields)}>;\n"
             f"  using GoesOn = {'void' if goes_on is None else self._yields[goes_on]};\n"
-        ) + function("template <bool Hasty>", "static", f"body({', '.join(parameters)})", lines)
+        ) + function("template <bool Fast>", "static", f"body({', '.join(parameters)})", lines)

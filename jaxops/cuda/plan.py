@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jaxops.cuda.device import Device
-from jaxops.cuda.dtypes import bits
-from jaxops.cuda.layout import Layout, ceil_div, power_of_two
+from jaxops.cuda.layout import Layout, power_of_two
+from jaxops.ir.domain import ceil_div
+from jaxops.ir.types import bits
 
 VECTOR_BITS = 128
 SHARED_BYTES = 48 * 1024  # The most that a kernel may declare.

@@ -3,11 +3,11 @@
 from math import prod
 
 from jaxops.cuda.device import Device
-from jaxops.cuda.dims import axes_of, long_dims
-from jaxops.cuda.dtypes import bits, register
-from jaxops.cuda.layout import WARP, Layout, ceil_div, power_of_two
-from jaxops.cuda.loop import Kind, Loop, Role
+from jaxops.cuda.layout import WARP, Layout, power_of_two
 from jaxops.cuda.plan import UNROLLED_COST, VECTOR_BITS, Plan, Stage
+from jaxops.ir.domain import axes_of, ceil_div, long_dims
+from jaxops.ir.loop import Kind, Loop, Role
+from jaxops.ir.types import bits, register
 
 LONGEST_CHUNK = 16
 CHUNK_REGISTERS = 128  # For a chunk, the one that is loaded meanwhile, and the resumed carries.

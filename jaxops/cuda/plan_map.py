@@ -3,10 +3,10 @@
 from math import prod
 
 from jaxops.cuda.device import Device
-from jaxops.cuda.dims import Dims
-from jaxops.cuda.dtypes import bits
-from jaxops.cuda.layout import THREADS, Layout, ceil_div, power_of_two
+from jaxops.cuda.layout import THREADS, Layout, power_of_two
 from jaxops.cuda.plan import MOST_BITS_IN_FLIGHT, Plan, Stage, limits
+from jaxops.ir.domain import Dims, ceil_div
+from jaxops.ir.types import bits
 
 LIGHT_COST_A_BIT = 0.25  # Below this many instructions for each bit moved, memory sets the pace.
 GATHER_COST = 8  # To find an input's element for each lane.

@@ -4,10 +4,10 @@ import functools
 
 from jaxops.cuda import estimate
 from jaxops.cuda.device import Device
-from jaxops.cuda.dims import long_dims
 from jaxops.cuda.layout import Layout
 from jaxops.cuda.plan import Plan, Stage
 from jaxops.cuda.tiling import Tiling
+from jaxops.ir.domain import long_dims
 
 
 @functools.lru_cache(maxsize=4096)

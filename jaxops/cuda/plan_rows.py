@@ -6,11 +6,11 @@ from math import gcd
 from typing import NamedTuple
 
 from jaxops.cuda.device import H200, Device
-from jaxops.cuda.dims import Dims
-from jaxops.cuda.graph import Graph
-from jaxops.cuda.layout import WARP, Layout, ceil_div, power_of_two, size_along
+from jaxops.cuda.layout import WARP, Layout, power_of_two
 from jaxops.cuda.plan import SHARED_BYTES, VECTOR_BITS, Plan, Stage
 from jaxops.cuda.sweeps import along_row, repeated_cost, sweeps
+from jaxops.ir.domain import Dims, ceil_div, size_along
+from jaxops.ir.graph import Graph
 
 TEAMS = 1, 2, 4, 8, 16, *range(WARP, 641, WARP)  # Their threads in one block.
 BLOCK = 128  # The threads that small teams fill a block with.

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxops.cuda.dims import Dims, shape_along
-from jaxops.cuda.dtypes import BOOL, FLOAT8S, FLOATS, RECORD, register, spell
-from jaxops.cuda.graph import Constant, Graph, Iota, Load, Op
 from jaxops.cuda.layout import Layout
-from jaxops.cuda.view import View
+from jaxops.ir.domain import Dims, shape_along
+from jaxops.ir.graph import Constant, Graph, Iota, Load, Op
+from jaxops.ir.types import BOOL, FLOAT8S, FLOATS, RECORD, register, spell
+from jaxops.ir.views import View
 
 
 class Program:
@@ -108,13 +108,13 @@ class Program:
         written = [write.node for write in graph.writes]
         terms = [graph.nodes[n].args[0] if self.is_sum(n) else n for n in written]
         parameters = [
-            "Haste& haste",
+            "FastPath& fast",
             *(f"{self.type_of(n)} v{n}" for n in self.inputs),
             *(f"{self.type_of(n)}& out{i}" for i, n in enumerate(written)),
         ]
         lines = self.statements(range(len(graph.nodes)))
         lines += [f"out{i} = v{n};" for i, n in enumerate(terms)]
-        return function("template <bool Hasty>", "static", f"body({', '.join(parameters)})", lines)
+        return function("template <bool Fast>", "static", f"body({', '.join(parameters)})", lines)
 
 
 def function(template: str, kind: str, signature: str, lines: Iterable[str]) -> str:

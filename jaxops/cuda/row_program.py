@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from jaxops.cuda.dims import Dims
-from jaxops.cuda.dtypes import FLOATS
-from jaxops.cuda.graph import Graph, Op
 from jaxops.cuda.layout import Layout
 from jaxops.cuda.program import Program, function
 from jaxops.cuda.sweeps import Sweep, along_row, between_sweeps, sweeps
+from jaxops.ir.domain import Dims
+from jaxops.ir.graph import Graph, Op
+from jaxops.ir.types import FLOATS
 
 
 class RowProgram(Program):
@@ -24,7 +24,7 @@ class RowProgram(Program):
         graph, between = self.graph, self._between
         by_round, ready = sweeps(graph, self.row), graph.rounds(along_row(graph, self.row))
         bodies = []
-        lines = ["[[maybe_unused]] constexpr bool Hasty = false;", "[[maybe_unused]] Haste haste;"]
+        lines = ["[[maybe_unused]] constexpr bool Fast = false;", "[[maybe_unused]] FastPath fast;"]
         for n in sorted(between & self.inputs.keys()):
             lines.append(f"const auto v{n} = team.template statistic<{self.inputs[n]}>();")
         for turn in range(max(ready) + 1):
@@ -65,7 +65,7 @@ class RowProgram(Program):
         given, inside = sorted(needed & self._between), needed - self._between
         reads = sorted(inside & self.inputs.keys())
         parameters = [
-            "Haste& haste",
+            "FastPath& fast",
             *(f"{self.type_of(n)} v{n}" for n in reads),
             *(f"{kind}& out{k}" for k, (_, kind, _) in enumerate(sinks)),
         ]
@@ -78,7 +78,7 @@ class RowProgram(Program):
                 f"  template <{''.join(f'class V{n}, ' for n in given)}class = void>\n",
                 f"  struct {name} {{\n",
                 *(f"  V{n} v{n};\n" for n in given),
-                function("template <bool Hasty>", "", f"at({', '.join(parameters)})", lines),
+                function("template <bool Fast>", "", f"at({', '.join(parameters)})", lines),
                 "\n  };\n\n",
             ]
         )

@@ -10,10 +10,10 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from jaxops.cuda.dtypes import DType, spell
-from jaxops.cuda.graph import Op
 from jaxops.cuda.plan import Plan
 from jaxops.cuda.program import Program
+from jaxops.ir.graph import Op
+from jaxops.ir.types import DType, spell
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the headers; an editable install reads them from the checkout.
@@ -25,7 +25,7 @@ namespace jaxops {{
 struct Spec {{
   using Index = u{layout.index_bits};
   static constexpr int kRank = {layout.rank};
-  static constexpr bool kHasty = {hasty:d};
+  static constexpr bool kHasFastPath = {has_fast_path:d};
 {constants}  using Inputs = List<{inputs}>;
   using Outputs = List<{outputs}>;
   using Sums = List<{sums}>;
@@ -76,7 +76,7 @@ def source(name: str, program: Program, plan: Plan) -> str:
         constants="".join(_constant(*member) for member in plan.spec.items()),
         inputs=", ".join(program.inputs.values()),
         outputs=", ".join(program.outputs),
-        hasty=any(op.hasty for op in ops),
+        has_fast_path=any(op.has_fast_path for op in ops),
         sums=", ".join(program.outputs[i] for i in program.sums),
         body=program.body(),
         template=plan.template,

@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from jaxops.cuda.dims import Dims
-from jaxops.cuda.graph import Graph, Op
+from jaxops.ir.domain import Dims
+from jaxops.ir.graph import Graph, Op
 
 
 class Sweep(NamedTuple):

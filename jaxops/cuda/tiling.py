@@ -7,9 +7,9 @@ import itertools
 from collections.abc import Iterator
 from math import gcd, prod
 
-from jaxops.cuda.dims import Dims, Shape, dims_of, long_dims
-from jaxops.cuda.layout import THREADS, WARP, Layout, ceil_div, size_along
+from jaxops.cuda.layout import THREADS, WARP, Layout
 from jaxops.cuda.plan import SHARED_BYTES
+from jaxops.ir.domain import Dims, Shape, ceil_div, dims_of, long_dims, size_along
 
 NARROW_STAGED_BYTES = 64  # Of one thread's part of a tile.
 MOST_THREADS, MOST_PACKS = 1024, 16

@@ -1,1 +1,1 @@
-"""Finds regions in a jaxpr, differentiates them, and hands each to the kernel engine."""
+"""Finds the regions and the loops of a jaxpr, and replaces those that pay by fusions."""

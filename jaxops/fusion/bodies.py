@@ -9,12 +9,12 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
 from jax.interpreters import ad
 
-from jaxops.core.derivatives import replacing
-from jaxops.fusion import flat, notes, sources
-from jaxops.fusion.exclusions import RULE_SCOPE
-from jaxops.fusion.loops.loop_pass import LoopPass
-from jaxops.fusion.region_pass import RegionPass
-from jaxops.jaxpr import compat
+from jaxops.autodiff.operators import replacing
+from jaxops.fusion import notes
+from jaxops.fusion.profit import RULE_SCOPE
+from jaxops.jaxpr import compat, flat, sources
+from jaxops.translate.loop import LoopPass
+from jaxops.translate.region import RegionPass
 
 CONTROL_FLOW = {"jit", "closed_call", "scan", "while", "cond", "checkpoint", "remat2"}
 

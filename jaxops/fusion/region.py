@@ -7,15 +7,15 @@ from collections.abc import Iterator, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from jaxops.core.passes import UnsupportedError
-from jaxops.core.space import Space, partitions_of
-from jaxops.cuda.dims import axes_of, long_dims
-from jaxops.cuda.view import Window
-from jaxops.fusion import cuts, factors, limits
-from jaxops.fusion.factors import Factor, Placing
-from jaxops.fusion.flat import Var
-from jaxops.fusion.members import Member
-from jaxops.fusion.placed import Placed
+from jaxops.fusion.fusible import Member
+from jaxops.ir.domain import axes_of, long_dims
+from jaxops.ir.graph import UnsupportedError
+from jaxops.ir.views import Window
+from jaxops.jaxpr.flat import Var
+from jaxops.lowering.space import Space, partitions_of
+from jaxops.translate import limits, slices, subaxes
+from jaxops.translate.placed import Placed
+from jaxops.translate.subaxes import Factor, Placing
 
 
 class TooLargeError(UnsupportedError):
@@ -51,13 +51,13 @@ class Region:
         # What has no movement is laid out as its shape says, even before its parts are connected.
         for member in () if self.moves else members:
             if member.kind == members[0].kind:
-                factors.unify(domains[member], domains[members[0]])
+                subaxes.unify(domains[member], domains[members[0]])
 
-        widest = max(members, key=lambda member: len(factors.uncut(domains[member])))
+        widest = max(members, key=lambda member: len(subaxes.uncut(domains[member])))
         self.like = widest.space
-        self._dimensions = factors.uncut(domains[widest])
+        self._dimensions = subaxes.uncut(domains[widest])
         arrays = [*self._made.values(), *self._read.values()]
-        for own in map(factors.uncut, (*domains.values(), *arrays)):
+        for own in map(subaxes.uncut, (*domains.values(), *arrays)):
             if len(set(own)) < len(own) or not set(own) <= set(self._dimensions):
                 raise UnsupportedError("its arrays do not lie in one space")
         self._places = self._lay_out(domains[widest], arrays)
@@ -70,7 +70,7 @@ class Region:
         }
         self.inputs = list(dict.fromkeys(self.operands.values()))
         self._check_movements(domains)
-        self.cost = sum(each.cost * prod(factors.pieces(domains[each])) for each in members)
+        self.cost = sum(each.cost * prod(subaxes.pieces(domains[each])) for each in members)
         loads = sum(self.pieces(placed) for _, placed in self.inputs)
         if len(members) > 1 and (
             loads > limits.LOADS or self.cost > limits.COST or len(members) > limits.MEMBERS
@@ -86,27 +86,27 @@ class Region:
 
     def _relate(self, member: Member) -> Placing:
         equation = member.equation
-        results = [self._made.setdefault(v, factors.fresh(v.aval.shape)) for v in equation.outputs]
+        results = [self._made.setdefault(v, subaxes.fresh(v.aval.shape)) for v in equation.outputs]
         if member.window:
             self._read[member, equation.inputs[0]] = results[0]
             return results[0]
-        operands = [factors.fresh(var.aval.shape) for var in equation.inputs]
+        operands = [subaxes.fresh(var.aval.shape) for var in equation.inputs]
         for var, placing in zip(equation.inputs, operands, strict=True):
             if view := member.views.get(var):
                 source = self._made.get(view.source)
                 if source is None:
-                    source = factors.fresh(view.source.aval.shape)
+                    source = subaxes.fresh(view.source.aval.shape)
                     if member.is_whole(var):
                         source = list(self._whole.setdefault(view.source, source))
                     source = self._read.setdefault((member, var), source)
-                factors.unify(source, (placing[axis] for axis in axes_of(long_dims(view.shape))))
-        return factors.relate(equation, [*operands, *results])
+                subaxes.unify(source, (placing[axis] for axis in axes_of(long_dims(view.shape))))
+        return subaxes.relate(equation, [*operands, *results])
 
     def _slots(self, placing: Placing) -> Iterator[tuple[tuple[Factor | None, bool], int]]:
         """Where each factor goes, and its extent. Pieces go just before the next other factor."""
-        own = factors.finest(placing)
+        own = subaxes.finest(placing)
         for k, factor in enumerate(own):
-            yield (next(iter(factors.uncut(own[k:])), None), factor.is_cut), factor.extent
+            yield (next(iter(subaxes.uncut(own[k:])), None), factor.is_cut), factor.extent
 
     def _lay_out(self, domain: Placing, arrays: Sequence[Placing]) -> dict[Any, int]:
         """The dimension of each slot. The domain's own axes of extent 1 stay."""
@@ -114,7 +114,7 @@ class Region:
         slots: list[Any] = []
         for axis in domain:
             slots += [axis] * (axis.extent == 1)
-            for factor in factors.uncut([axis]):
+            for factor in subaxes.uncut([axis]):
                 slots += [(factor, True)] * ((factor, True) in used) + [(factor, False)]
         slots += [(None, True)] * ((None, True) in used)
         return {slot: d for d, slot in enumerate(slots)}
@@ -124,7 +124,7 @@ class Region:
         for axis, partition in zip(domain, partitions_of(self.like.aval), strict=True):
             if axis in self._places:
                 partitions[self._places[axis]] = partition
-            for factor in factors.uncut([axis]):
+            for factor in subaxes.uncut([axis]):
                 d = self._places[factor, False]
                 shape[d], partitions[d] = factor.extent, partition
         mesh = self.like.aval.sharding.mesh if any(partitions) else None
@@ -143,7 +143,7 @@ class Region:
 
     def _unsharded(self, axis: Factor) -> int:
         """The one dimension that the axis is."""
-        d = self._places.get((*factors.finest([axis]), False))
+        d = self._places.get((*subaxes.finest([axis]), False))
         if d is None or self.space.partitions[d]:
             raise UnsupportedError("it takes part of an axis that is sharded, or split as well")
         return d
@@ -155,7 +155,7 @@ class Region:
         readers = Counter(source for source, _ in self.inputs)
         if any(placed.windows and readers[source] > 1 for source, placed in self.inputs):
             raise UnsupportedError("it reads an array beside a slice of it")
-        if any(prod(factors.pieces(each)) > limits.PIECES for each in domains.values()):
+        if any(prod(subaxes.pieces(each)) > limits.PIECES for each in domains.values()):
             raise TooLargeError
         read = (
             (member.views[var].source, each)
@@ -164,7 +164,7 @@ class Region:
         )
         for var, placing in (*self._made.items(), *read):
             for axis, partition in zip(placing, partitions_of(var.aval), strict=True):
-                own = [self._places.get((factor, False)) for factor in factors.finest([axis])]
+                own = [self._places.get((factor, False)) for factor in subaxes.finest([axis])]
                 found = [None if d is None else self.space.partitions[d] for d in own]
                 is_kept = found == [partition] or not (partition or any(found))
                 if not is_kept and (partition or var in self._made):
@@ -178,7 +178,7 @@ class Region:
         small: set[Var] = set()
         for member in self.members:
             reads_small = any(view.source in small for view in member.views.values())
-            is_whole = len(factors.uncut(domains[member])) == len(self._dimensions)
+            is_whole = len(subaxes.uncut(domains[member])) == len(self._dimensions)
             if member.has_statistics or (reads_small and is_whole):
                 return True
             if member.reduced or reads_small:
@@ -186,11 +186,11 @@ class Region:
         return False
 
     def _mixes_pieces(self) -> bool:
-        slices: dict[Var, set[Var]] = {}
+        cut_from: dict[Var, set[Var]] = {}
         for member in self.members if self.moves else ():
-            met = {each for v in member.views.values() for each in slices.get(v.source, ())}
+            met = {each for v in member.views.values() for each in cut_from.get(v.source, ())}
             if len(met) > 1 and not member.is_movement:
                 return True
             for var in member.equation.outputs:
-                slices[var] = {var} if member.equation.name in cuts.TAKING else met
+                cut_from[var] = {var} if member.equation.name in slices.TAKING else met
         return False

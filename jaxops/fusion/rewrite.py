@@ -8,36 +8,37 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops.core.passes import UnsupportedError
-from jaxops.core.space import partitions_of, varying_over
-from jaxops.fusion import bodies, exclusions, flat, notes, sources, worth
-from jaxops.fusion.derivatives import FUSED
-from jaxops.fusion.flat import Equation, Var
-from jaxops.fusion.loops.fused_loop import FirstReaders, FusedLoop
-from jaxops.fusion.members import Members
-from jaxops.fusion.placed import reshaped
+from jaxops.autodiff.regions import FUSED
+from jaxops.fusion import bodies, notes, profit
+from jaxops.fusion.fusible import Members
+from jaxops.fusion.loop import FirstReaders, FusedLoop
 from jaxops.fusion.region import Operand, Region
-from jaxops.fusion.region_pass import RegionPass, bind_for_kernel, bind_for_xla, unfused_body
-from jaxops.fusion.repeats import Repeats
+from jaxops.fusion.rematerialise import Repeats
 from jaxops.fusion.schedule import schedule
 from jaxops.fusion.sharing import SharedPasses
+from jaxops.ir.graph import UnsupportedError
+from jaxops.jaxpr import flat, sources
+from jaxops.jaxpr.flat import Equation, Var
+from jaxops.lowering.space import partitions_of, varying_over
+from jaxops.translate.placed import reshaped
+from jaxops.translate.region import RegionPass, bind_for_kernel, bind_for_xla, unfused_body
 
 
 def run(closed: Any, *args: Any, tangents: int = 0, constants: Sequence[int] = ()) -> list[Any]:
     """So many of the last arguments are `tangents`. XLA can fold those that are `constants`."""
     for body_of in unfused_body, flat.jit_body:  # Beside a derivative, an inner `fuse` is kept.
         inputs, results, every = flat.flatten(closed, body_of)
-        if not (kept := exclusions.differentiated(every, inputs[len(inputs) - tangents :])):
+        if not (kept := profit.differentiated(every, inputs[len(inputs) - tangents :])):
             break
     for i in constants:
         inputs[i].value = args[i]
     if kept and not tangents:
-        notes.of_equations(ordered := [x for x in every if x in kept], exclusions.DIFFERENTIATED)
+        notes.of_equations(ordered := [x for x in every if x in kept], profit.DIFFERENTIATED)
         for equation in ordered:
-            notes.of_loops_in(equation.eqn, exclusions.DIFFERENTIATED)
+            notes.of_loops_in(equation.eqn, profit.DIFFERENTIATED)
     equations = [each for each in every if not each.is_view]
     members = Members(each for each in equations if each not in kept)
-    members.refuse(dict.fromkeys(exclusions.of_random_bits(equations, members), exclusions.RANDOM))
+    members.refuse(dict.fromkeys(profit.of_random_bits(equations, members), profit.RANDOM))
     repeats = Repeats(members)
 
     # Backwards, to learn what each unit must produce, and which are needed at all.
@@ -133,7 +134,7 @@ def _call(
     call = shared.like(
         RegionPass(
             primitives=FUSED,
-            implementation="cuda" if demands else None if worth.always_pays(region) else "xla",
+            implementation="cuda" if demands else None if profit.always_pays(region) else "xla",
             space=space,
             has_statistics=region.has_statistics,
             is_transposed=any(

@@ -6,14 +6,16 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, count
 
-from jaxops.core.passes import UnsupportedError
-from jaxops.fusion import cuts, flat, limits, worth
-from jaxops.fusion.flat import Equation, Var
-from jaxops.fusion.groups import Groups
-from jaxops.fusion.members import Member, Members
+from jaxops.fusion import profit
+from jaxops.fusion.fusible import Member, Members
+from jaxops.fusion.partition import Groups
+from jaxops.fusion.profit import Readers
 from jaxops.fusion.region import Region, TooLargeError
-from jaxops.fusion.repeats import Repeats
-from jaxops.fusion.worth import Readers
+from jaxops.fusion.rematerialise import Repeats
+from jaxops.ir.graph import UnsupportedError
+from jaxops.jaxpr import flat
+from jaxops.jaxpr.flat import Equation, Var
+from jaxops.translate import limits, slices
 
 # Each attempt to group leaves out more movements. After this many, it leaves out all in doubt.
 MOST_ATTEMPTS = 6
@@ -31,9 +33,9 @@ def schedule(
             yield from group
             continue
         for region in _cut(tuple(members[each] for each in group), region_of):
-            reason = worth.refusal(region, readers)
+            reason = profit.refusal(region, readers)
             yield region if reason else repeats.widened(region, readers), reason
-            if reason or not (worth.is_demanded(region) or worth.is_of_large_arrays(region)):
+            if reason or not (profit.is_demanded(region) or profit.is_of_large_arrays(region)):
                 repeats.left_to_xla.update((member.equation, member) for member in region.members)
 
 
@@ -62,7 +64,7 @@ _IDLE = "XLA can do it on the way to what follows"
 
 def _refusal(group: tuple[Member, ...], readers: Readers, region_of: RegionOf) -> str | None:
     try:
-        return worth.refusal(region_of(group), readers)
+        return profit.refusal(region_of(group), readers)
     except UnsupportedError as reason:
         return str(reason)
 
@@ -76,7 +78,7 @@ def _idle_movements(group: Sequence[Member], readers: Readers) -> list[Equation]
 
     def is_idle_end(equation: Equation) -> bool:
         after = [each for var in equation.outputs for each in readers_of(var)]
-        if equation.name in cuts.JOINING or not own.isdisjoint(after):
+        if equation.name in slices.JOINING or not own.isdisjoint(after):
             return False
         source = equation.inputs[0].origin
         is_written_too = source.producer not in own or not own.issuperset(readers_of(source))

@@ -6,9 +6,9 @@ from typing import Any
 
 from jax.extend import source_info_util
 
-from jaxops.fusion.region_pass import RegionPass
 from jaxops.jaxpr import compat
 from jaxops.jaxpr.fingerprint import IncomparableError, fingerprint
+from jaxops.translate.region import RegionPass
 
 
 class SharedPasses:

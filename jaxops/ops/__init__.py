@@ -1,1 +1,1 @@
-"""The operators. Each has its scalar device functions in a header of lib/ops."""
+"""The five operators, with their promotion rules."""

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops.core import arguments, promotion
-from jaxops.core.function import Function, Type
-from jaxops.core.operator import Operator
-from jaxops.core.passes import Implementation
-from jaxops.cuda.graph import Op
+from jaxops.ir.graph import Op
+from jaxops.ir.types import Type
+from jaxops.lowering.fusion import Implementation
+from jaxops.ops import arguments, promotion
+from jaxops.ops.operator import Operator
+from jaxops.translate.operator import Function
 
 ADD = Operator("add")
 

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops.core import arguments, promotion, scalar
-from jaxops.core.function import Function, Type
-from jaxops.core.operator import Operator
-from jaxops.core.passes import Implementation
-from jaxops.cuda.dtypes import INTEGERS, U2, U4, U32
-from jaxops.cuda.graph import Op, Value
-from jaxops.ops import minmax
+from jaxops.ir import scalar
+from jaxops.ir.graph import Op, Value
+from jaxops.ir.types import INTEGERS, U2, U4, U32, Type
+from jaxops.lowering.fusion import Implementation
+from jaxops.ops import arguments, minmax, promotion
+from jaxops.ops.operator import Operator
+from jaxops.translate.operator import Function
 
 AtBounds = Literal["zero", "pass", "split"]
 

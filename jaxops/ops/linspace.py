@@ -10,13 +10,14 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops.core import arguments, promotion, scalar
-from jaxops.core.function import Function, Type
-from jaxops.core.operator import Operator
-from jaxops.core.passes import Implementation
-from jaxops.core.space import Space
-from jaxops.cuda.dtypes import F32, F64, FLOATS, INTEGERS, U32, U64, DType, register
-from jaxops.cuda.graph import Op, Value
+from jaxops.ir import scalar
+from jaxops.ir.graph import Op, Value
+from jaxops.ir.types import F32, F64, FLOATS, INTEGERS, U32, U64, DType, Type, register
+from jaxops.lowering.fusion import Implementation
+from jaxops.lowering.space import Space
+from jaxops.ops import arguments, promotion
+from jaxops.ops.operator import Operator
+from jaxops.translate.operator import Function
 
 LINSPACE = Operator("linspace")
 
@@ -200,9 +201,16 @@ def _point(start: Array, stop: Array, i: Array, n: Array) -> Array:
 
 
 def _value(dtype: DType) -> Op:
-    hasty = register(dtype) == F32
-    cuda = "linspace::value<Hasty>({args}, haste)"
-    return Op("linspace", cuda, _point, _HEADER, cost=8 if hasty else 25, hasty=hasty)
+    has_fast_path = register(dtype) == F32
+    cuda = "linspace::value<Fast>({args}, fast)"
+    return Op(
+        "linspace",
+        cuda,
+        _point,
+        _HEADER,
+        cost=8 if has_fast_path else 25,
+        has_fast_path=has_fast_path,
+    )
 
 
 @functools.cache

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxops.core import arguments, promotion, scalar
-from jaxops.core.function import Function, Type
-from jaxops.core.operator import Operator
-from jaxops.core.passes import Implementation
-from jaxops.cuda.dtypes import BOOL, FLOATS, U2, U4, U8, U32, register
-from jaxops.cuda.graph import Op, Value
+from jaxops.ir import scalar
+from jaxops.ir.graph import Op, Value
+from jaxops.ir.types import BOOL, FLOATS, U2, U4, U8, U32, Type, register
+from jaxops.lowering.fusion import Implementation
+from jaxops.ops import arguments, promotion
+from jaxops.ops.operator import Operator
+from jaxops.translate.operator import Function
 
 Ties = Literal["all", "split", "first"]
 

@@ -8,13 +8,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops.core import arguments, power, promotion, scalar
-from jaxops.core.function import Function, Type
-from jaxops.core.operator import Operator
-from jaxops.core.passes import Implementation
-from jaxops.cuda.dtypes import BOOL, FLOATS, INTEGERS, U8, DType
-from jaxops.cuda.graph import Op, Value
-from jaxops.ops import pow_xla
+from jaxops.ir import power, scalar
+from jaxops.ir.graph import Op, Value
+from jaxops.ir.types import BOOL, FLOATS, INTEGERS, U8, DType, Type
+from jaxops.lowering.fusion import Implementation
+from jaxops.ops import arguments, pow_xla, promotion
+from jaxops.ops.operator import Operator
+from jaxops.translate.operator import Function
 
 POW = Operator("pow")
 
@@ -95,7 +95,7 @@ def _constant(y: Any, result: DType) -> tuple[int, DType]:
 
 @functools.cache
 def _gradient(operand: str, dtype: DType, xla: Any) -> Op:
-    cuda = f"pow::{operand}_gradient({{args}}, haste)"
+    cuda = f"pow::{operand}_gradient({{args}}, fast)"
     return Op("", cuda, functools.partial(xla, dtype), power.HEADER, cost=12)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxops.cuda.dtypes import BF16, F32, F64, FLOATS, HALVES, DType
+from jaxops.ir.types import BF16, F32, F64, FLOATS, HALVES, DType
 
 Operands = tuple[Array, Array]
 

@@ -116,7 +116,7 @@ struct Loop<Spec, List<Inputs...>, List<Yields...>, List<Outputs...>> {
 
   // The compiler drops the work for whatever the caller leaves unread.
   JAXOPS_FN Yielded step(bool starts_chunk = false) {
-    Haste unused;
+    FastPath unused;
     Yielded yielded;
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) {

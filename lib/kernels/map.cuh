@@ -105,7 +105,7 @@ struct Map<Spec, List<Inputs...>, List<Outputs...>> {
   JAXOPS_FN void tail(Index first, Index end) const {
 #pragma unroll 1
     for (Index at = first; at < end && at < first + 4; ++at) {
-      Haste unused;
+      FastPath unused;
       Results<1, 1, Outputs...> values;
       Spec::template body<false>(unused, element<Inputs>(offset<Inputs::kAlong>(at))...,
                                  values.template of<Outputs>()[0][0]...);

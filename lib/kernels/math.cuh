@@ -9,7 +9,7 @@ namespace jaxops {
 // says what it relies on. If that fails for any lane of a pack, the pack runs again with care.
 // Where haste would have been enough the two forms agree to the bit, so a result does not depend on
 // its neighbours, and comes out the same in every pass.
-struct Haste {
+struct FastPath {
   bool sure = true;
 
   JAXOPS_FN void require(bool condition) { sure &= condition; }
@@ -147,16 +147,16 @@ JAXOPS_FN f32 near_one_log2(f32 x, f32 by_hardware) {
 // The functions below take the type T whose accuracy is asked for. For a 16-bit T they use the
 // hardware's approximations, whose errors are at most a sixtieth of its ulp.
 
-template <class T, bool Hasty, class F>
-JAXOPS_FN F divide(F a, F b, Haste& haste) {
+template <class T, bool Fast, class F>
+JAXOPS_FN F divide(F a, F b, FastPath& fast) {
   if constexpr (kHalf<T>) {
     return hardware::divide(a, b);
   } else if constexpr (kSame<T, f32>) {
     // Every rare case ends in NaN. So does a subnormal reciprocal, for which 4 * b overflows.
     const f32 reciprocal = fmaf(4 * b, 0, hardware::reciprocal_ftz(b));
     const f32 result = copysignf(quotient(a, b, reciprocal), a * reciprocal);
-    haste.require(result == result);
-    return Hasty || result == result ? result : a / b;
+    fast.require(result == result);
+    return Fast || result == result ? result : a / b;
   } else {
     return a / b;
   }
@@ -192,16 +192,16 @@ struct Split {
   }
 };
 
-template <class T, bool Hasty, class F>
-JAXOPS_FN F logarithm(F x, Haste& haste) {
+template <class T, bool Fast, class F>
+JAXOPS_FN F logarithm(F x, FastPath& fast) {
   if constexpr (kSame<T, f32>) {
     // log(1 + f) = 2 atanh(q) = f - q (f - s P(s)), where q = f / (2 + f) and s = q * q. P is the
     // minimax fit, good to 2**-30 of the logarithm; the whole is within 1.5 ulp.
     const auto [m, e] = Split(x);
     const f32 f = m - 1, q = f * hardware::reciprocal_ftz(m + 1), s = q * q;
     const f32 fit = fmaf(s, fmaf(s, 0x1.31e0dap-2f, 0x1.995ed4p-2f), 0x1.55557ap-1f);
-    haste.require(is_finite(e));
-    return Hasty || is_finite(e) ? fmaf(e, kLn2, fmaf(q, fmaf(s, fit, -f), f)) : log(x);
+    fast.require(is_finite(e));
+    return Fast || is_finite(e) ? fmaf(e, kLn2, fmaf(q, fmaf(s, fit, -f), f)) : log(x);
   } else if constexpr (kHalf<T>) {
     return near_one_log2(x, hardware::log2(x)) * kLn2;
   } else {

@@ -8,8 +8,8 @@
 //   kLanes, kPacks    a thread works on kPacks packs of kLanes consecutive elements at a time
 //   kPackDims         the dimensions whose coordinate can change within a pack
 //   Inputs, Outputs   Lists of the operands below
-//   body<Hasty>(...)  the scalar program: a Haste, inputs by value, then outputs by reference
-//   kHasty            whether the program has a hasty form
+//   body<Fast>(...)  the scalar program: a FastPath, inputs by value, then outputs by reference
+//   kHasFastPath            whether the program has a hasty form
 #pragma once
 
 #include "kernels/math.cuh"
@@ -206,23 +206,23 @@ JAXOPS_FN T pinned(T x) {
   return x;
 }
 
-// Runs the program on the packs from `first` to before `end`. They share one test of haste, so that
+// Runs the program on the packs from `first` to before `end`. They share one test of fast, so that
 // the compiler can interleave their work.
 template <class Spec, class... Inputs, class... Packs, class... Outputs>
 JAXOPS_FN void evaluate(int first, int end, Registers<Held<Inputs, Packs, Spec::kPacks>...>& inputs,
                         Results<Spec::kPacks, Spec::kLanes, Outputs...>& outputs) {
   constexpr int N = Spec::kLanes;
-  Haste haste;
+  FastPath fast;
 #pragma unroll
   for (int i = first * N; i < end * N; ++i) {
-    Spec::template body<Spec::kHasty>(haste, inputs.template of<Inputs>()[i / N][i % N]...,
-                                      outputs.template of<Outputs>()[i / N][i % N]...);
+    Spec::template body<Spec::kHasFastPath>(fast, inputs.template of<Inputs>()[i / N][i % N]...,
+                                            outputs.template of<Outputs>()[i / N][i % N]...);
   }
-  if (!Spec::kHasty || __builtin_expect(haste.sure, true)) return;
+  if (!Spec::kHasFastPath || __builtin_expect(fast.sure, true)) return;
   // Unpinned, the two forms would share work, whose results crowd the hasty form's registers.
 #pragma unroll
   for (int i = first * N; i < end * N; ++i) {
-    Spec::template body<false>(haste, pinned(inputs.template of<Inputs>()[i / N][i % N])...,
+    Spec::template body<false>(fast, pinned(inputs.template of<Inputs>()[i / N][i % N])...,
                                outputs.template of<Outputs>()[i / N][i % N]...);
   }
 }

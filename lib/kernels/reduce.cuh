@@ -127,7 +127,7 @@ struct Reduce<Spec, List<Inputs...>, List<Outputs...>> {
 #pragma unroll 1
     for (Index at = packed; at < size; ++at) {
       const Point point = geometry.space.point(at);
-      Haste unused;
+      FastPath unused;
       Results<1, 1, Outputs...> results;
       Spec::template body<false>(
           unused,

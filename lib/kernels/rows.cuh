@@ -240,7 +240,7 @@ struct Rows<Spec, List<Inputs...>, List<Sums...>> : Team<Spec> {
     }
   }
 
-  // Calls body.at(haste, an element of each of Reads, a term for each sink) along the row.
+  // Calls body.at(fast, an element of each of Reads, a term for each sink) along the row.
   template <class... Reads, class Body, class... Sinks>
   JAXOPS_FN void sweep(Body body, Sinks&&... sinks) {
     if constexpr (!Spec::kKeeps) (forget<Reads>(), ...);

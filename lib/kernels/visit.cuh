@@ -23,15 +23,15 @@ template <class Spec, int N, class... Values>
 struct Visit {
   template <class Body, class... Each>
   static JAXOPS_FN void run(int p, u32 column, Body& body, const Values&... values, Each... terms) {
-    Haste haste;
+    FastPath fast;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      body.template at<Spec::kHasty>(haste, values[i]..., terms.lanes[i]...);
+      body.template at<Spec::kHasFastPath>(fast, values[i]..., terms.lanes[i]...);
     }
-    if (Spec::kHasty && !__builtin_expect(haste.sure, true)) {
+    if (Spec::kHasFastPath && !__builtin_expect(fast.sure, true)) {
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        body.template at<false>(haste, pinned(values[i])..., terms.lanes[i]...);
+        body.template at<false>(fast, pinned(values[i])..., terms.lanes[i]...);
       }
     }
     (terms.sink.take(p, column, terms.lanes), ...);

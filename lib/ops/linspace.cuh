@@ -21,8 +21,8 @@ JAXOPS_FN f64 difference(Count i, Count from) {
 
 // Counting from the nearer end makes both ends exact and a symmetric range antisymmetric. Neither
 // half reaches the true midpoint and rounding is monotone, so no point steps backwards.
-template <bool Hasty, class T, class Count>
-JAXOPS_FN T float_point(T start, T stop, Count i, Count n, Haste& haste) {
+template <bool Fast, class T, class Count>
+JAXOPS_FN T float_point(T start, T stop, Count i, Count n, FastPath& fast) {
   f64 a = start, b = stop, unit = 1;
   if constexpr (kSame<T, f64>) {
     // Keeps b - a from overflow, and the step from losing bits as a subnormal.
@@ -38,14 +38,14 @@ JAXOPS_FN T float_point(T start, T stop, Count i, Count n, Haste& haste) {
 
   // The hasty form leaves out the eight points around the middle. Which end is nearer is then the
   // same for a whole pack, and the compiler sees that.
-  const bool early = Hasty ? i / 8 < n / 16 : 2 * i < n;
+  const bool early = Fast ? i / 8 < n / 16 : 2 * i < n;
   const Count nearer = select<Count>(early, 0, n);
   const T point = T(fma(difference(i, nearer), step, select(early, a, b)) * unit);
   const bool finite = is_finite(start) & is_finite(stop);
-  if constexpr (Hasty) {
+  if constexpr (Fast) {
     // The ends come out of the sum as they went in, unless they are -0.
-    haste.require(finite & !is_negative_zero(start) & !is_negative_zero(stop));
-    haste.require(i / 8 != n / 16);
+    fast.require(finite & !is_negative_zero(start) & !is_negative_zero(stop));
+    fast.require(i / 8 != n / 16);
     return point;
   }
   const T inner = select(finite, select(2 * i == n, T((a + b) / 2 * unit), point), start + stop);
@@ -72,10 +72,10 @@ JAXOPS_FN T integer_point(T start, T stop, Count i, Count n) {
   return rising ? T(point + (point < T(0))) : T(point - (point > T(0)));  // Toward zero.
 }
 
-template <bool Hasty, class T, class Count>
-JAXOPS_FN T value(T start, T stop, Count i, Count n, Haste& haste) {
+template <bool Fast, class T, class Count>
+JAXOPS_FN T value(T start, T stop, Count i, Count n, FastPath& fast) {
   if constexpr (kFloat<T>) {
-    return float_point < Hasty && kSame < T, f32 >> (start, stop, i, n, haste);
+    return float_point < Fast && kSame < T, f32 >> (start, stop, i, n, fast);
   } else {
     return integer_point(start, stop, i, n);
   }

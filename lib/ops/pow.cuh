@@ -2,7 +2,7 @@
 // negative bases are handled by selects, so they are no slower than other data.
 #pragma once
 
-#include "ops/pow_hasty.cuh"
+#include "ops/pow_fast.cuh"
 
 namespace jaxops::pow {
 
@@ -44,14 +44,14 @@ struct Exponent {
 // T is the type whose accuracy is asked for, and Base one that holds x exactly. `Constant` says
 // that y is known while compiling, and `Positive` that x is likely to be above 0, so that the hasty
 // form need provide for nothing else.
-template <class T, class Base, bool Constant, bool Positive, bool Hasty>
+template <class T, class Base, bool Constant, bool Positive, bool Fast>
 struct Power {
   using F = Register<T>;
   using Bits = typename Exponent<F>::Bits;
   static constexpr bool kShort = kSame<Base, bf16>;
   using Quick = If<kHalf<T>, HastyHalf<T, !Positive>, HastySingle<kShort, !Positive>>;
   using Wide = If<kSame<T, f32>, SingleMagnitude<kShort>, DoubleMagnitude>;
-  using Magnitude = If<Hasty, Quick, If<kHalf<T>, HalfMagnitude<T>, Wide>>;
+  using Magnitude = If<Fast, Quick, If<kHalf<T>, HalfMagnitude<T>, Wide>>;
 
   F x;
   Exponent<F> y;
@@ -63,19 +63,19 @@ struct Power {
       : x(x),
         y(exponent),
         base(base_of_x()),
-        magnitude(Hasty && Positive ? x : base, y.high, y.low) {}
+        magnitude(Fast && Positive ? x : base, y.high, y.low) {}
 
   JAXOPS_FN F base_of_x() const {
     const F size = signed_if(y.whole, x);
-    if (Hasty && !is_simple(y.high)) return size;  // No infinity is moderate.
+    if (Fast && !is_simple(y.high)) return size;  // No infinity is moderate.
     return select<F>(x == -infinity<F>(), infinity<F>(), size);
   }
 
   // The cotangent times a derivative. Where that is masked it is 0, whatever the cotangent.
-  JAXOPS_FN F chain(F g, F derivative, bool masked, Haste& haste) const {
-    if constexpr (Hasty) {
+  JAXOPS_FN F chain(F g, F derivative, bool masked, FastPath& fast) const {
+    if constexpr (Fast) {
       if (Magnitude::kMasks && !is_simple(y.high)) {
-        haste.require(is_finite(g));
+        fast.require(is_finite(g));
         return g * derivative;
       }
     }
@@ -106,21 +106,21 @@ struct Power {
     return k == 0 ? 1 : k == 1 ? x : k == 2 ? square : square * (k == 3 ? x : square);
   }
 
-  JAXOPS_FN F value(Haste& haste) const {
+  JAXOPS_FN F value(FastPath& fast) const {
     if (is_simple(y.high)) return simple(y.high);
-    if constexpr (Hasty) {
-      return signed_if(Positive ? 0 : y.odd, magnitude.value(haste));
+    if constexpr (Fast) {
+      return signed_if(Positive ? 0 : y.odd, magnitude.value(fast));
     } else {
       return signed_if(y.odd, select<F>((base == 1) | (y.high == 0), 1, magnitude.value()));
     }
   }
 
-  JAXOPS_FN F base_derivative(Haste& haste) const {
+  JAXOPS_FN F base_derivative(FastPath& fast) const {
     const F k = y.high;
     if (is_simple(k) && k == F(1.5)) return k * square_root<Rough>(base + 0);
     if (is_simple(k) && is_simple(k - 1)) return k * simple(k - 1);
-    if constexpr (Hasty) {
-      return signed_if(Positive ? 0 : y.even, k * magnitude.lowered(haste));
+    if constexpr (Fast) {
+      return signed_if(Positive ? 0 : y.even, k * magnitude.lowered(fast));
     } else {
       // Here and below the factor is kept finite, so that a power of exactly 0 gives 0.
       constexpr F kFinite = kSame<F, f32> ? 0x1.fffffep127 : 0x1.fffffffffffffp1023;
@@ -129,9 +129,9 @@ struct Power {
     }
   }
 
-  JAXOPS_FN F exponent_derivative(Haste& haste) const {
-    if constexpr (Hasty) {
-      return select(!Positive & (x < 0), not_a_number<F>(), magnitude.times_log(haste));
+  JAXOPS_FN F exponent_derivative(FastPath& fast) const {
+    if constexpr (Fast) {
+      return select(!Positive & (x < 0), not_a_number<F>(), magnitude.times_log(fast));
     } else {
       const F log = magnitude.log(), product = magnitude.times(fmin(log, F(1024)));
       return x < 0 ? not_a_number<F>() : (x == 1) | (y.high == 0) ? log : product;
@@ -140,20 +140,20 @@ struct Power {
 };
 
 // float64 has no hasty form.
-template <class T, class Base, bool Constant, bool Positive, bool Hasty, class Y>
+template <class T, class Base, bool Constant, bool Positive, bool Fast, class Y>
 JAXOPS_FN auto analyse(Register<T> x, Y y) {
-  return Power<T, Base, Constant, Positive, (Hasty && !kSame<T, f64>)>(x, y);
+  return Power<T, Base, Constant, Positive, (Fast && !kSame<T, f64>)>(x, y);
 }
 
 template <class F, class P>
-JAXOPS_FN F base_gradient(F g, const P& power, Haste& haste) {
-  return power.chain(g, power.base_derivative(haste), power.y.high == 0, haste);
+JAXOPS_FN F base_gradient(F g, const P& power, FastPath& fast) {
+  return power.chain(g, power.base_derivative(fast), power.y.high == 0, fast);
 }
 
 template <class F, class P>
-JAXOPS_FN F exponent_gradient(F g, const P& power, Haste& haste) {
+JAXOPS_FN F exponent_gradient(F g, const P& power, FastPath& fast) {
   const bool masked = (power.base == 0) & (power.y.high >= 0);
-  return power.chain(g, power.exponent_derivative(haste), masked, haste);
+  return power.chain(g, power.exponent_derivative(fast), masked, fast);
 }
 
 template <class T, class Y>

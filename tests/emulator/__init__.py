@@ -15,8 +15,8 @@ from pathlib import Path
 import jax
 from jax.interpreters import mlir
 
-from jaxops.core import lowering
 from jaxops.cuda import runtime
+from jaxops.lowering import lower
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
@@ -36,7 +36,7 @@ def enable(on=True):
 
 
 def _lower(*args, **params):
-    return (lowering.with_kernels if _enabled else lowering.without_kernels)(*args, **params)
+    return (lower.with_kernels if _enabled else lower.without_kernels)(*args, **params)
 
 
 @functools.cache
@@ -65,4 +65,4 @@ def _install():
     compiler = shlex.join([*shared, "-fvisibility=hidden", "-pthread", *KERNEL_FLAGS])
     library.Configure(bytes(folder), compiler.encode())
     jax.ffi.register_ffi_target(runtime.TARGET, jax.ffi.pycapsule(library.Emulate), platform="cpu")
-    mlir.register_lowering(lowering.LOWERED, _lower, platform="cpu")
+    mlir.register_lowering(lower.LOWERED, _lower, platform="cpu")

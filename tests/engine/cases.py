@@ -13,13 +13,13 @@ from unittest import mock
 import jax
 import numpy as np
 
-from jaxops.core import scalar
 from jaxops.cuda import call, estimate, layout, plan_reduce, runtime
 from jaxops.cuda.device import H200
-from jaxops.cuda.dims import Axes, Shape, dims_of, long_dims, shape_along
-from jaxops.cuda.dtypes import F32, F64, FLOATS, U32, U64, DType, bits, spell
-from jaxops.cuda.graph import Builder, Op
 from jaxops.cuda.layout import Layout
+from jaxops.ir import scalar
+from jaxops.ir.domain import Axes, Shape, dims_of, long_dims, shape_along
+from jaxops.ir.graph import Builder, Op
+from jaxops.ir.types import F32, F64, FLOATS, U32, U64, DType, bits, spell
 
 REDUCERS = {"sum": scalar.SUM, "max": scalar.MAX, "min": scalar.MIN}
 
@@ -38,7 +38,7 @@ class Case:
     position_axis: int | None = None
     reducer: str = "sum"
     cost: int = 1
-    hasty: bool = False
+    has_fast_path: bool = False
     tiny_gpu: bool = False
     wide_index: bool = False
     large: bool = False  # Whether it is compiled for its extents, however small they are.
@@ -68,9 +68,9 @@ class Case:
             position = builder.iota(1 << self.position_axis, U64)
             terms.append(apply("T({0} % 7)", position))
         total = apply(" + ".join(f"T({{{i}}})" for i in range(len(terms))), *terms, cost=self.cost)
-        if self.hasty:  # Wrong for one value, so its pack must run again.
-            wrong = "(haste.require({0} != 3), Hasty && {0} == 3 ? T(99) : {0})"
-            total = apply(wrong, total, hasty=True)
+        if self.has_fast_path:  # Wrong for one value, so its pack must run again.
+            wrong = "(fast.require({0} != 3), Fast && {0} == 3 ? T(99) : {0})"
+            total = apply(wrong, total, has_fast_path=True)
 
         values = [apply(f"{{0}} + {i}", total) for i in range(len(self.outputs))]
         # The first sum is never rounded to 16 bits, which could hide a missing term.

@@ -15,9 +15,9 @@ from math import log2, prod
 import numpy as np
 
 from jaxops.cuda import plan
-from jaxops.cuda.dims import dims_of
-from jaxops.cuda.dtypes import BF16, F16, F32, F64, U2, U4, U8, bits
-from jaxops.cuda.layout import THREADS, size_along
+from jaxops.cuda.layout import THREADS
+from jaxops.ir.domain import dims_of, size_along
+from jaxops.ir.types import BF16, F16, F32, F64, U2, U4, U8, bits
 from tests.engine.cases import Case
 
 DTYPES = F32, F32, BF16, F16, F64, np.dtype("int8")
@@ -68,7 +68,7 @@ def draw(rng, most):
         position_axis=rng.choice([None, rng.randrange(rank)]),
         reducer=["sum", "sum", "max", "min"][sum(space) // 2 % 4],
         cost=rng.choice(COSTS),
-        hasty=rng.random() < 0.25,
+        has_fast_path=rng.random() < 0.25,
     )
 
 
@@ -105,7 +105,9 @@ def features(case):
 
     found = {*itertools.combinations(spec_features(chosen, layout), 2)}
     found.add(("index", index_bits, ending, "fixed", spec.fixed))
-    found.add(("hasty", case.hasty, "in several packs", spec.packs > 1, spec.lanes >= 4))
+    found.add(
+        ("has_fast_path", case.has_fast_path, "in several packs", spec.packs > 1, spec.lanes >= 4)
+    )
     for dtype, along in layout.inputs:
         found.add(("reads", access(along), ending))
         found.add(("reads", access(along), "index", index_bits))

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxops.cuda import call
-from jaxops.cuda.dims import shape_along
-from jaxops.cuda.loop import Loop
+from jaxops.ir.domain import shape_along
+from jaxops.ir.loop import Loop
 from tests.engine.memory import POISON
 from tests.engine.view_kinds import described
 from tests.fusion import programs, vocabulary

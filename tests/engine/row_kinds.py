@@ -8,18 +8,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxops.core import scalar
 from jaxops.cuda import call
 from jaxops.cuda.device import H200, Device
-from jaxops.cuda.dims import Axes, Shape, dims_of, shape_along
-from jaxops.cuda.dtypes import BF16, F16, F32, F64, I32, DType, register
-from jaxops.cuda.graph import Builder, Op
 from jaxops.cuda.layout import Layout
 from jaxops.cuda.plan_rows import ByRows, RowPlanner, Team
 from jaxops.cuda.row_program import RowProgram
+from jaxops.ir import scalar
+from jaxops.ir.domain import Axes, Shape, dims_of, shape_along
+from jaxops.ir.graph import Builder, Op
+from jaxops.ir.types import BF16, F16, F32, F64, I32, DType, register
 
 # Wrong for one value, so its pack must run again.
-HASTY = Op("", "(haste.require({0} != 3), Hasty && {0} == 3 ? 99 : {0})", None, hasty=True)
+HASTY = Op("", "(fast.require({0} != 3), Fast && {0} == 3 ? 99 : {0})", None, has_fast_path=True)
 REMAINDER = Op("", "{0} % 7", None)
 
 

@@ -10,7 +10,7 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from jaxops.cuda import call as custom_call
-from jaxops.cuda.dtypes import F32, U2
+from jaxops.ir.types import F32, U2
 from tests.engine.cases import Case, edited, execute
 from tests.engine.stored_export import SHAPE
 from tests.engine.test_stored_export import load

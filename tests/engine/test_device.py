@@ -8,8 +8,8 @@ import pytest
 from scipy import special
 
 import jaxops
-from jaxops.core import lowering
 from jaxops.cuda.device import ANY_GPU, H200, Device, common_to
+from jaxops.lowering import lower
 from tests import hlo
 from tests.engine.test_rows import planned
 
@@ -47,7 +47,7 @@ def test_walking_blocks_all_run_at_once(capability, multiprocessors, threads):
 
 
 def test_the_emulator_runs_a_plan_with_clusters(emulated_cpu, monkeypatch):
-    monkeypatch.setattr(lowering, "target", lambda ctx: Device.of(90, 2))
+    monkeypatch.setattr(lower, "target", lambda ctx: Device.of(90, 2))
     x = np.random.default_rng(0).normal(size=(2, 2**15 + 8)).astype("float32")
     softmax = jax.jit(jaxops.fuse(lambda x: jax.nn.softmax(jaxops.add(x, 1))))
     assert "__cluster_dims__" in hlo.lower(softmax, x, platform="cpu").as_text()

@@ -14,7 +14,7 @@ from jax.experimental import serialize_executable
 
 import jaxops
 from jaxops.cuda import runtime
-from jaxops.cuda.dtypes import F32
+from jaxops.ir.types import F32
 from tests.engine.cases import Case, check_through_the_handler, edited, execute
 
 CASE = Case((5, 7), F32, inputs=((), (0,)), outputs=((),))

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import pytest
 
 import jaxops
-from jaxops.core import scalar
 from jaxops.cuda import call, runtime
 from jaxops.cuda.device import H200
-from jaxops.cuda.dtypes import F32, F64, FLOAT8S
-from jaxops.cuda.graph import Builder
 from jaxops.cuda.layout import Layout
+from jaxops.ir import scalar
+from jaxops.ir.graph import Builder
+from jaxops.ir.types import F32, F64, FLOAT8S
 from tests import hlo
 from tests.engine import kinds, loop_kinds, row_kinds, view_kinds
 from tests.engine.cases import Case

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import pytest
 
 import jaxops
-from jaxops.cuda.dtypes import BF16, F32, bits
-from jaxops.cuda.layout import Layout, ceil_div, size_along
+from jaxops.cuda.layout import Layout
+from jaxops.ir.domain import ceil_div, size_along
+from jaxops.ir.types import BF16, F32, bits
 from tests import hlo
 from tests.engine import kinds
 from tests.engine.cases import Case

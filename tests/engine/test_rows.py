@@ -7,12 +7,12 @@ import re
 import jax
 import pytest
 
-from jaxops.core import scalar
 from jaxops.cuda.device import H200, Device, common_to
-from jaxops.cuda.dtypes import BF16, F32, F64
-from jaxops.cuda.graph import Builder
 from jaxops.cuda.layout import Layout
 from jaxops.cuda.plan_rows import ByRows, can_plan, plan_rows
+from jaxops.ir import scalar
+from jaxops.ir.graph import Builder
+from jaxops.ir.types import BF16, F32, F64
 from tests.conftest import GPU
 from tests.engine import row_kinds
 from tests.engine.cases import check_through_the_handler

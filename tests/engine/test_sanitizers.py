@@ -2,7 +2,7 @@
 
 import pytest
 
-from jaxops.cuda.dtypes import F32
+from jaxops.ir.types import F32
 from tests.engine import kinds, loop_kinds, row_kinds, standalone, view_kinds
 from tests.engine.cases import Case, edited
 

@@ -12,8 +12,8 @@ import numpy as np
 
 import jaxops
 from jaxops.cuda import call
-from jaxops.cuda.dims import shape_along
-from jaxops.cuda.graph import Graph
+from jaxops.ir.domain import shape_along
+from jaxops.ir.graph import Graph
 from tests import hlo
 from tests.conftest import kernels_of_every_region
 from tests.engine.memory import POISON

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops.core.lowering import is_xlas
-from jaxops.fusion import flat
-from jaxops.fusion.derivatives import FUSED
-from jaxops.fusion.loops.derivatives import LOOP
+from jaxops.autodiff.loops import LOOP
+from jaxops.autodiff.regions import FUSED
 from jaxops.fusion.sharing import SharedPasses
+from jaxops.jaxpr import flat
+from jaxops.lowering.lower import is_xlas
 from tests.conftest import GPU, without_programs
 
 # These programs are tiny, and take the CPU far longer to optimise than to run.

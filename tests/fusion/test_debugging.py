@@ -11,7 +11,7 @@ from jax.experimental import checkify, jet
 from jax.interpreters import batching
 
 import jaxops
-from jaxops.core.primitives import PRIMITIVES
+from jaxops.lowering.primitive import PRIMITIVES
 from tests import hlo
 from tests.fusion.checks import (
     abstract,
@@ -80,7 +80,7 @@ def test_jet_gives_the_taylor_series(ours):
 
 def test_batching_rules_are_where_jax_keeps_them():
     rules = {batching.fancy_primitive_batchers[primitive] for primitive in PRIMITIVES}
-    assert {rule.__module__ for rule in rules} == {"jaxops.core.primitives"}
+    assert {rule.__module__ for rule in rules} == {"jaxops.lowering.primitive"}
 
 
 @pytest.mark.parametrize("flag", ["jax_remat3", "jax_custom_jvp3"])

@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 import jaxops
-from jaxops.fusion import residuals
+from jaxops.autodiff import residuals
 from tests import hlo
 from tests.fusion.checks import abstract, layer, with_gradients
 

@@ -10,7 +10,7 @@ from jax.experimental import checkify
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from jaxops.fusion import limits
+from jaxops.translate import limits
 from tests import hlo
 from tests.fusion.checks import (
     abstract,

@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 
 import jaxops
-from jaxops.fusion import limits
+from jaxops.translate import limits
 from tests import hlo
 from tests.fusion.checks import cpu_jit, jit, uniform
 

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from jaxops.cuda import runtime
-from jaxops.cuda.dtypes import F32
+from jaxops.ir.types import F32
 from tests.engine import kinds, loop_kinds, on_device, row_kinds, view_kinds
 from tests.engine.cases import Case, edited
 

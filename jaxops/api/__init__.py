@@ -1,0 +1,1 @@
+"""`fuse`, `explain` and `elementwise`: from a user's function to a jaxpr."""

@@ -1,0 +1,125 @@
+"""One call of a function: its Python has run, and its arrays are still to be computed.
+
+The function gets the caller's own objects, so whatever it does to them has happened. What is left
+is the tracers that it returned or stored. Those become the outputs of its jaxpr.
+"""
+
+import contextlib
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Literal, get_opaque_trace_state
+
+from jaxops.api import holders, objects
+from jaxops.api.arguments import Arguments
+from jaxops.api.objects import Contents, Place
+from jaxops.jaxpr import compat
+
+# How many references are followed before the whole process is searched instead. The second keeps
+# that in proportion to the tracing, where an equation takes as long as about 100 references.
+NEARBY, NEARBY_AN_EQUATION = 2**12, 2**6
+
+
+class Pending:
+    """Stands where a tracer stood, until the array is there."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+    def __repr__(self) -> str:
+        return "<an array that jaxops.fuse has not computed>"
+
+    def __jax_array__(self) -> NoReturn:
+        raise TypeError(
+            "jaxops.fuse has not computed this array. If a custom rule closes over it, pass it to "
+            "that function as an argument. If the call that stored it failed, store it again."
+        )
+
+
+class Recording:
+    """Of `call(tracers)`, which gets a tracer for each of the inputs of `arguments`.
+
+    Attributes:
+        jaxpr: From `operands` to the arrays that are pending. It has no constants.
+        operands: All the arrays that the call read, and then the inputs.
+        stored: Where it left arrays.
+        error: What the call raised. The jaxpr then has what it did until then.
+    """
+
+    def __init__(self, arguments: Arguments, call: Callable[[list[Any]], Any]) -> None:
+        self.error: BaseException | None = None
+        self._result: list[Any] = []
+        self.stored: list[Place] = []
+        self._outputs: dict[Any, Pending] = {}
+
+        closed = self._trace(arguments, call)
+        jaxpr, self.operands = closed.jaxpr, [*closed.consts, *arguments.inputs]
+        budget = NEARBY + NEARBY_AN_EQUATION * (len(jaxpr.eqns) + len(self.operands))
+        near = holders.nearby([self._result, *arguments.parts], budget)
+        places = itertools.chain(near, holders.anywhere(self._tracers))
+        while not self._tracers.are_gone and (place := next(places, None)):
+            self._detach(*place)
+        invars = [*jaxpr.constvars, *jaxpr.invars]
+        self.jaxpr = compat.as_closed(
+            jaxpr.replace(constvars=[], invars=invars, outvars=list(self._outputs))
+        )
+
+    def _trace(self, arguments: Arguments, call: Callable[[list[Any]], Any]) -> Any:
+        outer, checks = get_opaque_trace_state(), jax.check_tracer_leaks.value
+
+        def traced(*tracers: Any) -> None:
+            self._tracers = compat.Tracers(tracers, arguments.names())
+            try:
+                with jax.check_tracer_leaks(checks), compat.hidden_from_nnx(outer):
+                    self._result.append(call(list(tracers)))
+            except BaseException as error:
+                self.error = error
+            self._tracers.close()
+
+        # JAX's errors then name the user's function.
+        fn: Any = arguments.parts[0]
+        functools.update_wrapper(traced, fn if inspect.isroutine(fn) else fn.__call__, updated=())
+        traced.__signature__ = inspect.Signature(_ANY)  # type: ignore[attr-defined]
+        with jax.check_tracer_leaks(False):
+            return jax.make_jaxpr(traced)(*arguments.inputs)
+
+    def _detach(self, holder: Any, held: Contents) -> None:
+        """Takes the tracers out of an object, and out of this list of its contents."""
+        for key, value in held.items():
+            if any(map(self._tracers.__contains__, objects.within_tuples([value]))):
+                new = objects.mapped(self._stand_in, value)
+                with contextlib.suppress(AttributeError):  # JAX reports the tracer if it is used.
+                    objects.put(holder, key, new)
+                    self.stored.append((holder, {key: new}))
+                    held[key] = new
+
+    def _stand_in(self, x: Any) -> Any:
+        if x not in self._tracers or isinstance(x.aval, jax.ref.AbstractRef):
+            return x
+        atom = compat.Tracers.atom_of(x)
+        if type(atom) is Literal:
+            return jnp.asarray(atom.val)
+        if atom in self._tracers.constants:
+            return jnp.asarray(self._tracers.constants[atom])
+        return self._outputs.setdefault(atom, Pending(len(self._outputs)))
+
+    def finish(self, arrays: Sequence[Any]) -> Any:
+        """Puts the outputs of the jaxpr in their places, and ends as the call did."""
+        mine = dict(zip(map(id, self._outputs.values()), arrays, strict=True))
+        for holder, held in self.stored:
+            for key, value in held.items():
+                objects.put(holder, key, objects.mapped(lambda x: mine.get(id(x), x), value))
+        if self.error:
+            try:
+                raise self.error
+            finally:
+                self.error = None  # Its traceback leads back here.
+        return self._result[0]
+
+
+_ANY = [inspect.Parameter("arguments", inspect.Parameter.VAR_POSITIONAL)]

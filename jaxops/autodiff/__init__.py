@@ -1,0 +1,1 @@
+"""The derivatives of a fusion, which are fusions again."""

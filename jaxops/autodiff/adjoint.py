@@ -1,0 +1,79 @@
+"""Gradients from a loop that goes the other way, with the carries resumed where they were saved."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import jax
+from jax import Array, lax
+
+from jaxops.ir.domain import Axes
+from jaxops.ir.loop import Kind, Role
+from jaxops.jaxpr import flat
+from jaxops.jaxpr.flat import Var
+from jaxops.translate import limits
+from jaxops.translate.loop import LoopPass
+from jaxops.translate.step import Step, Wanted, avals, cast, traced, widened
+
+
+def gradients(
+    call: LoopPass, values: dict[Var, Any], unknown: Sequence[Var], cotangents: Sequence[Array]
+) -> Sequence[Array]:
+    """Each element's term of them. Those of fixed operands add up in new carries."""
+    step = call.step
+    known = [var for var in step.roles if var not in step.linear]
+    linear = [var for var in step.roles if var in step.linear]
+    carries, resumed = step.in_role(Role.CARRIED), step.in_role(Role.RESUMED)
+    fixed = [var for var in unknown if step.roles[var] is Role.FIXED]
+
+    def backward(xs: Any, of_carries: Any, of_stacks: Any, sums: Any) -> tuple[Any, Any]:
+        given = dict(zip(known, xs, strict=True))
+
+        def pushing(*tangents: Array) -> list[Array]:
+            results = [*(step.nexts[var] for var in carries), *step.stacked]
+            return flat.compute(results, given | dict(zip(linear, tangents, strict=True)))
+
+        pull = jax.linear_transpose(pushing, *(cast(0, var.aval.dtype) for var in linear))
+        pulled = dict(zip(linear, pull([*of_carries, *of_stacks]), strict=True))
+        nexts = flat.compute([step.nexts[var] for var in resumed], dict(given))
+        nexts += [pulled[var] for var in carries]
+        pairs = zip(sums, fixed, strict=True)
+        nexts += [lax.add(x, cast(pulled[var], x.dtype)) for x, var in pairs]
+        return nexts, [pulled[var] for var in unknown]
+
+    (own, seeds, stacks, sums), (nexts, pulled) = traced(
+        backward, avals(known), avals(carries), avals(step.stacked), widened(fixed)
+    )
+    new = dict(zip([*known, *carries, *fixed], [*own, *seeds, *sums], strict=True))
+    back = Step(
+        {new[var]: step.roles[var] for var in known}
+        | dict.fromkeys([*seeds, *sums], Role.CARRIED)
+        | dict.fromkeys(stacks, Role.SCANNED),
+        dict(zip((new[var] for var in (*resumed, *carries, *fixed)), nexts, strict=True)),
+        [
+            Wanted(Kind.LAST, new[var])
+            if var in new
+            else Wanted(Kind.STACKED, each, _summed_at_each_step(call, values, var))
+            for var, each in zip(unknown, pulled, strict=True)
+        ],
+        linear=frozenset([*seeds, *stacks, *sums]),
+    )
+
+    of_lasts, of_stacks = step.sorted_out(cotangents)
+    operands = {new[var]: values[var] for var in known}
+    operands |= {var: call.filled(var) for var in (*seeds, *sums)}
+    operands |= {new[var]: g for var, g in of_lasts.items()}
+    operands |= zip(stacks, of_stacks, strict=True)
+    time = call.time._replace(reverse=not call.time.reverse)
+    return replace(call, step=back, time=time)(operands)
+
+
+def _summed_at_each_step(call: LoopPass, values: dict[Var, Any], var: Var) -> Axes:
+    """The terms of a broadcast input's gradient must not be far more than the loop's own arrays."""
+    step, space = call.step, call.space
+    shapes = {x: getattr(values[x], "aval", values[x]).shape for x in step.in_role(Role.SCANNED)}
+    size = prod(space.shape) * var.aval.dtype.itemsize
+    is_large = jax.export.is_symbolic_dim(size) or size > limits.TERM_BYTES
+    has_as_large = step.stacked or space.shape in shapes.values()
+    return space.broadcast_axes(shapes[var]) if is_large and not has_as_large else ()

@@ -1,0 +1,131 @@
+"""Gradients without walking back: each element carries its slopes by every operand along.
+
+That stores nothing for each step, and needs no count of them, so it serves a `while_loop` too.
+"""
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.interpreters import ad
+
+from jaxops.ir.loop import Kind, Role
+from jaxops.ir.types import F64, register
+from jaxops.jaxpr import flat
+from jaxops.jaxpr.flat import Var
+from jaxops.translate import limits
+from jaxops.translate.loop import LoopPass
+from jaxops.translate.region import bind_forwards
+from jaxops.translate.step import Step, Wanted, avals, cast, traced, widened
+
+
+def are_best(step: Step) -> bool:
+    """Whether they are the way to transpose this step of tangents. Slopes need a wider type than
+    their cotangents, and float64 has none."""
+    count = len(step.linear) * len(step.linear.intersection(step.nexts))
+    is_wide = any(var.aval.dtype == F64 for var in step.linear - step.slopes)
+    return bool(step.goes_on) or not (
+        count > limits.SLOPES or is_wide or step.in_role(Role.SCANNED)
+    )
+
+
+def _pushed(
+    step: Step, primals: dict[Var, Any], tangents: dict[Var, Array], targets: Sequence[Var]
+) -> list[Any]:
+    """The step's other tangents are zero, and cost nothing."""
+    values, zeros = primals | tangents, set(step.linear - tangents.keys())
+
+    def value_of(var: Var) -> Any:
+        return ad.zeros_like_aval(var.aval) if var in zeros else values.get(var, var.value)
+
+    moving = set(tangents)
+    for each in flat.needed(targets, values):
+        if moving.isdisjoint(each.inputs) and not zeros.isdisjoint(each.inputs):
+            zeros.update(each.outputs)
+            continue
+        if not moving.isdisjoint(each.inputs):
+            moving.update(each.outputs)
+        outputs = bind_forwards(each.eqn, list(map(value_of, each.inputs)))
+        values.update(zip(each.outputs, outputs, strict=True))
+    return list(map(value_of, targets))
+
+
+def gradients(
+    call: LoopPass, values: dict[Var, Any], unknown: Sequence[Var], cotangents: Sequence[Array]
+) -> Sequence[Array]:
+    """Each element's term of them.
+
+    Each operand gets two more carries: what the stacked values have given its gradient so far, and
+    all that it would be if this step were the last.
+    """
+    step, (of_lasts, of_stacks) = call.step, call.step.sorted_out(cotangents)
+    known = [var for var in step.roles if var not in step.linear]
+    carries = [var for var in known if var in step.nexts]
+    # The slope by each operand of itself, and of the carries that it moves.
+    movers = {var: step.inputs_of([var]) for var in step.nexts if var in step.linear}
+    slopes = [
+        (by, of)
+        for by in unknown
+        for of in dict.fromkeys([by, *(var for var in movers if by in movers[var])])
+    ]
+
+    def forward(xs: Any, now: Any, lasts: Any, stacks: Any, sums: Any, _: Any) -> tuple[Any, Any]:
+        given, last = dict(zip(known, xs, strict=True)), dict(zip(of_lasts, lasts, strict=True))
+        moved, summed, ended = [], [], []
+        for var, total in zip(unknown, sums, strict=True):
+            pairs = zip(slopes, now, strict=True)
+            tangents = {of: _narrowed(x, of) for (by, of), x in pairs if by is var}
+            own = [of for of in tangents if of in step.nexts]
+            pushed = _pushed(
+                step, given, tangents, [*map(step.nexts.__getitem__, own), *step.stacked]
+            )
+            moved += [cast(x, F64) for x in pushed[: len(own)]]
+            summed.append(_plus_products(total, zip(stacks, pushed[len(own) :], strict=True)))
+            ending = ((last[of], x) for of, x in zip(own, pushed, strict=False) if of in last)
+            ended.append(cast(_plus_products(summed[-1], ending), register(var.aval.dtype)))
+        nexts = flat.compute([step.nexts[var] for var in carries], given)
+        goes_on = step.goes_on and flat.compute([step.goes_on], given)[0]
+        return [*nexts, *moved, *summed, *ended], goes_on
+
+    wide = ShapedArray((), F64)
+    linear = [wide] * len(slopes), avals(of_lasts), avals(step.stacked), [wide] * len(unknown)
+    (own, now, lasts, stacks, sums, ends), (nexts, goes_on) = traced(
+        forward, avals(known), *linear, widened(unknown)
+    )
+    new, slope = dict(zip(known, own, strict=True)), dict(zip(slopes, now, strict=True))
+    moving = [slope[by, of] for by, of in slopes if of in step.nexts]
+    sloping = Step(
+        {new[var]: step.roles[var] for var in known}
+        | {slope[by, of]: step.roles[of] for by, of in slopes}
+        | dict.fromkeys(lasts, Role.FIXED)
+        | dict.fromkeys(stacks, Role.SCANNED)
+        | dict.fromkeys([*sums, *ends], Role.CARRIED),
+        dict(zip([*(new[var] for var in carries), *moving, *sums, *ends], nexts, strict=True)),
+        [Wanted(Kind.LAST, var) for var in ends],
+        goes_on,
+        slopes=frozenset(
+            [*now, *lasts, *stacks, *sums, *(new[x] for x in known if x in step.slopes)]
+        ),
+    )
+
+    operands = {new[var]: values[var] for var in known}
+    operands |= {slope[by, of]: call.filled(slope[by, of], by is of) for by, of in slopes}
+    operands |= zip([*lasts, *stacks], [*of_lasts.values(), *of_stacks], strict=True)
+    operands |= {var: call.filled(var) for var in (*sums, *ends)}
+    for var, end in zip(unknown, ends, strict=True):
+        if step.goes_on and var in of_lasts:  # It may take no step.
+            operands[end] = cast(of_lasts[var], end.aval.dtype)
+    return replace(call, step=sloping)(operands)
+
+
+def _narrowed(slope: Array, of: Var) -> Array:
+    """To the type that the step's equations take. `slope_arithmetic` undoes it in the graph."""
+    return cast(cast(slope, register(of.aval.dtype)), of.aval.dtype)
+
+
+def _plus_products(total: Array, pairs: Iterable[tuple[Array, Array]]) -> Array:
+    terms = (lax.mul(cast(g, F64), cast(slope, F64)) for g, slope in pairs)
+    return functools.reduce(lax.add, terms, total)

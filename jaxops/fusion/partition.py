@@ -1,0 +1,181 @@
+"""Groups the equations that one kernel could hold, and orders the groups.
+
+Each equation gets a depth: the most barriers between it and the function's results, where a barrier
+is any edge that a kernel cannot hold. Connected equations of one depth form a group. A path that
+leaves a group crosses a barrier and cannot come back, so groups never form a cycle, and finding
+them takes time in proportion to the function. Then neighbours merge wherever no path runs between.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from graphlib import TopologicalSorter
+from typing import Any
+
+from jaxops.fusion.fusible import Member, Members, kind_of
+from jaxops.jaxpr.flat import Equation, Var
+from jaxops.translate import limits, slices
+
+MOST_SEARCHED = 32  # Groups, for a path between two. Beyond that there is taken to be one.
+
+
+def _is_smaller(elements: Any, than: Any) -> bool:
+    """A symbolic extent is taken to be above 1."""
+    return bool(elements != than and than % elements == 0) if elements else False
+
+
+def statistics(members: Members) -> dict[Equation, set[Any]]:
+    """The reductions whose result meets their own space again, and the small work on the way.
+
+    A space is known by the number of its elements, which no reshape changes.
+    """
+
+    def makers(member: Member) -> list[Equation]:
+        producers = (view.source.producer for view in member.views.values())
+        return [each for each in producers if each in members]  # type: ignore[misc]
+
+    reduced_from: dict[Equation, set[Any]] = {}
+    for equation, member in members.items():
+        own = member.space.elements
+        inherited = {each for maker in makers(member) for each in reduced_from[maker]}
+        smaller = {each for each in inherited if _is_smaller(own, each)}
+        is_smaller = bool(member.reduced) and equation.outputs[0].elements != own
+        reduced_from[equation] = smaller | {own} if is_smaller else smaller
+
+    returning: dict[Equation, set[Any]] = defaultdict(set)
+    for equation, member in reversed(members.items()):
+        for maker in makers(member):
+            met = {member.space.elements, *returning[equation]}
+            returning[maker] |= met & reduced_from[maker]
+    return {equation: spaces for equation, spaces in returning.items() if spaces}
+
+
+def _might_fit(members: Sequence[Member]) -> bool:
+    if len(members) > limits.MEMBERS or sum(member.cost for member in members) > limits.COST:
+        return False
+    own = {member.equation for member in members}
+    sources = {view.source for member in members for view in member.views.values()}
+    return sum(source.producer not in own for source in sources) <= limits.LOADS
+
+
+class Groups:
+    def __init__(self, equations: Sequence[Equation], members: Members) -> None:
+        self._equations, self._members = equations, members
+        self.statistics = statistics(members)
+        self._leaders = {each: each for each in equations}
+        self._edges = self._find_edges()
+
+        self._depth = dict.fromkeys(equations, 0)
+        for each in reversed(equations):
+            for producer, holds in self._edges[each]:
+                self._depth[producer] = max(self._depth[producer], self._depth[each] + (not holds))
+        held = [(p, each) for each in equations for p, holds in self._edges[each] if holds]
+        for producer, each in held:
+            if self._depth[producer] == self._depth[each]:
+                self._join(self._leader(producer), self._leader(each))
+        for first, second in held:
+            self._merge_if_apart(self._leader(first), self._leader(second))
+        self._merge_siblings()
+
+    def in_order(self) -> list[list[Equation]]:
+        """Every equation, in groups that can each run once those before it have."""
+        groups = defaultdict(list)
+        for each in self._equations:
+            groups[self._leader(each)].append(each)
+        feeds = {group: [p for p, _ in self._feeds(group)] for group in groups}
+        return [groups[group] for group in TopologicalSorter(feeds).static_order()]
+
+    def _find_edges(self) -> dict[Equation, list[tuple[Equation, bool]]]:
+        """Each equation's producers, and whether a kernel could hold the edge from that one."""
+        edges: dict[Equation, list[tuple[Equation, bool]]] = {}
+        last_effect = None
+        for each in self._equations:
+            member = self._members.get(each)
+            edges[each] = []
+            for var in each.inputs:
+                if producer := var.origin.producer:
+                    holds = member and var in member.views and self._holds(var, member)
+                    edges[each].append((producer, bool(holds)))
+            if each.is_ordered:
+                edges[each] += [(last_effect, False)] if last_effect else []
+                last_effect = each
+        return edges
+
+    def _holds(self, var: Var, reader: Member) -> bool:
+        source = reader.views[var].source
+        maker = self._members.get(source.producer)  # type: ignore[arg-type]
+        if maker is None or maker.kind[-1] != reader.kind[-1] or reader.window:
+            return False
+        spaces = self.statistics.get(maker.equation, set())
+        reader_spaces = self.statistics.get(reader.equation, set())
+        if reader.space.elements in spaces or spaces & reader_spaces:
+            return True
+        is_small = bool(spaces or reader_spaces - {reader.space.elements})
+        return not maker.reduced and not is_small and kind_of(source) == reader.kind_read(var)
+
+    def _merge_siblings(self) -> None:
+        """As long as they fit one kernel. A group that does not is cut at no good place."""
+        groups: dict[Equation, list[Member]] = defaultdict(list)
+        for each, member in self._members.items():
+            groups[self._leader(each)].append(member)
+        for pair in self._siblings():
+            first, second = map(self._leader, pair)
+            both = groups[first] + groups[second] if first is not second else []
+            if both and (pair[1].name in slices.TAKING or _might_fit(both)):
+                self._merge_if_apart(first, second)
+                if self._leader(first) is self._leader(second):
+                    groups[self._leader(first)] = both
+
+    def _siblings(self) -> list[tuple[Equation, Equation]]:
+        """Readers of one whole array that take pieces of it, or whose groups might be kernels.
+
+        Each is paired with the first, and with the one before it in case the first is out of reach.
+        """
+        weighty = {self._leader(each) for each, x in self._members.items() if x.may_pay}
+        readers: dict[Var, list[Equation]] = defaultdict(list)
+        pairs = []
+        for each, member in self._members.items():
+            if self._leader(each) in weighty or (each.name in slices.TAKING and not member.window):
+                for var in filter(member.is_whole, member.views):
+                    earlier = readers[member.views[var].source]
+                    pairs += [(other, each) for other in earlier[:1] + earlier[1:][-1:]]
+                    earlier.append(each)
+        return pairs
+
+    def _leader(self, each: Equation) -> Equation:
+        while self._leaders[each] is not each:
+            self._leaders[each] = each = self._leaders[self._leaders[each]]
+        return each
+
+    def _feeds(self, group: Equation) -> list[tuple[Equation, bool]]:
+        """A leader keeps the edges of its whole group."""
+        feeds = dict.fromkeys((self._leader(p), holds) for p, holds in self._edges[group])
+        self._edges[group] = [(p, holds) for p, holds in feeds if p is not group]
+        return self._edges[group]
+
+    def _join(self, first: Equation, second: Equation) -> None:
+        if first is not second:
+            small, large = sorted((first, second), key=lambda group: len(self._edges[group]))
+            self._leaders[small] = large
+            self._edges[large] += self._edges.pop(small)
+            self._depth[large] = max(self._depth[first], self._depth[second])
+
+    def _merge_if_apart(self, first: Equation, second: Equation) -> None:
+        """A group is never less deep than one that it feeds, which bounds the search."""
+        if first is second:
+            return
+        depth = max(self._depth[first], self._depth[second])
+        between: set[Equation] = set()
+        pending = [first, second]
+        while pending:
+            group = pending.pop()
+            for feed, holds in self._feeds(group):
+                if feed is first or feed is second:
+                    if not holds or group in between:
+                        return
+                elif self._depth[feed] <= depth and feed not in between:
+                    between.add(feed)
+                    pending.append(feed)
+            if len(between) > MOST_SEARCHED:
+                return
+        self._depth.update(dict.fromkeys(between, depth))
+        self._join(first, second)

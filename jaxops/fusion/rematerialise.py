@@ -1,0 +1,91 @@
+"""Cheap operations that a region does again, so as to read less than their results."""
+
+import contextlib
+from collections.abc import Sequence
+
+from jaxops.fusion.fusible import Member, Members, kind_of
+from jaxops.fusion.profit import Readers
+from jaxops.fusion.region import Region
+from jaxops.ir.graph import UnsupportedError
+from jaxops.ir.types import DIFFERENTIABLE
+from jaxops.jaxpr import flat
+from jaxops.jaxpr.flat import Equation, Var
+
+MOST_TO_NARROWER = 3  # Operations.
+MOST_FROM_INDICES = 16  # Instructions.
+
+
+class Repeats:
+    """
+    Attributes:
+        from_indices: For each mask or the like, the members that make it from iotas and from
+            smaller arrays of integers. No kernel ever writes one.
+        left_to_xla: The members that no kernel holds, so far.
+    """
+
+    def __init__(self, members: Members) -> None:
+        self.from_indices: dict[Equation | None, set[Member]] = {}
+        self.left_to_xla: dict[Equation | None, Member] = {}
+        of_integers: set[Equation | None] = set()
+
+        def is_of_integers(var: Var) -> bool:
+            is_given = var.producer not in members and var.aval.dtype not in DIFFERENTIABLE
+            return is_given or var.producer in of_integers
+
+        for equation, member in members.items():
+            sources = {var: view.source for var, view in member.views.items()}
+            if not member.is_plain or not all(map(is_of_integers, sources.values())):
+                continue
+            of_integers.add(equation)
+            whole = [source.producer for var, source in sources.items() if member.is_whole(var)]
+            if all(maker in self.from_indices for maker in whole):
+                chain = {member}.union(*(self.from_indices[maker] for maker in whole))
+                if sum(max(each.cost, 1) for each in chain) <= MOST_FROM_INDICES:
+                    self.from_indices[equation] = chain
+
+    def widened(self, region: Region, readers: Readers) -> Region:
+        own = {member.equation for member in region.members}
+        whole = (x for x, placed in region.inputs if region.is_whole(placed) and not placed.windows)
+        repeated = {
+            member
+            for var in whole
+            for member in self.from_indices.get(var.producer)
+            or self._to_narrower(var, own, readers)
+        }.difference(region.members)
+        if repeated:
+            with contextlib.suppress(UnsupportedError):
+                first = sorted(repeated, key=lambda member: member.equation.position)
+                wider = Region([*first, *region.members])
+                wider.repeated, wider.is_full = len(repeated), region.is_full
+                return wider
+        return region
+
+    def _to_narrower(self, var: Var, own: set[Equation], readers: Readers) -> Sequence[Member]:
+        """Otherwise XLA would write out, say, its float32 copy of a bfloat16 array.
+
+        But if that has another gradient too, the two must add up before they are rounded.
+        """
+        chain: list[Member] = []
+        source = var
+        for _ in range(MOST_TO_NARROWER):
+            maker = self.left_to_xla.get(source.producer)
+            if not maker or maker.reduced or maker.cost > 2 or maker.kind != kind_of(var):
+                break
+            large = [view for each, view in maker.views.items() if maker.is_whole(each)]
+            if len(large) != 1 or flat.rule_body(maker.equation.eqn):
+                break
+            others = {x for _, x in readers.of[source]} - own - {each.equation for each in chain}
+            if any(map(_has_gradient, others)):
+                break
+            chain.append(maker)
+            source = large[0].source
+            if source.aval.dtype.itemsize < var.aval.dtype.itemsize:
+                return chain
+        return []
+
+
+def _has_gradient(reader: Equation | None) -> bool:
+    if reader is None:
+        return True
+    is_float = any(var.aval.dtype in DIFFERENTIABLE for var in reader.outputs)
+    return is_float and reader.name != "stop_gradient"

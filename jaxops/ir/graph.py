@@ -1,0 +1,364 @@
+"""The one form of a computation, from the front end to a kernel: a graph over an index space.
+
+Each value knows the dimensions that it varies along. Every array that the graph loads or stores has
+the rank of the space, with extent 1 along the others, unless a view of it says that it is longer.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxops.cuda.snippet import Snippet
+from jaxops.ir.domain import Dims, Shape, long_dims
+from jaxops.ir.types import RECORD, DType, register
+from jaxops.ir.views import PLAIN, View
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """A scalar function in two spellings, which must agree. Calling it on `Value`s records it.
+
+    Attributes:
+        name: What `explain` calls it; empty for plumbing that it leaves out.
+        cuda: A C++ expression. `{0}` is the first argument, `{args}` all of them.
+            `{constant[0]}` says whether the first is known while compiling, and `{exact[0]}` is a
+            type that holds it exactly.
+        xla: The same function of JAX arrays, which broadcast.
+        header: The file in lib/ that `cuda` needs.
+        cost: Roughly its instructions, by which plans and regions are sized.
+        has_fast_path: Whether `cuda` has a quicker form for ordinary values, which the template
+            argument `Fast` selects. `FastPath` in lib/kernels/math.cuh explains.
+        positive: Whether the result is likely to be above 0: always, or if one of these arguments
+            is. `{positive[0]}` passes the hint on. A wrong one costs time, and changes no result.
+        decides: Whether the last bit of an argument can change the result, or its derivative, by a
+            whole step.
+        inexact: Whether the result may need more bits than its arguments have.
+        is_product: Whether it multiplies its first argument by its last.
+        approximate: A cheaper function that is a few float32 roundings further from the truth.
+        snippet: The user's source that `cuda` needs.
+    """
+
+    name: str
+    cuda: str
+    xla: Callable[..., Any]
+    header: str = "kernels/math.cuh"
+    cost: int = 1
+    has_fast_path: bool = False
+    positive: bool | tuple[int, ...] = ()
+    decides: bool = False
+    inexact: bool = True
+    is_product: bool = False
+    approximate: Op | None = None
+    snippet: Snippet | None = None
+
+    def __call__(self, *args: Value, dtype: DType | None = None) -> Value:
+        """The result has the first argument's type unless `dtype` says otherwise."""
+        dims = functools.reduce(operator.or_, (arg.dims for arg in args))
+        return args[0].builder.emit(self, args, args[0].dtype if dtype is None else dtype, dims)
+
+
+@dataclass(frozen=True, eq=False)
+class Reducer:
+    """A way to combine many values, whose order matters only to rounding.
+
+    Attributes:
+        cuda: Its type in lib/kernels/reducer.cuh.
+        xla: From an array and axes to the result, in which those axes have extent 1.
+        across: The same over mesh axes.
+    """
+
+    name: str
+    cuda: str
+    xla: Callable[..., Any]
+    across: Callable[..., Any]
+    decides: bool = False
+
+
+@dataclass(frozen=True)
+class Load:
+    operand: int
+    view: View = PLAIN
+
+
+@dataclass(frozen=True)
+class Constant:
+    bits: bytes  # Unlike the number, they tell the zeros apart, and a NaN equals itself.
+
+
+@dataclass(frozen=True)
+class Iota:
+    """The coordinate along the one dimension that the node varies along."""
+
+
+@dataclass(frozen=True)
+class Reduce:
+    reducer: Reducer
+    over: Dims
+    across: Dims  # Those along which devices then combine their totals. Usually the same.
+
+
+@dataclass(frozen=True)
+class Join:
+    """An array with each argument in one view of it, and zeros elsewhere. It is only stored."""
+
+    views: tuple[View, ...]
+
+
+class Node(NamedTuple):
+    op: Op | Load | Constant | Iota | Reduce | Join
+    args: tuple[int, ...]  # Earlier nodes, by number.
+    dtype: DType  # Nominal: the value is held in `register(dtype)`, and not rounded.
+    dims: Dims
+
+    @property
+    def domain(self) -> Dims:
+        """The dimensions that computing it visits."""
+        return self.dims | self.op.over if isinstance(self.op, Reduce) else self.dims
+
+    @property
+    def constant(self) -> Any:
+        """Its value, if it is a constant."""
+        if isinstance(self.op, Constant):
+            return np.frombuffer(self.op.bits, register(self.dtype))[0]
+        return None
+
+
+class Store(NamedTuple):
+    node: int
+    dtype: DType
+    dims: Dims  # The array's. It repeats the value along those that the node lacks.
+
+
+class Write(NamedTuple):
+    """A store, or one argument of a `Join` that is stored."""
+
+    node: int
+    dtype: DType
+    dims: Dims
+    view: View
+    store: int
+
+
+@dataclass(frozen=True)
+class Graph:
+    space: Shape
+    nodes: tuple[Node, ...]  # Only those that a store needs.
+    stores: tuple[Store, ...]
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.space, self.nodes, self.stores))
+
+    @functools.cached_property
+    def every(self) -> Dims:
+        return long_dims(self.space)
+
+    @functools.cached_property
+    def ops(self) -> list[Op]:
+        return [node.op for node in self.nodes if isinstance(node.op, Op)]
+
+    @functools.cached_property
+    def cost(self) -> int:
+        return sum(op.cost for op in self.ops)
+
+    @functools.cached_property
+    def loads(self) -> dict[int, Node]:
+        """By the number of their operands, which `cut` makes distinct."""
+        loads = {node.op.operand: node for node in self.nodes if isinstance(node.op, Load)}
+        return dict(sorted(loads.items()))
+
+    @functools.cached_property
+    def writes(self) -> list[Write]:
+        writes = []
+        for j, (n, dtype, dims) in enumerate(self.stores):
+            op, args, _, _ = self.nodes[n]
+            pieces = zip(args, op.views, strict=True) if isinstance(op, Join) else [(n, PLAIN)]
+            writes += [Write(piece, dtype, dims, view, j) for piece, view in pieces]
+        return writes
+
+    @property
+    def views_read(self) -> list[View]:
+        """One for each of `loads`."""
+        return [node.op.view for node in self.loads.values() if isinstance(node.op, Load)]
+
+    @functools.cached_property
+    def views(self) -> list[View]:
+        """Those that are not plain."""
+        read = (node.op.view for node in self.nodes if isinstance(node.op, Load))
+        return list(filter(None, [*read, *(write.view for write in self.writes)]))
+
+    def view_of(self, n: int) -> View:
+        """Of a load; or of a join, the first."""
+        op = self.nodes[n].op
+        return op.view if isinstance(op, Load) else op.views[0] if isinstance(op, Join) else PLAIN
+
+    @functools.cached_property
+    def reductions(self) -> dict[int, Reduce]:
+        return {n: node.op for n, node in enumerate(self.nodes) if isinstance(node.op, Reduce)}
+
+    def descendants(self, roots: Iterable[int]) -> set[int]:
+        """These nodes, and every one that is computed from them."""
+        reached = set(roots)
+        for n, node in enumerate(self.nodes):
+            if not reached.isdisjoint(node.args):
+                reached.add(n)
+        return reached
+
+    def ancestors(self, roots: Iterable[int], given: Container[int] = ()) -> set[int]:
+        """These nodes, and every one that they are computed from, up to those that are given."""
+        reached = set(roots)
+        for n in reversed(range(len(self.nodes))):
+            if n in reached and n not in given:
+                reached.update(self.nodes[n].args)
+        return reached
+
+    def rounds(self, barriers: Container[int]) -> list[int]:
+        """For each node, the most of these reductions that lie on a path to it, itself included."""
+        rounds: list[int] = []
+        for n, node in enumerate(self.nodes):
+            rounds.append(max((rounds[arg] for arg in node.args), default=0) + (n in barriers))
+        return rounds
+
+    def rewritten(self, rule: Rule, space: Shape | None = None) -> Graph:
+        """The graph with each node replaced by what `rule` returns for it, unless that is None.
+
+        In another `space`, whatever varied along a dimension that now has extent 1 does not.
+        """
+        builder = Builder(self.space if space is None else space)
+        values = builder.copy_all(self, rule)
+        return builder.finish([(values[n], dtype, dims) for n, dtype, dims in self.stores])
+
+    def resized(self, space: Shape) -> Graph:
+        return self.rewritten(lambda *_: None, space)
+
+    def cut(self, stores: Sequence[Store], given: dict[int, Store]) -> Graph:
+        """The part that leads from the given nodes to these stores.
+
+        It loads each of those nodes from the array given, as the operand of that node's number.
+        """
+
+        def rule(builder: Builder, n: int, _: Sequence[Value]) -> Value | None:
+            if n not in given:
+                return None
+            return builder.load(n, given[n].dtype, given[n].dims, self.view_of(n))
+
+        return Graph(self.space, self.nodes, tuple(stores)).rewritten(rule)
+
+
+class Value(NamedTuple):
+    builder: Builder
+    number: int
+    dtype: DType
+
+    @property
+    def node(self) -> Node:
+        return self.builder.nodes[self.number]
+
+    @property
+    def dims(self) -> Dims:
+        return self.node.dims
+
+    @property
+    def args(self) -> list[Value]:
+        return [self.builder.value(n) for n in self.node.args]
+
+    def constant(self, value: Any, dtype: DType | None = None) -> Value:
+        return self.builder.constant(value, self.dtype if dtype is None else dtype)
+
+
+class Builder:
+    """Records a graph. A node that is already there is not recorded twice."""
+
+    def __init__(self, space: Shape) -> None:
+        self.space, self.every = space, long_dims(space)
+        self.nodes: list[Node] = []
+        self._numbers: dict[Node, int] = {}
+
+    def value(self, number: int) -> Value:
+        return Value(self, number, self.nodes[number].dtype)
+
+    def emit(self, op: Any, args: Sequence[Value], dtype: DType, dims: Dims) -> Value:
+        node = Node(op, tuple(arg.number for arg in args), dtype, dims & self.every)
+        if node not in self._numbers:
+            self._numbers[node] = len(self.nodes)
+            self.nodes.append(node)
+        return Value(self, self._numbers[node], dtype)
+
+    def load(self, operand: int, dtype: DType, dims: Dims, view: View = PLAIN) -> Value:
+        return self.emit(Load(operand, view), (), dtype, dims)
+
+    def join(self, pieces: dict[View, Value]) -> Value:
+        dims = functools.reduce(operator.or_, (piece.dims for piece in pieces.values()))
+        return self.emit(Join(tuple(pieces)), list(pieces.values()), RECORD, dims)
+
+    def constant(self, value: Any, dtype: DType) -> Value:
+        bits = np.asarray(value).astype(register(dtype)).tobytes()
+        return self.emit(Constant(bits), (), dtype, 0)
+
+    def iota(self, dims: Dims, dtype: DType) -> Value:
+        return self.emit(Iota(), (), dtype, dims) if dims & self.every else self.constant(0, dtype)
+
+    def reduce(
+        self, reducer: Reducer, over: Dims, *args: Value, across: Dims | None = None
+    ) -> Value:
+        if not over & self.every:
+            return args[0]
+        dims = functools.reduce(operator.or_, (arg.dims for arg in args))
+        op = Reduce(reducer, over & self.every, (over if across is None else across) & self.every)
+        return self.emit(op, args, args[0].dtype, dims & ~over)
+
+    def reduce_in_two(self, op: Reduce, first: Dims, term: Value) -> Value:
+        """Devices exchange only the final totals."""
+        if first == op.over:
+            return self.reduce(op.reducer, first, term)
+        partial = self.reduce(op.reducer, first, term, across=0)
+        return self.reduce(op.reducer, op.over & ~first, partial, across=op.across)
+
+    def copy(self, node: Node, args: Sequence[Value]) -> Value:
+        """A node of another graph, with these arguments."""
+        match node.op:
+            case Op():
+                return node.op(*args, dtype=node.dtype)
+            case Reduce(reducer, over, across):
+                terms = (x._replace(dtype=node.dtype) for x in args)
+                return self.reduce(reducer, over, *terms, across=across)
+            case Iota():
+                return self.iota(node.dims, node.dtype)
+            case Join(views):
+                return self.join(dict(zip(views, args, strict=True)))
+        return self.emit(node.op, (), node.dtype, node.dims)
+
+    def copy_all(self, graph: Graph, rule: Rule = lambda *_: None) -> list[Value]:
+        values: list[Value] = []
+        for n, node in enumerate(graph.nodes):
+            args = [values[arg] for arg in node.args]
+            values.append(rule(self, n, args) or self.copy(node, args))
+        return values
+
+    def finish(self, stores: Sequence[tuple[Value, DType, Dims]]) -> Graph:
+        everything = Graph(self.space, tuple(self.nodes), ())
+        kept = sorted(everything.ancestors(value.number for value, _, _ in stores))
+        numbers = {old: new for new, old in enumerate(kept)}
+        nodes = (self.nodes[n] for n in kept)
+        return Graph(
+            self.space,
+            tuple(node._replace(args=tuple(numbers[n] for n in node.args)) for node in nodes),
+            tuple(Store(numbers[x.number], dtype, dims & self.every) for x, dtype, dims in stores),
+        )
+
+
+# From a node's number, and its arguments in the new graph, to what replaces it.
+Rule = Callable[[Builder, int, Sequence[Value]], Value | None]
+
+
+class UnsupportedError(Exception):
+    """No graph can hold a computation, which therefore stays with XLA. The message says why."""

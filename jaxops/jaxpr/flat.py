@@ -1,0 +1,235 @@
+"""A jaxpr as one flat list of equations, with the bodies of its calls written out in place."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+
+from jaxops.jaxpr.sources import in_place_of, with_callers_source
+
+_WIDE = set(map(np.dtype, ["float64", "int64", "uint64", "complex128"]))
+
+
+@dataclass(eq=False)
+class Var:
+    aval: Any
+    producer: Equation | None = None
+    value: Any = None  # Of a literal or a constant.
+    viewed: Var | None = None  # The operand of the view that makes this, if a view does.
+
+    def __post_init__(self) -> None:
+        # What must have been computed before this can be read.
+        self.origin: Var = self.viewed.origin if self.viewed else self
+
+    @property
+    def long_axes(self) -> list[int]:
+        return [axis for axis, n in enumerate(self.aval.shape) if n != 1]
+
+    @property
+    def long_extents(self) -> tuple[int, ...]:
+        return _long_extents(self.aval)
+
+    @property
+    def elements(self) -> Any:
+        return prod(self.aval.shape)
+
+
+@dataclass(eq=False)
+class Equation:
+    eqn: JaxprEqn
+    inputs: list[Var]
+    position: int
+    outputs: list[Var] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name
+
+    @property
+    def label(self) -> str:
+        return label_of(self.eqn)
+
+    @property
+    def is_view(self) -> bool:
+        return bool(self.outputs and self.outputs[0].viewed)
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether it must run, and in its turn. Not all that touches a ref declares an effect."""
+        refs = (isinstance(var.aval, jax.ref.AbstractRef) for var in (*self.inputs, *self.outputs))
+        return bool(self.eqn.effects) or any(refs)
+
+
+class Flat(NamedTuple):
+    inputs: list[Var]
+    outputs: list[Var]
+    equations: list[Equation]  # Without those that nothing needs.
+
+
+def jit_body(eqn: JaxprEqn) -> Any:
+    """The jaxpr of a call that does nothing but run it."""
+    if eqn.primitive.name != "jit":
+        return None
+    shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
+    layouts = (*eqn.params["in_layouts"], *eqn.params["out_layouts"])
+    placed = any(isinstance(each, jax.sharding.Sharding) for each in shardings) or any(layouts)
+    return None if placed else eqn.params["jaxpr"]
+
+
+def rule_body(eqn: JaxprEqn) -> Any:
+    """The jaxpr of a function with a custom derivative."""
+    if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
+        return eqn.params["call_jaxpr"]
+    prim: Any = eqn.params.get("_prim")
+    if type(prim).__name__ in ("CustomJVPTraced", "CustomVJPTraced"):
+        return prim.traced.jaxpr  # Under jax_custom_jvp3 and jax_custom_vjp3.
+    return None
+
+
+def label_of(eqn: JaxprEqn) -> str:
+    """What the user knows it as."""
+    if (body := rule_body(eqn)) is not None:
+        return body.jaxpr.debug_info.func_name
+    return type(eqn.params["_prim"]).__name__ if "_prim" in eqn.params else eqn.primitive.name
+
+
+def any_body(eqn: JaxprEqn) -> Any:
+    return jit_body(eqn) or rule_body(eqn)
+
+
+def nested(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
+    """The equation, and those in its bodies at any depth."""
+    yield eqn
+    body, holder = rule_body(eqn), eqn.params.get("_prim")  # The second is under jax_remat3.
+    for jaxpr in (
+        [body.jaxpr] if body else jaxprs_in_params(holder.params if holder else eqn.params)
+    ):
+        for inner in with_callers_source(jaxpr, eqn):
+            yield from nested(inner)
+
+
+def is_loop(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name in ("scan", "while")
+
+
+def flatten(closed: Any, body_of: Callable[[JaxprEqn], Any] = jit_body) -> Flat:
+    """`body_of` gives the jaxpr that takes an equation's place, or None."""
+    equations: list[Equation] = []
+
+    def visit(closed: Any, inputs: Sequence[Var], caller: JaxprEqn | None) -> list[Var]:
+        jaxpr = closed.jaxpr
+        env = dict(zip(jaxpr.invars, inputs, strict=True))
+        for var, const in zip(jaxpr.constvars, closed.consts, strict=True):
+            env[var] = Var(var.aval, value=const)
+
+        def read(atom: Any) -> Var:
+            return Var(atom.aval, value=atom.val) if isinstance(atom, Literal) else env[atom]
+
+        for eqn in map(_cropping_by_slice, with_callers_source(jaxpr, caller)):
+            operands = list(map(read, eqn.invars))
+            body = body_of(eqn)
+            if body is not None and len(body.in_avals) == len(operands):
+                outputs = visit(body, operands, eqn)
+            else:
+                equations.append(equation := Equation(eqn, operands, len(equations)))
+                viewed = operands[0] if _is_view(eqn) else None
+                outputs = [Var(var.aval, equation, viewed=viewed) for var in eqn.outvars]
+                equation.outputs = outputs
+            env.update(zip(eqn.outvars, outputs, strict=True))
+        return list(map(read, jaxpr.outvars))
+
+    inputs = [Var(var.aval) for var in closed.jaxpr.invars]
+    outputs = visit(closed, inputs, None)
+    ordered = [each for each in equations if each.is_ordered]
+    live = {*ordered, *needed([*outputs, *(var for each in ordered for var in each.inputs)])}
+    return Flat(inputs, outputs, [each for each in equations if each in live])
+
+
+def _cropping_by_slice(eqn: Any) -> JaxprEqn:
+    """The gradient of a pad is a pad with negative margins."""
+    margins = eqn.params["padding_config"] if eqn.primitive is lax.pad_p else ()
+    amounts = [n for each in margins for n in each]
+    if not amounts or any(jax.export.is_symbolic_dim(n) or n > 0 for n in amounts):
+        return eqn
+    starts, shape = tuple(-int(low) for low, _, _ in margins), eqn.outvars[0].aval.shape
+    if 0 in shape:  # It may start beyond the end.
+        return eqn
+    limits = tuple(start + n for start, n in zip(starts, shape, strict=True))
+    params = {"start_indices": starts, "limit_indices": limits, "strides": None}
+    return eqn.replace(primitive=lax.slice_p, invars=eqn.invars[:1], params=params)
+
+
+def needed(targets: Iterable[Var], given: Container[Var] = ()) -> list[Equation]:
+    """The equations that lead from the given values to the targets, in order."""
+    found: set[Equation] = set()
+    pending = list(targets)
+    while pending:
+        var = pending.pop()
+        if var not in given and var.producer and var.producer not in found:
+            found.add(var.producer)
+            pending += var.producer.inputs
+    return sorted(found, key=lambda equation: equation.position)
+
+
+def needs_x64(eqn: JaxprEqn) -> bool:
+    """Whether it has 64-bit values though x64 is off. JAX's rules would then round them."""
+    dtypes = (getattr(atom.aval, "dtype", None) for atom in (*eqn.invars, *eqn.outvars))
+    return not jax.enable_x64.value and not _WIDE.isdisjoint(dtypes)
+
+
+def bind(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
+    """Does what the equation did."""
+    primitive = eqn.primitive
+    with in_place_of(eqn), jax.enable_x64(True) if needs_x64(eqn) else contextlib.nullcontext():
+        outputs = primitive.bind(*args, **primitive.get_bind_params(eqn.params))
+    return list(outputs) if primitive.multiple_results else [outputs]
+
+
+def compute(
+    targets: Sequence[Var],
+    values: dict[Var, Any],
+    bind: Callable[[JaxprEqn, Sequence[Any]], Sequence[Any]] = bind,
+) -> list[Any]:
+    """The targets' values. What it works out on the way joins `values`."""
+    for equation in needed(targets, values):
+        outputs = bind(equation.eqn, [values.get(var, var.value) for var in equation.inputs])
+        for var, value in zip(equation.outputs, outputs, strict=True):
+            values.setdefault(var, value)
+    return [values.get(var, var.value) for var in targets]
+
+
+def _is_view(eqn: Any) -> bool:
+    """Whether it only adds or drops axes, of extent 1 or as a broadcast, or changes just a type."""
+    if eqn.primitive.name == "reshard":  # Of a replicated operand, which no device has to send.
+        before, after = eqn.invars[0].aval.sharding, eqn.outvars[0].aval.sharding
+        moves = any(before.spec.partitions) or before.spec.unreduced or before.spec.reduced
+        return not moves and (before.mesh.empty or before.mesh == after.mesh)
+    if eqn.primitive.name == "reduce_sum":
+        return not eqn.params["axes"] and not eqn.invars[0].aval.sharding.spec.unreduced
+    if eqn.primitive.name == "broadcast_in_dim":
+        return list(axes := eqn.params["broadcast_dimensions"]) == sorted(axes)
+    if eqn.primitive.name == "reshape":
+        before, after = (_long_extents(atom.aval) for atom in (eqn.invars[0], *eqn.outvars))
+        return before == after and eqn.params["dimensions"] is None
+    return eqn.primitive.name in ("squeeze", "pvary")
+
+
+def _long_extents(aval: Any) -> tuple[int, ...]:
+    return tuple(n for n in aval.shape if n != 1)
+
+
+def before_reshapes(var: Var) -> Var:
+    """The value whose memory XLA would use for this one, if it is no broadcast."""
+    while (maker := var.origin.producer) and maker.name == "reshape":
+        if maker.eqn.params["dimensions"] is not None:
+            break
+        var = maker.inputs[0]
+    return var.origin

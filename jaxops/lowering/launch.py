@@ -1,0 +1,136 @@
+"""Runs a graph as kernels, on one device's share of its space."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops.cuda import call
+from jaxops.cuda.device import Device
+from jaxops.cuda.sweeps import along_row
+from jaxops.ir import scalar
+from jaxops.ir.domain import axes_of, shape_along
+from jaxops.ir.graph import Builder, Graph, Iota, Load, Node, Reduce, Store, Value
+from jaxops.ir.loop import Loop
+from jaxops.ir.types import MASKS, U64, register
+from jaxops.lowering import xla
+from jaxops.lowering.space import Space, names_of
+from jaxops.passes import stages
+
+
+@dataclass(frozen=True)
+class Launcher:
+    name: str  # The kernels'.
+    device: Device
+    prefetch: bool = False
+    spent: frozenset[int] = frozenset()  # Operands that nothing is likely to read afterwards.
+    # Whether devices exchange 16-bit totals in float32, as operators promise, and not as XLA does.
+    sends_wide: bool = True
+    loop: Loop | None = None
+
+    def __call__(
+        self, graph: Graph, space: Space, operands: Sequence[Array], mesh: Any = None
+    ) -> list[Array]:
+        """With a `mesh`, the operands and the results are this device's shards."""
+        shard = space.shard(mesh)
+        with jax.enable_x64(True):  # Scratch space and coordinates may need it.
+            if self.loop:
+                loop = self.loop._replace(space=shard.shape)
+                return call.launch(self.name, graph, self.device, operands, loop, (), self.prefetch)
+            graph, operands = _counting_from_shard(graph, space, shard, operands)
+            graph, parts = stages.split(graph, shard.shape, self.device)
+            arrays = {
+                stages.array_of(graph, n): operands[node.op.operand]
+                for n, node in enumerate(graph.nodes)
+                if isinstance(node.op, Load)
+            }
+            loads = [node.op for node in graph.nodes if isinstance(node.op, Load)]
+            plain = set(map(Load, self.spent - {load.operand for load in loads if load.view}))
+            spent = {each for each in arrays if graph.nodes[each.node].op in plain}
+            for part in parts:
+                given = [arrays[each] for each in part.operands]
+                results = self._run(
+                    part, space, shard, given, spent if part is parts[-1] else set()
+                )
+                arrays.update(zip(part.results, results, strict=True))
+        return [arrays[store] for store in graph.stores]
+
+    def _run(
+        self,
+        part: stages.Part,
+        space: Space,
+        shard: Space,
+        operands: Sequence[Array],
+        spent: set[Store],
+    ) -> list[Array]:
+        def across(node: Node) -> tuple[Any, ...]:
+            axes = axes_of(node.op.across) if isinstance(node.op, Reduce) else ()
+            return tuple(name for axis in axes for name in names_of(space.partitions[axis]))
+
+        def conclude(node: Node, total: Array) -> Array:
+            if not isinstance(node.op, Reduce) or not across(node):
+                return total
+            sent = total if self.sends_wide else total.astype(node.dtype)
+            return node.op.reducer.across(sent, across(node)).astype(total.dtype)
+
+        graph = part.graph
+        if not part.is_kernel:
+            return xla.evaluate(
+                graph, shard, dict(zip(graph.loads, operands, strict=True)), conclude
+            )
+
+        # A kernel does not round a reduction that goes on across devices.
+        nodes = [graph.nodes[store.node] for store in graph.stores]
+        stores = tuple(
+            store._replace(dtype=register(store.dtype)) if across(node) else store
+            for store, node in zip(graph.stores, nodes, strict=True)
+        )
+        local = replace(graph, stores=stores).resized(shard.shape)
+        overwrites = (
+            () if along_row(graph, part.rows.dims if part.rows else 0) else _overwrites(part, spent)
+        )
+        values = call.launch(
+            self.name, local, self.device, operands, part.rows, overwrites, self.prefetch
+        )
+        return [
+            jnp.reshape(value, shard.mask_shape(dtype))
+            if dtype in MASKS
+            else conclude(node, value).astype(dtype)
+            if across(node)
+            else value
+            for value, node, (_, dtype, _) in zip(values, nodes, graph.stores, strict=True)
+        ]
+
+
+def _overwrites(part: stages.Part, spent: set[Store]) -> tuple[tuple[int, int], ...]:
+    """A thread reads an element before it writes that one, and no other thread reads it."""
+    pairs = (
+        (i, j)
+        for i, operand in enumerate(part.operands)
+        for j, result in enumerate(part.results)
+        if operand in spent and operand[1:] == result[1:] == (result.dtype, part.graph.every)
+        if not part.graph.view_of(part.graph.stores[j].node)
+    )
+    return tuple(islice(pairs, 1))
+
+
+def _counting_from_shard(
+    graph: Graph, space: Space, shard: Space, operands: Sequence[Array]
+) -> tuple[Graph, list[Array]]:
+    """Adds where the shard starts, as one more operand, to each iota along a sharded dimension."""
+    extended = list(operands)
+
+    def rule(builder: Builder, n: int, _: Sequence[Value]) -> Value | None:
+        op, _args, dtype, dims = graph.nodes[n]
+        if not isinstance(op, Iota) or not space.partitions[axis := axes_of(dims)[0]]:
+            return None
+        start = lax.axis_index(space.partitions[axis]).astype(U64) * shard.shape[axis]
+        extended.append(start.reshape(shape_along(space.shape, 0)))
+        first = builder.load(len(extended) - 1, U64, 0)
+        return scalar.ADD(builder.iota(dims, dtype), scalar.convert(first, dtype))
+
+    return graph.rewritten(rule) if any(space.partitions) else graph, extended

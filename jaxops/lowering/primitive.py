@@ -1,0 +1,149 @@
+"""The primitives, and the rules that all of them share. Each kind of pass adds its derivatives."""
+
+import functools
+import math
+from collections.abc import Hashable, Sequence
+from contextvars import ContextVar, copy_context
+from itertools import compress
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import jet
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import batching, mlir, partial_eval
+
+from jaxops.ir.types import DIFFERENTIABLE
+from jaxops.lowering import lower
+from jaxops.lowering.fusion import Pass
+from jaxops.lowering.space import partitions_of
+
+PRIMITIVES: set[Primitive] = set()
+
+
+def family(name: str) -> tuple[Primitive, ...]:
+    """A new primitive for each direction."""
+    return tuple(_primitive(f"jaxops_{name}{suffix}") for suffix in ("", "_backward", "_tangent"))
+
+
+def _primitive(name: str) -> Primitive:
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(_run)
+    primitive.def_abstract_eval(_abstract_eval)
+    batching.fancy_primitive_batchers[primitive] = _batch
+    partial_eval.dce_rules[primitive] = _drop_unused
+    jet.jet_rules[primitive] = _taylor_series  # type: ignore[assignment]
+    mlir.register_lowering(primitive, lower.lower, cacheable=False)
+    PRIMITIVES.add(primitive)
+    return primitive
+
+
+def _abstract_eval(*operands: Any, call: Pass) -> list[Any]:
+    masks = dict(call.masks_written)
+    return [
+        call.space.mask_aval(aval, masks[i]) if i in masks else aval
+        for i, aval in enumerate(call.outputs(operands))
+    ]
+
+
+# For `jit` to find when it traces. As an argument, it would be kept alive.
+_CALL: ContextVar[Pass] = ContextVar("call")
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _compiled(signature: Hashable, *operands: Array) -> list[Array]:
+    """Passes that run alike share one executable, whatever their derivatives."""
+    return _CALL.get().without_rules(*operands)
+
+
+def _run(*operands: Array, call: Pass) -> list[Array]:
+    checks = [("nan", jnp.isnan, jax.debug_nans.value), ("inf", jnp.isinf, jax.debug_infs.value)]
+    # To find a NaN, `jit` runs its function again without compiling, which would lead back here.
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        context = copy_context()
+        context.run(_CALL.set, call)
+        outputs = context.run(_compiled, call.signature, *operands)
+        for name, test, enabled in checks:
+            if enabled and any(test(x).any() for x in outputs if x.dtype in DIFFERENTIABLE):
+                raise FloatingPointError(
+                    f"invalid value ({name}) encountered in {call.primitive.name}"
+                )
+    return outputs
+
+
+def _batch(_: Any, operands: Any, axes: Any, *, call: Pass) -> tuple[list[Array], list[Any]]:
+    """The batch is one more dimension of the space, along which other operands are broadcast."""
+    count = len(call.outputs([jax.typeof(x) for x in operands]))
+    reads = (call.keeping([k == j for k in range(count)], len(axes))[1] for j in range(count))
+    varies = [any(axis is not None for axis in compress(axes, read)) for read in reads]
+    if not any(varies):
+        return call.primitive.bind(*operands, call=call), [None] * count
+    if not all(varies):  # An output that no batched operand reaches is not batched.
+        halves = {}
+        for half in True, False:
+            part, read = call.keeping([each == half for each in varies], len(axes))
+            given = list(compress(operands, read)), list(compress(axes, read))
+            halves[half] = zip(*_batch(None, *given, call=part), strict=True)
+        pairs = [next(halves[each]) for each in varies]
+        return [y for y, _ in pairs], [axis for _, axis in pairs]
+
+    batched = [(x, axis) for x, axis in zip(operands, axes, strict=True) if axis is not None]
+    # It goes where the largest operand has it, so that one is not transposed, but not inside the
+    # dimensions that share a mask's bytes.
+    largest, axis = max(batched, key=lambda pair: sum(n != 1 for n in pair[0].shape))
+    at = min(axis, call.space.mask_axis) if call.masks_read or call.masks_written else axis
+    outputs = call.batched(
+        at,
+        call.space.insert(at, largest.shape[axis], partitions_of(largest)[axis]),
+        [
+            lax.reshape(x, (*jnp.shape(x)[:at], 1, *jnp.shape(x)[at:]))
+            if axis is None
+            else jnp.moveaxis(x, axis, at)
+            for x, axis in zip(operands, axes, strict=True)
+        ],
+    )
+    return outputs, [at] * len(outputs)
+
+
+def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+    """An unused gradient or mask is never computed."""
+    eqn = rest[-1]  # What comes between depends on JAX's version.
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    if all(used):
+        return [True] * len(eqn.invars), eqn
+    call, read = eqn.params["call"].keeping(used, len(eqn.invars))
+    invars = [var for var, kept in zip(eqn.invars, read, strict=True) if kept]
+    outvars = [var for var, kept in zip(eqn.outvars, used, strict=True) if kept]
+    return read, eqn.replace(invars=invars, outvars=outvars, params={"call": call})
+
+
+def _taylor_series(primals: Sequence[Any], series: Sequence[Any], *, call: Pass) -> tuple[Any, Any]:
+    """For `jet`: the Taylor coefficients of the outputs, by repeated forward mode along the path
+    whose coefficients are `series`."""
+
+    def along_path(t: Array) -> list[Array]:
+        def at(x: Any, terms: Sequence[Any]) -> Array:
+            if jax.typeof(x).dtype not in DIFFERENTIABLE:
+                return x
+            step = t.astype(jax.typeof(x).dtype)
+            return x + functools.reduce(lambda rest, c: (rest + c) * step, terms[::-1], 0)
+
+        return call.primitive.bind(*map(at, primals, series), call=call)
+
+    def derivative(function: Any) -> Any:
+        return lambda t: [
+            jnp.zeros_like(y) if dy.dtype == jax.dtypes.float0 else dy
+            for y, dy in zip(*jax.jvp(function, (t,), (jnp.ones_like(t),)), strict=True)
+        ]
+
+    function, coefficients = along_path, []
+    for order in range(1, len(series[0]) + 1):
+        function = derivative(function)
+        scaled = [(dy / math.factorial(order)).astype(dy.dtype) for dy in function(jnp.zeros(()))]
+        coefficients.append(scaled)
+    return call.primitive.bind(*primals, call=call), list(
+        map(list, zip(*coefficients, strict=True))
+    )

@@ -1,0 +1,185 @@
+"""Runs a pass across devices: each launches its kernels on its own shard."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+from math import prod
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental.custom_partitioning import (
+    ArrayMapping,
+    SdyShardingRule,
+    custom_partitioning,
+)
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, NamedSharding
+
+from jaxops.ir.domain import Dims, Shape, axes_of, dims_of, long_dims
+from jaxops.lowering.fusion import Pass
+from jaxops.lowering.launch import Launcher
+from jaxops.lowering.space import Space, names_of, ways
+
+# Under a mesh with explicit axes JAX annotates each value, which is wrong for a single shard.
+_NO_MESH = AbstractMesh((), ())
+
+
+def whole(launch: Launcher, call: Pass, operands: Sequence[Array]) -> list[Array]:
+    """For one device."""
+    space = call.space._replace(partitions=(None,) * len(call.space.shape), mesh=None)
+    return launch(call.graph(operands), space, operands)
+
+
+def explicit(launch: Launcher, mesh: AbstractMesh, call: Pass, operands: Sequence[Array]) -> Any:
+    """For a mesh whose types say how everything is sharded."""
+    graph, space, masks = call.graph(operands), call.space, dict(call.masks_read)
+    before = tuple(
+        (space.mask_spec if i in masks else space.spec)(x.shape) for i, x in enumerate(operands)
+    )
+    after = [
+        (space.mask_spec if j in dict(call.masks_written) else space.spec)(shape)
+        for j, shape in enumerate(_output_shapes(call, operands))
+    ]
+    run = space.on_shards(lambda *shards: launch(graph, space, shards, mesh), mesh, before, after)
+    return run(*space._replace(mesh=mesh).conform(operands, masks))
+
+
+def automatic(launch: Launcher, devices: int, call: Pass, operands: Sequence[Array]) -> Any:
+    """For a mesh on which the compiler chooses shardings, and then calls `partition` back.
+
+    A kernel shards no dimension from its first cut or reversed one on. It would have to gather
+    those, where XLA's own slices send only what must move. So XLA's results are given as spare
+    operands, for `partition` to choose, and the way that is not taken is dead code.
+    """
+    graph, space, count = call.graph(operands), call.space, len(operands)
+    viewed = [d for view in graph.views for d in axes_of(view.unsharded)]
+    outer = min(viewed, default=len(space.shape))
+    shardable = graph.every & dims_of(range(outer))  # A step's graph lacks its loop's time.
+    in_shapes, stored = [x.shape for x in operands], _output_shapes(call, operands)
+    out_shapes, spares = stored, []
+    if viewed and call.implementation is None:
+        made = zip(stored, call.shapes_as_made(operands), strict=True)
+        out_shapes = [_with_inner_axes_of(*each, outer) for each in made]
+        results = replace(call, implementation="xla").by_xla(operands)
+        spares = list(map(jnp.reshape, results, out_shapes))
+
+    def partition(_: Any, inputs: Any, outputs: Any) -> Any:
+        arrays = [*outputs, *inputs[:count]]
+        mesh, chosen = _common_sharding(space.shape[:outer], shardable, devices, arrays)
+        given = tuple(x.sharding for x in inputs)
+        if spares and any(_tiles(x, devices)[outer:].any() for x in inputs):
+            return mesh, lambda *shards: shards[count:], given[count:], given
+
+        def shardings(shapes: Sequence[Shape]) -> tuple[NamedSharding, ...]:
+            return tuple(NamedSharding(mesh, chosen.spec(shape[:outer])) for shape in shapes)
+
+        def on_shard(*shards: Array) -> tuple[Array, ...]:
+            inner = (None,) * (len(space.shape) - outer)
+            with jax.sharding.use_abstract_mesh(_NO_MESH):
+                sharded = Space(space.shape, chosen.partitions + inner)
+                return as_made(launch(graph, sharded, shards[:count], mesh))
+
+        return mesh, on_shard, shardings(out_shapes), shardings(in_shapes) + given[count:]
+
+    def as_made(results: Sequence[Array]) -> tuple[Array, ...]:
+        pairs = zip(results, out_shapes, strict=True)
+        return tuple(y.reshape(y.shape[:outer] + shape[outer:]) for y, shape in pairs)
+
+    @custom_partitioning
+    def unpartitioned(*arrays: Array) -> tuple[Array, ...]:
+        return as_made(whole(launch, call, arrays[:count]))
+
+    before, after = _factors(in_shapes, shardable, "in"), _factors(out_shapes, shardable, "out")
+    rule = SdyShardingRule(before + after[: len(spares)], after)
+    unpartitioned.def_partition(partition, decode_shardings=False, sharding_rule=rule)
+    with jax.sharding.use_abstract_mesh(_NO_MESH):
+        return list(map(jnp.reshape, unpartitioned(*operands, *spares), stored))
+
+
+def _output_shapes(call: Pass, operands: Sequence[Array]) -> list[Shape]:
+    return [aval.shape for aval in call.outputs([jax.typeof(x) for x in operands])]
+
+
+def _with_inner_axes_of(shape: Shape, made: Shape, outer: int) -> Shape:
+    """A sharding may not survive the split of an axis, so a spare result is not split."""
+    tails = (made[k:] for k in range(len(made)))
+    return shape[:outer] + next((x for x in tails if prod(x) == prod(shape[outer:])), shape[outer:])
+
+
+def _factors(shapes: Sequence[Shape], shardable: Dims, prefix: str) -> tuple[ArrayMapping, ...]:
+    """A broadcast, summed or viewed dimension has a factor that nothing else shares."""
+    return tuple(
+        ArrayMapping(
+            *(
+                f"d{d}" if (long_dims(shape) & shardable) >> d & 1 else f"{prefix}{i}_{d}"
+                for d in range(len(shape))
+            )
+        )
+        for i, shape in enumerate(shapes)
+    )
+
+
+def _common_sharding(
+    shape: Shape, shardable: Dims, devices: int, arrays: Sequence[Any]
+) -> tuple[Any, Space]:
+    """Shards each dimension as the largest array that shards it does, so that the least moves."""
+    arrays = sorted(arrays, key=lambda array: -array.size)
+    tiles = [_tiles(x, devices)[: len(shape)] for x in arrays]
+    mesh, proposals = _as_mesh_axes(np.concatenate(tiles))
+    partitions: list[Any] = [None] * len(shape)
+    for (array, d), names in zip(product(arrays, range(len(shape))), proposals, strict=True):
+        taken = {name for each in partitions for name in names_of(each)}
+        # An uneven shard is padded, and its padding would enter the sums.
+        while array.shape[d] % ways(mesh, names):
+            names = names[:-1]
+        if names and shardable >> d & 1 and partitions[d] is None and taken.isdisjoint(names):
+            partitions[d] = names
+    return mesh, Space(shape, tuple(partitions))
+
+
+def _tiles(array: Any, devices: int) -> np.ndarray:
+    """For each dimension and each device, which of the dimension's pieces the device holds."""
+    sharding = array.sharding._to_xla_hlo_sharding(array.ndim)
+    if not sharding.is_tiled():
+        return np.zeros((array.ndim, devices), int)
+    places = np.argsort(sharding.tile_assignment_devices())
+    return np.array(np.unravel_index(places, sharding.tile_assignment_dimensions())[: array.ndim])
+
+
+def _as_mesh_axes(tiles: np.ndarray) -> tuple[AbstractMesh, list[tuple[str, ...]]]:
+    """The finest mesh that has these rows of `_tiles` as products of its axes, and those axes.
+
+    The program's own mesh would not do: a lowering is not told of one that only `jit`'s arguments
+    name, and the compiler splits axes at a reshape. A poor fit moves data, and is still right.
+    """
+
+    def steps_evenly(size: int) -> bool:
+        steps = np.diff(tiles.reshape(len(tiles), tiles.shape[1] // size, size))
+        return bool((steps == steps[:, :1, :1]).all())
+
+    sizes: dict[str, int] = {}
+    strides = {}
+    while (left := tiles.shape[1]) > 1:  # From the fastest axis to the slowest.
+        size = next((n for n in range(2, left) if left % n == 0 and steps_evenly(n)), left)
+        name = f"axis{len(sizes)}"
+        sizes, strides[name], tiles = {name: size, **sizes}, tiles[:, 1], tiles[:, ::size]
+    axes = [
+        tuple(name for _, name in sorted((-s[row], name) for name, s in strides.items() if s[row]))
+        for row in range(len(tiles))
+    ]
+    return AbstractMesh(tuple(sizes.values()), tuple(sizes)), axes
+
+
+def listing_devices(ctx: Any) -> Any:
+    """`custom_partitioning` lowers only in a context that lists devices.
+
+    JAX lists them only if it saw that primitive while tracing. Here they are merely counted, so any
+    device will do.
+    """
+    module = ctx.module_context
+    count = module.axis_context.num_devices
+    context = mlir.ShardingContext(count, (jax.devices()[0],) * count)
+    return ctx.replace(module_context=module.replace(axis_context=context))

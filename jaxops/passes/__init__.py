@@ -1,0 +1,1 @@
+"""Rewrites a graph, and splits it into kernels."""

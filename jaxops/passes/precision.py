@@ -1,0 +1,99 @@
+"""Where a region's values are rounded to 16 bits, and where cheaper arithmetic goes unseen.
+
+Left alone, a 16-bit value stays in float32, which is nearer the truth. But a step function makes a
+whole step of the last bit, so all that leads to one is rounded after each operation, as JAX does.
+That depends on nothing that comes later, so every pass takes the same side.
+"""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from jaxops.ir import scalar
+from jaxops.ir.graph import Builder, Graph, Join, Node, Op, Reduce, Value
+from jaxops.ir.types import F32, HALVES, DType, register
+from jaxops.passes import rows
+from jaxops.passes.algebra import linear_nodes
+
+# An error in an argument of these is no larger in the result than rounding the argument would be.
+_LINEAR = {
+    scalar.ADD,
+    scalar.SUB,
+    scalar.MUL,
+    scalar.NEG,
+    scalar.WHERE,
+    scalar.divide(F32),
+    scalar.SUM,
+}
+
+
+def settle(
+    graph: Graph, linear: Collection[int], is_recomputed: bool, is_repeated: bool = False
+) -> Graph:
+    """`linear` are the operands that are tangents or cotangents.
+
+    A pass that loads a row's statistics must recompute just the values that those came from,
+    though it cannot see what decided anything. So if it `is_recomputed`, every primal is rounded.
+    In the step of a loop, which `is_repeated`, any of them may decide something in a later step.
+    """
+    nodes = graph.nodes
+    exact = graph.ancestors(arg for node in nodes if _decides(node) for arg in node.args)
+    moving = linear_nodes(graph, linear)
+    primal = set(range(len(nodes))) - moving if is_recomputed else set()
+    # An approximate exponential errs in proportion to its argument, and few count but the largest.
+    approximate = _hidden_by_rounding(graph) | rows.shifted_exponentials(graph).keys()
+    approximate -= exact | primal if is_repeated else exact
+
+    def rule(builder: Builder, n: int, args: Sequence[Value]) -> Value:
+        node = nodes[n]
+        is_whole = node.dims == graph.every  # Elsewhere there is nothing to save.
+        if is_recomputed and is_whole and (factor := _reciprocal(node, args)):
+            value = scalar.MUL(args[0], factor, dtype=node.dtype)
+        elif isinstance(node.op, Op) and node.op.approximate and n in approximate and is_whole:
+            value = node.op.approximate(*args, dtype=node.dtype)
+        else:
+            value = builder.copy(node, args)
+        inexact = isinstance(node.op, Reduce) or (isinstance(node.op, Op) and node.op.inexact)
+        return scalar.rounded(value) if inexact and (n in exact or n in primal) else value
+
+    return _rounding_once(graph.rewritten(rule))
+
+
+def _function(node: Node) -> object:
+    return node.op.reducer if isinstance(node.op, Reduce) else node.op
+
+
+def _decides(node: Node) -> bool:
+    return getattr(_function(node), "decides", False)
+
+
+def _hidden_by_rounding(graph: Graph) -> set[int]:
+    """The nodes from which every path is linear until it meets a rounding to 16 bits."""
+    seen = {write.node for write in graph.writes if write.dtype not in HALVES}
+    for n, node in reversed(list(enumerate(graph.nodes))):
+        is_linear = _function(node) in _LINEAR or isinstance(node.op, Join)
+        if node.dtype not in HALVES and (n in seen or not is_linear):
+            seen.update(node.args)
+    return set(range(len(graph.nodes))) - seen
+
+
+def _reciprocal(node: Node, args: Sequence[Value]) -> Value | None:
+    """What a division by a constant multiplies by instead, as in XLA."""
+    if node.op is not scalar.divide(F32) or (divisor := args[1].node.constant) is None:
+        return None
+    return args[1].constant(1 / divisor) if 2.0**-120 < np.abs(divisor) < 2.0**120 else None
+
+
+def _rounding_once(graph: Graph) -> Graph:
+    """A store rounds by itself."""
+
+    def unrounded(x: Value, dtype: DType) -> Value:
+        if isinstance(op := x.node.op, Join):
+            pieces = (unrounded(piece, dtype) for piece in x.args)
+            return x.builder.join(dict(zip(op.views, pieces, strict=True)))
+        is_redundant = scalar.is_rounding(op, dtype) and register(x.args[0].dtype) == F32
+        return x.args[0] if is_redundant else x
+
+    builder = Builder(graph.space)
+    values = builder.copy_all(graph)
+    return builder.finish([(unrounded(values[n], t), t, dims) for n, t, dims in graph.stores])

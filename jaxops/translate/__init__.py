@@ -1,0 +1,1 @@
+"""From the equations of a fusion to its graph."""

@@ -1,0 +1,279 @@
+"""A pass of a fused region: a jaxpr that lowers to kernels.
+
+Its derivatives and its batched form are passes of the same kind, whose jaxprs JAX's own
+transformations give. So every rule, zero and `stop_gradient` holds as it does without `fuse`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any, Self, TypeVar
+
+import jax
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn
+from jax.interpreters import ad
+
+from jaxops.ir.domain import Shape
+from jaxops.ir.graph import Graph, UnsupportedError
+from jaxops.ir.types import F32, HALVES
+from jaxops.jaxpr import compat, flat, sources
+from jaxops.jaxpr.flat import Flat
+from jaxops.lowering import xla
+from jaxops.lowering.fusion import Direction, Masks, Pass, kept_masks
+from jaxops.lowering.space import Space
+from jaxops.ops.operator import show_to_checkify
+from jaxops.passes import algebra, precision
+from jaxops.translate import picking
+from jaxops.translate.operator import OperatorPass
+from jaxops.translate.translate import translate
+
+SMALL = 2**21  # Elements. Below this a kernel takes a few microseconds, whoever made it.
+# Their derivatives hold constants that JAX would round to 16 bits.
+_IRRATIONAL = {"erf", "erfc", "exp2"}
+
+_Derived = TypeVar("_Derived")
+
+
+def is_large(shape: Shape) -> bool:
+    return not any(map(jax.export.is_symbolic_dim, shape)) and prod(shape) >= SMALL
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class RegionPass(Pass):
+    """With the implementation "xla" it is dormant: it stands for its own operations, unless a batch
+    or a parameter's gradient makes a kernel pay.
+
+    Attributes:
+        taken, kept: The jaxpr's inputs that are operands, and its outputs that are wanted.
+        linear: How many of its last inputs are tangents or cotangents.
+        has_statistics: Whether the region uses the result of a reduction again.
+        is_transposed: Whether some of its arrays lie in memory in another order than the space.
+        primal: The pass that this one is a derivative of.
+        notes: What `explain` says of where the region ends.
+    """
+
+    jaxpr: Any = None
+    taken: tuple[int, ...] = ()
+    kept: tuple[int, ...] = ()
+    linear: int = 0
+    has_statistics: bool = False
+    is_transposed: bool = False
+    primal: RegionPass | None = None
+    notes: tuple[str, ...] = ()
+
+    def tracing(self, function: Callable[..., Any], avals: Sequence[Any], **changes: Any) -> Self:
+        """A pass like this one that runs `function`."""
+        jaxpr = jax.make_jaxpr(function)(*avals)
+        taken, kept = tuple(range(len(avals))), tuple(range(len(jaxpr.out_avals)))
+        call = replace(self, jaxpr=jaxpr, taken=taken, kept=kept, **changes)
+        return call.keeping([True] * len(kept), len(taken))[0]
+
+    def once(self, derive: Callable[..., _Derived], *args: Hashable) -> _Derived:
+        """`derive(self, *args)`, kept as long as the pass is, for all the places that bind it."""
+        if (key := (derive, *args)) not in self._derivations:
+            self._derivations[key] = derive(self, *args)
+        return self._derivations[key]
+
+    @functools.cached_property
+    def _derivations(self) -> dict[Hashable, Any]:
+        return {}
+
+    def __call__(self, *inputs: Array) -> list[Array]:
+        """Takes all of the jaxpr's inputs, whether it needs them or not."""
+        return self.primitive.bind(*(inputs[i] for i in self.taken), call=self)
+
+    def show_to_checkify(self, *inputs: Array) -> None:
+        if not self.masks_read:
+            self._dead_code(*(inputs[i] for i in self.taken))
+
+    def woken(self, sums: bool = False) -> Self:
+        """`sums` says that a broadcast operand is differentiated."""
+        shapes = self.space.shape, *(x.shape for x in (*self.jaxpr.in_avals, *self.jaxpr.out_avals))
+        pays = (self.has_statistics or sums) and any(map(is_large, shapes))
+        return replace(self, implementation=None) if pays and self.implementation == "xla" else self
+
+    def _flatten(self, body_of: Callable[[JaxprEqn], Any]) -> Flat:
+        inputs, outputs, _ = flat.flatten(self.jaxpr, body_of)
+        outputs = [outputs[j] for j in self.kept]
+        return Flat([inputs[i] for i in self.taken], outputs, flat.needed(outputs))
+
+    @functools.cached_property
+    def body(self) -> Flat:
+        return self._flatten(lambda eqn: flat.jit_body(eqn) or picking.as_masked_sum(eqn))
+
+    @functools.cached_property
+    def _plain_body(self) -> Flat:
+        """Without the custom rules, which matter only to derivatives."""
+        return self._flatten(flat.any_body)
+
+    def compute(self, *operands: Array) -> list[Array]:
+        return flat.compute(self.body.outputs, dict(zip(self.body.inputs, operands, strict=True)))
+
+    def without_rules(self, *operands: Array) -> list[Array]:
+        inputs, outputs, _ = self._plain_body
+
+        def plain(*xs: Array) -> list[Array]:
+            return flat.compute(outputs, dict(zip(inputs, xs, strict=True)), bind_forwards)
+
+        avals = [var.aval for var in inputs]
+        return self.tracing(plain, avals, linear=len(self._linear), primal=None)(*operands)
+
+    @property
+    def _linear(self) -> list[int]:
+        """The operands that are tangents or cotangents."""
+        first = len(self.jaxpr.in_avals) - self.linear
+        return [k for k, i in enumerate(self.taken) if i >= first]
+
+    def _operations(self, *operands: Array) -> list[Array]:
+        inputs, outputs, _ = self._plain_body
+        return flat.compute(outputs, dict(zip(inputs, operands, strict=True)), bind_for_xla)
+
+    @functools.cached_property
+    def _dead_code(self) -> Callable[..., None]:
+        return as_dead_code(self._operations)
+
+    @functools.cached_property
+    def _graph(self) -> Graph:
+        graph = translate(
+            self._flatten(lambda eqn: flat.any_body(eqn) or picking.as_masked_sum(eqn)),
+            self.space.shape,
+            self.masks_read,
+            self.masks_written,
+            self.is_transposed,
+        )
+        linear = self._linear
+        if self.has_statistics:
+            graph = algebra.without_repeated_terms(algebra.with_reciprocals(graph, linear), linear)
+            graph = algebra.in_fewer_rounds(graph, linear)
+        graph = precision.settle(graph, linear, self.has_statistics)
+        return algebra.with_multiply_adds(graph, linear)
+
+    def graph(self, operands: Sequence[Any] = ()) -> Graph:
+        return self._graph
+
+    @property
+    def signature(self) -> Hashable:
+        try:
+            return self.primitive, self.implementation, self.space, self._graph, *self.outputs(())
+        except UnsupportedError:
+            return self
+
+    @property
+    def has_operator(self) -> bool:
+        return any("call" in each.eqn.params for each in self._plain_body.equations)
+
+    def shapes_as_made(self, operands: Sequence[Any]) -> list[Shape]:
+        return [flat.before_reshapes(var).aval.shape for var in self._plain_body.outputs]
+
+    def value_graph(self) -> Graph:
+        return (self.primal or self).graph()
+
+    def outputs(self, operands: Sequence[ShapedArray]) -> list[ShapedArray]:
+        return [self.jaxpr.out_avals[j] for j in self.kept]
+
+    def by_xla(self, operands: Sequence[Array]) -> list[Array]:
+        if self.implementation == "xla":
+            return self._operations(*operands)
+        try:
+            graph = self._graph
+        except UnsupportedError:
+            return self._operations(*operands)
+        return xla.evaluate(graph, self.space, operands)
+
+    def keeping(self, used: Sequence[bool], operands: int) -> tuple[Self, list[bool]]:
+        call, read = self.once(type(self)._keeping, *used)
+        return call, list(read)
+
+    def _keeping(self, *used: bool) -> tuple[Self, list[bool]]:
+        outputs = [var for var, wanted in zip(self.body.outputs, used, strict=True) if wanted]
+        reached = {*outputs, *(var for each in flat.needed(outputs) for var in each.inputs)}
+        read = [var in reached for var in self.body.inputs]
+        call = replace(
+            self,
+            taken=tuple(i for i, is_read in zip(self.taken, read, strict=True) if is_read),
+            kept=tuple(j for j, wanted in zip(self.kept, used, strict=True) if wanted),
+            masks_read=kept_masks(self.masks_read, read),
+            masks_written=kept_masks(self.masks_written, used),
+        )
+        return call, read
+
+    def batched(self, axis: int, space: Space, operands: Sequence[Array]) -> list[Array]:
+        def mapped(*xs: Array) -> list[Array]:
+            axes = [axis if x.shape[axis] == space.shape[axis] else None for x in xs]
+            xs = tuple(
+                lax.squeeze(x, [axis]) if a is None else x for x, a in zip(xs, axes, strict=True)
+            )
+            return jax.vmap(self.compute, axes, axis)(*xs)
+
+        operands = space.on_mesh_of(operands).conform(operands, dict(self.masks_read))
+        avals = [jax.typeof(x) for x in operands]
+        for i, (shape, _) in enumerate(replace(self, space=space).unpacked(avals)):
+            sharding = avals[i].sharding.update(spec=space.spec(shape))
+            avals[i] = avals[i].update(shape=shape, sharding=sharding)
+        call = self.tracing(
+            mapped, avals, space=space.on_mesh_of(operands), linear=len(self._linear)
+        )
+        return call.woken()(*operands)
+
+    def derived(self, direction: Direction, linear: int, read: Masks, written: Masks = ()) -> Any:
+        """What `tracing` changes for a derivative."""
+        masks = {"masks_read": read, "masks_written": written}
+        return {"direction": direction, "linear": linear, "primal": self.primal or self, **masks}
+
+
+def unfused_body(eqn: JaxprEqn) -> Any:
+    """For `flatten`. An inner `fuse` is undone, so that its regions can grow."""
+    call = eqn.params.get("call")
+    if isinstance(call, RegionPass) and call.direction is Direction.FORWARD and not call.primal:
+        return call.jaxpr if len(call.kept) == len(call.jaxpr.out_avals) else None
+    return flat.jit_body(eqn)
+
+
+def as_dead_code(function: Callable[..., Any]) -> Callable[..., None]:
+    """`checkify` sees only JAX's own primitives, but does not ask whether they are used.
+
+    A `jit` with no results runs nothing, even in a jaxpr that is run equation by equation.
+    """
+
+    @jax.jit
+    def unused(*args: Any) -> None:
+        function(*args)
+
+    return lambda *args: unused(*map(lax.stop_gradient, args)) if compat.is_staging() else None
+
+
+def bind_for_kernel(eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
+    if eqn.primitive.name in _IRRATIONAL and (dtype := jax.typeof(args[0]).dtype) in HALVES:
+        with sources.in_place_of(eqn):
+            return [eqn.primitive.bind(args[0].astype(F32), **eqn.params).astype(dtype)]
+    if isinstance(call := eqn.params.get("call"), OperatorPass):
+        eqn = eqn.replace(params={"call": replace(call, packs=False)})
+    return flat.bind(eqn, args)
+
+
+def bind_for_xla(eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
+    """An operator becomes its XLA definition, which XLA can fuse.
+
+    Not a user's: its reference may be slow, or missing.
+    """
+    if isinstance(call := eqn.params.get("call"), OperatorPass) and not call.function.in_jax:
+        outputs = flat.bind(eqn.replace(params={"call": replace(call, implementation="xla")}), args)
+        show_to_checkify(call.function, outputs[0])
+        return outputs
+    return bind_forwards(eqn, args)
+
+
+def bind_forwards(eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
+    """The tangent of a `custom_vjp` becomes the transpose of its backward rule, which can run."""
+    if eqn.primitive.name in ("custom_lin", "call_hi_primitive_linearized"):
+        saved = eqn.params.get("num_res", len(args) - sum(eqn.params.get("nz_in_flat", ())))
+        residuals, tangents = args[:saved], args[saved:]
+        pull = jax.linear_transpose(lambda *ts: flat.bind(eqn, [*residuals, *ts]), *tangents)
+        zeros = [ad.zeros_like_aval(var.aval) for var in eqn.outvars]
+        return jax.linear_transpose(pull, zeros)(tuple(tangents))[0]
+    return flat.bind(eqn, args)

@@ -1,0 +1,227 @@
+"""One step of a loop, as a function of one element.
+
+Its inputs and outputs are scalars. Between them lie the user's own equations, on the user's shapes,
+since a custom rule cannot be traced again on others. All of them are elementwise, so a graph takes
+no notice of shapes: a broadcast is its operand, and so is the sum that its transpose makes. That
+sum is left until after the loop.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import ad
+
+from jaxops.ir import scalar
+from jaxops.ir.domain import Axes, Shape
+from jaxops.ir.graph import Builder, Graph, Op, UnsupportedError, Value
+from jaxops.ir.loop import Kind, Role
+from jaxops.ir.types import DType, register
+from jaxops.jaxpr import flat
+from jaxops.jaxpr.flat import Equation, Var
+from jaxops.passes import algebra, precision, widening
+from jaxops.translate import elementwise
+from jaxops.translate.operator import OperatorPass
+from jaxops.translate.region import bind_forwards
+from jaxops.translate.translate import constant_of
+
+# Stands for the same element in an array of another shape or sharding. It is never lowered.
+ALIKE = Primitive("jaxops_alike")
+ALIKE.def_abstract_eval(lambda x, *, aval: aval)
+ad.defjvp(ALIKE, lambda t, x, *, aval: alike(t, aval.to_tangent_aval()))
+ad.primitive_transposes[ALIKE] = lambda g, x, *, aval: [
+    None if isinstance(g, ad.Zero) else alike(g, x.aval.to_tangent_aval())
+]
+
+_SHAPING = {
+    *(ALIKE.name, "broadcast_in_dim", "reshape", "squeeze", "transpose", "reduce_sum"),
+    *("reshard", "pvary", "psum_invariant"),
+}
+
+
+def alike(x: Any, aval: Any) -> Array:
+    return ALIKE.bind(x, aval=aval)
+
+
+def element_of(aval: Any) -> ShapedArray:
+    return ShapedArray((), aval.dtype, weak_type=aval.weak_type)
+
+
+def as_element(x: Any) -> Array:
+    return alike(x, element_of(jax.typeof(x)))
+
+
+def cast(x: Any, dtype: DType) -> Array:
+    """Even to 64 bits with x64 off. That setting must be left as it is for a user's rules, so the
+    arithmetic on a step's values is `lax`'s, which unlike `jax.numpy` never narrows them."""
+    with jax.enable_x64(True):
+        return lax.convert_element_type(x, dtype)
+
+
+def traced(
+    function: Callable[..., Any], *groups: Iterable[Any], body_of: Any = flat.jit_body
+) -> tuple[list[list[Var]], Any]:
+    """It takes a list of elements for each group of abstract values. Returns those inputs, and its
+    results with a `Var` for each array."""
+    elements = [list(map(element_of, group)) for group in groups]
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*elements)
+    inputs, outputs, _ = flat.flatten(closed, body_of)
+    return jax.tree.unflatten(jax.tree.structure((elements, shapes)), [*inputs, *outputs])
+
+
+def avals(variables: Iterable[Var]) -> list[Any]:
+    return [var.aval for var in variables]
+
+
+def widened(variables: Iterable[Var]) -> list[Any]:
+    """Their abstract values in at least 32 bits."""
+    return [ShapedArray((), register(var.aval.dtype)) for var in variables]
+
+
+class Wanted(NamedTuple):
+    kind: Kind
+    value: Var  # Unless it is stacked, the carry's input.
+    summed: Axes = ()  # Of the space, at each step. Only XLA's loop does that.
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """
+    Attributes:
+        roles: Of the inputs, in the order of the loop's operands.
+        nexts: What each carry becomes.
+        goes_on: Whether the element takes this step, if it stops by itself.
+        linear: The inputs that are tangents or cotangents.
+        slopes: Those that go forwards in place of a walk back, and the cotangents that they meet.
+    """
+
+    roles: dict[Var, Role]
+    nexts: dict[Var, Var]
+    wanted: Sequence[Wanted]
+    goes_on: Var | None = None
+    linear: frozenset[Var] = frozenset()
+    slopes: frozenset[Var] = frozenset()
+
+    def in_role(self, *roles: Role) -> list[Var]:
+        return [var for var, role in self.roles.items() if role in roles]
+
+    @property
+    def stacked(self) -> list[Var]:
+        return [value for kind, value, _ in self.wanted if kind is Kind.STACKED]
+
+    @property
+    def yields(self) -> list[Var]:
+        return [*self.nexts.values(), *self.stacked, *filter(None, [self.goes_on])]
+
+    def sorted_out(self, arrays: Sequence[Array]) -> tuple[dict[Var, Array], list[Array]]:
+        """From one for each thing that is wanted, to those of last carries and those of stacks."""
+        pairs = list(zip(self.wanted, arrays, strict=True))
+        lasts = {var: x for (kind, var, _), x in pairs if kind is Kind.LAST}
+        return lasts, [x for (kind, _, _), x in pairs if kind is Kind.STACKED]
+
+    @property
+    def is_constant(self) -> bool:
+        return not self.inputs_of(each.value for each in self.wanted)
+
+    def pruned(self) -> Step:
+        """Without the inputs that nothing wanted depends on. One always stays."""
+        live = self.inputs_of(each.value for each in self.wanted)
+        live = live or self.inputs_of([next(iter(self.roles))])
+        return replace(
+            self,
+            roles={var: role for var, role in self.roles.items() if var in live},
+            nexts={var: value for var, value in self.nexts.items() if var in live},
+            linear=self.linear & live,
+        )
+
+    def inputs_of(self, targets: Iterable[Var]) -> set[Var]:
+        """Those that they depend on, through any number of steps."""
+        reached, pending = set(), [*targets, *filter(None, [self.goes_on])]
+        while pending:
+            if (var := pending.pop()) not in reached:
+                reached.add(var)
+                pending += var.producer.inputs if var.producer else []
+                pending += filter(None, [self.nexts.get(var)])
+        return reached.intersection(self.roles)
+
+    def graph(self, space: Shape, for_xla: bool = False) -> Graph:
+        """It loads each input and stores each yield. XLA's may hold what no kernel has."""
+        (inputs,), yields = self._without_rules
+        builder = Builder(space)
+        values = {var: builder.load(i, var.aval.dtype, -1) for i, var in enumerate(inputs)}
+
+        def value_of(var: Var) -> Value:
+            return values[var] if var in values else constant_of(builder, var, "a function")
+
+        for equation in flat.needed(yields):
+            outputs = _record(equation, list(map(value_of, equation.inputs)), for_xla)
+            values.update(zip(equation.outputs, outputs, strict=True))
+        graph = builder.finish([(value_of(var), var.aval.dtype, -1) for var in yields])
+
+        linear, slopes = (
+            [i for i, var in enumerate(self.roles) if var in each]
+            for each in (self.linear | self.slopes, self.slopes)
+        )
+        graph = precision.settle(graph, linear, is_recomputed=True, is_repeated=True)
+        graph = widening.in_float64(graph, slopes) if slopes else graph
+        return algebra.with_multiply_adds(graph, linear)
+
+    def without_rules(self) -> Step:
+        (inputs,), yields = self._without_rules
+        read, made = (
+            dict(zip(*x, strict=True)) for x in [(self.roles, inputs), (self.yields, yields)]
+        )
+        return Step(
+            {read[var]: role for var, role in self.roles.items()},
+            {read[var]: made[value] for var, value in self.nexts.items()},
+            [
+                x._replace(value=(made if x.kind is Kind.STACKED else read)[x.value])
+                for x in self.wanted
+            ],
+            self.goes_on and made[self.goes_on],
+            *(frozenset(read[x] for x in each if x in read) for each in (self.linear, self.slopes)),
+        )
+
+    @functools.cached_property
+    def _without_rules(self) -> tuple[list[list[Var]], list[Var]]:
+        def function(xs: list[Array]) -> list[Array]:
+            return flat.compute(self.yields, dict(zip(self.roles, xs, strict=True)), bind_forwards)
+
+        with jax.enable_x64(True):
+            return traced(function, avals(self.roles), body_of=flat.any_body)
+
+
+def _record(equation: Equation, args: Sequence[Value], for_xla: bool) -> Sequence[Value]:
+    name, params = equation.name, equation.eqn.params
+    dtypes = [var.aval.dtype for var in equation.outputs]
+    if name in _SHAPING:
+        return args
+    try:
+        if isinstance(call := params.get("call"), OperatorPass):
+            if for_xla and call.function.in_jax:
+                call = replace(call, function=call.function.in_jax)
+            outputs = zip(call.record(args, lambda x, _: x), dtypes, strict=True)
+            return [scalar.convert(x, dtype) if dtype.kind != "u" else x for x, dtype in outputs]
+        if len(dtypes) != 1:
+            raise UnsupportedError(f"no kernel has {name}")
+        return [elementwise.apply(name, params, args)]
+    except UnsupportedError:
+        if not for_xla:
+            raise
+    # Only a higher derivative gets here, with the operations that XLA's definitions are made of.
+    ops = (Op(name, "", functools.partial(_by_xla, equation, j)) for j in range(len(dtypes)))
+    return [op(*args, dtype=dtype) for op, dtype in zip(ops, dtypes, strict=True)]
+
+
+def _by_xla(equation: Equation, j: int, *xs: Array) -> Array:
+    pairs = zip(jnp.broadcast_arrays(*xs), equation.inputs, strict=True)
+    y = flat.bind(equation.eqn, [x.astype(var.aval.dtype) for x, var in pairs])[j]
+    return y.astype(register(y.dtype))
