@@ -38,16 +38,19 @@ def test_a_name_stack_tells_transformations_from_scopes():
     ]
 
 
-def test_jaxs_own_rules_are_told_from_a_users():
+def test_the_functions_and_the_static_arguments_of_a_rule_are_found():
     def rule(function):
-        eqns = jax.make_jaxpr(function)(jnp.float32(1)).eqns
-        return compat.jaxs_own_rule(next(x for x in eqns if "call_jaxpr" in x.params))
+        return compat.rule_of(jax.make_jaxpr(function)(jnp.float32(1)).eqns[0])
 
-    surrogate, reversal = jax.custom_jvp(jax.nn.relu.fun), jax.custom_vjp(lambda x: x)
-    surrogate.defjvps(lambda t, *_: t)
-    reversal.defvjp(lambda x: (x, None), lambda _, g: (-g,))
-    assert None is rule(surrogate) is rule(reversal)
-    assert rule(jax.nn.relu) == rule(jax.nn.relu) not in (None, rule(jax.nn.relu6))
+    forward, backward, tangent = (lambda *_: None for _ in range(3))
+    with_vjp, with_jvp = (
+        f(lambda x, _: x, nondiff_argnums=[1]) for f in (jax.custom_vjp, jax.custom_jvp)
+    )
+    with_vjp.defvjp(forward, backward)
+    with_jvp.defjvp(tangent)
+    assert rule(lambda x: with_vjp(x, 7)) == ([forward, backward], [7])
+    assert rule(lambda x: with_jvp(x, 7)) == ([tangent], [7])
+    assert list(map(compat.is_jaxs_own, [*rule(jax.nn.relu)[0], tangent])) == [True, False]
 
 
 def test_a_jit_without_shardings_has_a_marker_in_their_place():

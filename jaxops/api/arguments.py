@@ -7,7 +7,8 @@ would do the work itself. So must a lone integer, since JAX would build its valu
 import contextlib
 import inspect
 import itertools
-from collections import OrderedDict, defaultdict
+import threading
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,13 +18,16 @@ import numpy as np
 
 from jaxops.api import objects
 
+# Held while objects that other threads can reach have tracers in place of their NumPy arrays.
+_LENDING = threading.RLock()
+_FEW = 64  # Items. A longer container is judged by its first.
+
 
 def leaves(*trees: Any) -> list[Any]:
     """Unlike JAX, it sorts no keys, follows no cycle, and takes a data set for one leaf."""
     found, seen, pending = [], dict[int, Any](), list(reversed(trees))
     while pending:
-        x = pending.pop()
-        if not _is_node(x) or (isinstance(x, tuple | list | dict) and len(x) > objects.LONG):
+        if not _is_open(x := pending.pop()):
             found.append(x)
         elif id(x) not in seen or isinstance(x, tuple):
             seen[id(x)] = x
@@ -31,7 +35,13 @@ def leaves(*trees: Any) -> list[Any]:
     return found
 
 
-def _is_node(x: Any) -> bool:
+def _is_open(x: Any) -> bool:
+    if type(x) in (tuple, list, dict) and len(x) > _FEW:
+        first = next(iter(x.values() if type(x) is dict else x))
+        has_arrays = first is not x and any(
+            hasattr(type(y), "dtype") or type(y) is jax.ShapeDtypeStruct for y in leaves(first)
+        )
+        return has_arrays and len(x) <= objects.LONG
     return jax.tree_util.is_tree_node(type(x))
 
 
@@ -48,10 +58,6 @@ def is_numpy(x: Any) -> bool:
     return issubclass(type(x), np.ndarray | np.generic) and x.dtype.kind not in "OSUMm"
 
 
-def _has_numpy(x: Any) -> bool:
-    return _is_node(x) and any(map(is_numpy, leaves(x)))
-
-
 def _is_integer(x: Any) -> bool:
     is_known = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
     return is_known and not x.shape and jnp.issubdtype(x.dtype, jnp.integer)
@@ -63,6 +69,7 @@ class Arguments:
         parts: The function itself, which may be a module, and then its arguments.
         leaves: Theirs.
         inputs: The ones to trace.
+        lock: To hold from `call` until the inputs are back in their places.
     """
 
     def __init__(
@@ -73,9 +80,12 @@ class Arguments:
         is_traced: Callable[[Any], bool] = is_numpy,
     ) -> None:
         self.parts, self._keywords = (fn, *args, *kwargs.values()), list(kwargs)
-        self.leaves = leaves(*self.parts)
+        with _LENDING:
+            self.leaves = leaves(*self.parts)
         integers = (x for x in self.parts if _is_integer(x) and not is_traced(x))
         self.inputs = [*filter(is_traced, self.leaves), *integers]
+        is_lent = not {*map(id, self.inputs)} <= {*map(id, self.parts)}
+        self.lock: Any = _LENDING if is_lent else contextlib.nullcontext()
 
     def names(self) -> list[str]:
         """Of the argument that holds each input, for JAX's errors."""
@@ -91,30 +101,28 @@ class Arguments:
         holder = {id(leaf): name for name, part in named for leaf in leaves(part)}
         return [holder.get(id(x), "self") for x in self.inputs]
 
-    def apply(self, parts: Sequence[Any]) -> Any:
-        """Calls the first with the others, in place of the function and its arguments."""
-        fn, *values = parts
+    def call(self, tracers: Sequence[Any], parts: Sequence[Any] = ()) -> Any:
+        """Puts the tracers into the parts, or these copies of them, and calls the function."""
+        turns = defaultdict[int, deque[Any]](deque)  # An array that stands twice is two inputs.
+        for x, tracer in zip(self.inputs, tracers, strict=True):
+            turns[id(x)].append(tracer)
+
+        def traced(x: Any) -> Any:
+            if id(x) not in turns:
+                return x
+            turns[id(x)].rotate(-1)
+            return turns[id(x)][-1]
+
+        given = list(parts or self.parts)
+        pending, seen = [given] if tracers else [], set()
+        while pending:
+            seen.add(id(holder := pending.pop()))
+            for key, value in objects.contents(holder).items():
+                if (new := objects.mapped(traced, value)) is not value:
+                    objects.put(holder, key, new)
+                pending += (
+                    x for x in objects.within_tuples([new]) if id(x) not in seen and _is_open(x)
+                )
+        fn, *values = given
         count = len(values) - len(self._keywords)
         return fn(*values[:count], **dict(zip(self._keywords, values[count:], strict=True)))
-
-    def call(self, tracers: Sequence[Any]) -> Any:
-        """A pytree with a NumPy array is copied, so that no other thread meets a tracer in it. What
-        the function does to the copy is then done to the original."""
-        if not self.inputs:
-            return self.apply(self.parts)
-        copier = objects.Copier(_has_numpy, zip(self.inputs, tracers, strict=True))
-        parts = copier(self.parts)
-        copies = [(x, twin, objects.contents(twin)) for x, twin in copier.twins.values()]
-        originals = {id(twin): x for x, twin, _ in copies}
-
-        def back(value: Any) -> Any:
-            return objects.mapped(lambda x: originals.get(id(x), x), value)
-
-        try:
-            return back(self.apply(parts))
-        finally:
-            for x, twin, before in copies:
-                if not objects.are_same(now := objects.contents(twin), before):
-                    old = objects.contents(x)
-                    kept = {key: old[key] for key in before if now.get(key) is before[key]}
-                    objects.overwrite(x, {key: kept.get(key, back(now[key])) for key in now})

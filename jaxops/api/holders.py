@@ -1,8 +1,10 @@
 """Finds the objects that hold a finished trace's tracers."""
 
+import functools
 import gc
 import heapq
 import itertools
+import sys
 from collections.abc import Iterator, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
@@ -12,6 +14,7 @@ from jaxops.jaxpr.compat import Tracers
 
 TAIL = 16  # The items of a longer container that are looked at first, since it grows at its end.
 CODE = 2**12  # Globals and classes lead everywhere, so they count as containers of this length.
+_CACHE = type(functools.lru_cache(len))
 
 
 def nearby(roots: Sequence[Any], budget: int) -> Iterator[Place]:
@@ -41,7 +44,7 @@ def nearby(roots: Sequence[Any], budget: int) -> Iterator[Place]:
         yield holder, found
 
 
-def anywhere(tracers: Tracers) -> Iterator[Place]:
+def anywhere(tracers: Tracers, roots: Sequence[Any]) -> Iterator[Place]:
     """The last resort, whose time grows with all the objects of the process.
 
     What only garbage holds must not be computed, so that is collected first, the young before all.
@@ -50,13 +53,18 @@ def anywhere(tracers: Tracers) -> Iterator[Place]:
         gc.collect(generation)
         if tracers.are_gone:
             return
+    if gc.get_freeze_count():  # The collector no longer lists the objects from before that.
+        yield from nearby([*roots, *sys.modules.values()], sys.maxsize)
     held, holders = tuple(tracers.survivors()), []
     while held:
         referrers = [x for x in gc.get_referrers(*held) if x is not held]
         holders += [x for x in referrers if not _is_fixed(x)]
         held = tuple(filter(_is_fixed, referrers))
         referrers.clear()
-    yield from ((x, contents(x)) for x in holders)
+    for x in holders:
+        if type(x) is _CACHE:  # Nothing can be put into one, but it may forget.
+            x.cache_clear()
+        yield x, contents(x)
 
 
 def _is_fixed(x: Any) -> bool:

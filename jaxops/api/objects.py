@@ -1,18 +1,16 @@
-"""Reads, writes and copies what any Python object holds, without running the object's own code."""
+"""Reads and writes what any Python object holds, without running the object's own code."""
 
 import contextlib
-import copy
 import functools
 import sys
-from collections import defaultdict, deque
+import weakref
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from types import (
-    CellType,
     FunctionType,
     GetSetDescriptorType,
     MemberDescriptorType,
-    MethodType,
     ModuleType,
 )
 from typing import Any
@@ -31,7 +29,7 @@ LONG = 2**14  # Items. A longer container is taken to be a data set.
 
 _ARRAYS = jax.Array, jax.core.Tracer, np.ndarray, np.generic
 _LIBRARIES = {"jax", "jaxlib", "jaxops", "numpy", "flax", "equinox", *sys.stdlib_module_names}
-_EXTRA = {CellType: ["cell_contents"], FunctionType: ["__defaults__", "__kwdefaults__"]}
+_STORED = "__dict__", "__defaults__", "__kwdefaults__", "args", "cell_contents"  # Not computed.
 
 
 def is_from_a_library(module: Any) -> bool:
@@ -48,7 +46,7 @@ def contents(x: Any, last: int | None = None) -> Contents:
         return {}
     found: Contents = {}
     if issubclass(kind, dict):
-        items = x.items() if kind is dict else dict.items(x)
+        items = (OrderedDict if issubclass(kind, OrderedDict) else dict).items(x)
         found = dict(items if last is None else islice(reversed(items), last))
     elif issubclass(kind, list | deque):
         first = 0 if last is None else max(len(x) - last, 0)
@@ -63,22 +61,21 @@ def contents(x: Any, last: int | None = None) -> Contents:
     return found
 
 
-@functools.lru_cache(1024)
 def _attributes(kind: type) -> list[Any]:
-    members = (
-        []
-        if issubclass(kind, _ARRAYS)
-        else [x for base in kind.__mro__ for x in vars(base).items()]
-    )
-    return [
-        member
-        for name, member in members
-        if isinstance(member, Attribute)
-        and name not in ("__builtins__", "__vectorcalloffset__", "__weakref__")
-        and (
-            isinstance(member, MemberDescriptorType) or name in ("__dict__", *_EXTRA.get(kind, ()))
-        )
-    ]
+    if kind not in _PLACES:
+        bases = () if issubclass(kind, _ARRAYS) else enumerate(kind.__mro__)
+        _PLACES[kind] = [(i, x) for i, base in bases for x in vars(base) if _is_attribute(base, x)]
+    return [vars(kind.__mro__[i])[name] for i, name in _PLACES[kind]]
+
+
+# Which base defines each attribute. The descriptors themselves would keep their classes alive.
+_PLACES = weakref.WeakKeyDictionary[type, list[tuple[int, str]]]()
+
+
+def _is_attribute(kind: type, name: str) -> bool:
+    if isinstance(member := vars(kind)[name], MemberDescriptorType):
+        return name not in ("__builtins__", "__vectorcalloffset__", "__weakref__")
+    return isinstance(member, Attribute) and name in _STORED
 
 
 def put(x: Any, key: Any, value: Any) -> None:
@@ -91,7 +88,7 @@ def put(x: Any, key: Any, value: Any) -> None:
     elif isinstance(x, type):
         type.__setattr__(x, key, value)
     else:
-        next(kind for kind in CONTAINERS if isinstance(x, kind)).__setitem__(x, key, value)
+        _base(x).__setitem__(x, key, value)
 
 
 def overwrite(x: Any, wanted: Contents) -> None:
@@ -108,17 +105,30 @@ def overwrite(x: Any, wanted: Contents) -> None:
             put(x, key, value)
 
 
-def are_same(first: Contents, second: Contents) -> bool:
-    return list(first) == list(second) and all(first[key] is second[key] for key in first)
+def replace(x: Any, key: Any, old: Any, new: Any) -> None:
+    """If a callback or another thread has moved the old value, this finds it."""
+    with contextlib.suppress(LookupError):
+        if (
+            not isinstance(x, CONTAINERS)
+            or isinstance(key, Attribute)
+            or _base(x).__getitem__(x, key) is old
+        ):
+            return put(x, key, new)
+    for key in (key for key, value in contents(x).items() if value is old):
+        put(x, key, new)
 
 
-def within_tuples(values: Iterable[Any]) -> Iterator[Any]:
+def _base(x: Any) -> Any:
+    return next(kind for kind in CONTAINERS if isinstance(x, kind))
+
+
+def within_tuples(values: Iterable[Any], longest: float = LONG) -> Iterator[Any]:
     """A tuple cannot change, so its items count as those of whatever holds it."""
     for x in values:
         if not issubclass(type(x), tuple):
             yield x
-        elif len(x) <= LONG:
-            yield from within_tuples(x)
+        elif len(x) <= longest:
+            yield from within_tuples(x, longest)
 
 
 def mapped(function: Callable[[Any], Any], x: Any) -> Any:
@@ -126,45 +136,8 @@ def mapped(function: Callable[[Any], Any], x: Any) -> Any:
     if not issubclass(type(x), tuple):
         return function(x)
     items = [mapped(function, each) for each in x]
-    return (
-        x if all(a is b for a, b in zip(items, x, strict=True)) else tuple.__new__(type(x), items)
-    )
-
-
-class Copier:
-    """Copies the objects that are wanted, and shares the others.
-
-    Attributes:
-        twins: Each object that it has copied, and the copy, by the identity of the first.
-    """
-
-    def __init__(
-        self, is_wanted: Callable[[Any], bool], replacements: Iterable[tuple[Any, Any]]
-    ) -> None:
-        """An object that is to be replaced several times gets each of its replacements in turn."""
-        self._is_wanted, self.twins = is_wanted, dict[int, tuple[Any, Any]]()
-        self._replacements = defaultdict[int, deque[Any]](deque)
-        for x, replacement in replacements:
-            self._replacements[id(x)].append(replacement)
-
-    def __call__(self, x: Any) -> Any:
-        return mapped(self._copy, x)
-
-    def _copy(self, x: Any) -> Any:
-        if replacements := self._replacements.get(id(x)):
-            replacements.rotate(-1)
-            return replacements[-1]
-        if id(x) in self.twins:
-            return self.twins[id(x)][1]
-        if type(x) is MethodType:
-            return MethodType(x.__func__, self(x.__self__))
-        if type(x) in ATOMS or not self._is_wanted(x):
-            return x
-        try:
-            twin = object.__new__(type(x))
-        except TypeError:  # A part of it is written in C.
-            twin = copy.copy(x)
-        self.twins[id(x)] = x, twin
-        if not isinstance(x, CONTAINERS) or len(x) <= LONG:
-            overwrite(twin, {key: self(each) for key, each in contents(x).items()})
-        return twin
+    if all(a is b for a, b in zip(items, x, strict=True)):
+        return x
+    twin: Any = tuple.__new__(type(x), items)
+    overwrite(twin, contents(x))
+    return twin

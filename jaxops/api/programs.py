@@ -1,5 +1,6 @@
 """Runs a recorded jaxpr. Equal jaxprs share one rewritten and compiled program."""
 
+import contextlib
 import functools
 import warnings
 import weakref
@@ -43,25 +44,32 @@ def run(closed: Any, operands: Sequence[Any], constants: tuple[int, ...]) -> Seq
     if key is None:  # It runs operation by operation, and JAX finds each of those compiled.
         return rewrite.run(closed, *map(_as_array, operands), constants=constants)
 
-    donated = _donated(closed.jaxpr) if is_evaluating else ()
-    cell = _cell(key, closed.jaxpr.debug_info.func_src_info, constants, donated, is_evaluating)
+    # What a user's rule reads may have changed by the next trace.
+    trace = weakref.ref(compat.current_trace()) if key.has_users_rule else None
+    donated = _donated(closed.jaxpr, operands) if is_evaluating else ()
+    cell = _cell(
+        key, closed.jaxpr.debug_info.func_src_info, constants, donated, is_evaluating, trace
+    )
     if (program := next(iter(cell), None)) is None:
         program = _Program(constants, donated, is_evaluating)
         # It holds the constants of those bodies, and must not outlive them.
         cell[:] = program, *(weakref.ref(body(), lambda _: cell.clear()) for body in key.bodies)
         if not compat.is_staging():
             _warn_if_unsettled(closed.jaxpr, key)
-    return program(closed, operands)
+    return program(closed, operands, shows=not key.bodies)
 
 
 def _key(closed: Any, is_evaluating: bool) -> Fingerprint | None:
+    eqns, is_staging = closed.jaxpr.eqns, compat.is_staging()
     # JAX would differentiate a `jit` with x64 off, whatever the function had switched on.
-    if not is_evaluating and any(map(flat.needs_x64, closed.jaxpr.eqns)):
+    if not is_evaluating and any(map(flat.needs_x64, eqns)):
         return None
-    try:
-        return fingerprint(closed, rules=not is_evaluating)
-    except IncomparableError:
-        return None
+    if not is_staging and any(any(eqn.params.get("devices", ())) for eqn in eqns):
+        return None  # In a `jit`, a `device_put` would move nothing.
+    with contextlib.suppress(IncomparableError):
+        key = fingerprint(closed, rules=not is_evaluating)
+        return key if is_staging or not key.has_users_rule else None
+    return None
 
 
 class _Program:
@@ -77,28 +85,20 @@ class _Program:
         self._fused = jax.jit(fused, donate_argnums=donated)
         self._unfused = as_dead_code(lambda *operands: jaxpr_as_fun(_JAXPR.get())(*operands))
 
-    def __call__(self, closed: Any, operands: Sequence[Any]) -> Sequence[Any]:
-        token = _JAXPR.set(closed)
+    def __call__(self, closed: Any, operands: Sequence[Any], shows: bool) -> Sequence[Any]:
+        """With `shows` it may keep the jaxpr's own equations, for `checkify` to see."""
+        jaxpr, token = closed.jaxpr, _JAXPR.set(closed)
+        is_loss = any(map(_is_large, jaxpr.invars)) and not any(map(_is_large, jaxpr.outvars))
         try:
-            return (
-                self._stage(closed.jaxpr, operands)
-                if compat.is_staging()
-                else self._fused(*operands)
-            )
+            # A loss is written into its caller, where a lowering can see that its logits are spent.
+            # `jit`'s own inlining would give every equation the caller's source line.
+            if is_loss and compat.is_staging():
+                return jaxpr_as_fun(self._fused.trace(*operands).jaxpr)(*map(_as_array, operands))
+            if shows and compat.is_linearizing() and not jaxpr.effects:
+                self._unfused(*operands)  # The derivative of a `jit` drops the dead code in it.
+            return self._fused(*operands)
         finally:
             _JAXPR.reset(token)
-
-    def _stage(self, jaxpr: Any, operands: Sequence[Any]) -> Sequence[Any]:
-        """A loss is written into its caller, where a lowering can see that its logits are spent.
-
-        `jit`'s own inlining would give every equation the caller's source line.
-        """
-        if any(map(_is_large, jaxpr.invars)) and not any(map(_is_large, jaxpr.outvars)):
-            return jaxpr_as_fun(self._fused.trace(*operands).jaxpr)(*map(_as_array, operands))
-        # The derivative of a `jit` drops the dead code in it, which is all that `checkify` sees.
-        if compat.is_linearizing() and not jaxpr.effects:
-            self._unfused(*operands)
-        return self._fused(*operands)
 
 
 def _as_array(x: Any) -> Any:
@@ -109,7 +109,7 @@ def _is_large(var: Var) -> bool:
     return is_large(getattr(var.aval, "shape", ()))
 
 
-def _donated(jaxpr: Any) -> tuple[int, ...]:
+def _donated(jaxpr: Any, operands: Sequence[Any]) -> tuple[int, ...]:
     """The operands that the function gives to a `jit` for good."""
     given = {
         id(atom)
@@ -117,7 +117,11 @@ def _donated(jaxpr: Any) -> tuple[int, ...]:
         for atom, is_donated in zip(eqn.invars, eqn.params.get("donated_invars", ()), strict=False)
         if is_donated
     }
-    return tuple(i for i, var in enumerate(jaxpr.invars) if id(var) in given)
+    return tuple(
+        i
+        for i, var in enumerate(jaxpr.invars)
+        if id(var) in given and sum(x is operands[i] for x in operands) == 1
+    )
 
 
 def _warn_if_unsettled(jaxpr: Any, key: Fingerprint) -> None:

@@ -7,8 +7,8 @@ is the tracers that it returned or stored. Those become the outputs of its jaxpr
 import contextlib
 import functools
 import inspect
-import itertools
 from collections.abc import Callable, Sequence
+from math import inf
 from typing import Any, NoReturn
 
 import jax
@@ -42,7 +42,8 @@ class Pending:
 
 
 class Recording:
-    """Of `call(tracers)`, which gets a tracer for each of the inputs of `arguments`.
+    """Of `call(tracers)`, which gets a tracer for each of the inputs of `arguments`. Where such a
+    tracer is left, its input takes its place.
 
     Attributes:
         jaxpr: From `operands` to the arrays that are pending. It has no constants.
@@ -57,17 +58,21 @@ class Recording:
         self.stored: list[Place] = []
         self._outputs: dict[Any, Pending] = {}
 
-        closed = self._trace(arguments, call)
-        jaxpr, self.operands = closed.jaxpr, [*closed.consts, *arguments.inputs]
-        budget = NEARBY + NEARBY_AN_EQUATION * (len(jaxpr.eqns) + len(self.operands))
-        near = holders.nearby([self._result, *arguments.parts], budget)
-        places = itertools.chain(near, holders.anywhere(self._tracers))
-        while not self._tracers.are_gone and (place := next(places, None)):
-            self._detach(*place)
+        with arguments.lock:
+            closed = self._trace(arguments, call)
+            jaxpr, self.operands = closed.jaxpr, [*closed.consts, *arguments.inputs]
+            self._known = dict(zip(jaxpr.invars, arguments.inputs, strict=True))
+            self._search([self._result, *arguments.parts], len(jaxpr.eqns) + len(self.operands))
         invars = [*jaxpr.constvars, *jaxpr.invars]
         self.jaxpr = compat.as_closed(
             jaxpr.replace(constvars=[], invars=invars, outvars=list(self._outputs))
         )
+
+    def _search(self, roots: list[Any], size: int) -> None:
+        near = holders.nearby(roots, NEARBY + NEARBY_AN_EQUATION * size)
+        for places, longest in (near, objects.LONG), (holders.anywhere(self._tracers, roots), inf):
+            while not self._tracers.are_gone and (place := next(places, None)):
+                self._detach(*place, longest)
 
     def _trace(self, arguments: Arguments, call: Callable[[list[Any]], Any]) -> Any:
         outer, checks = get_opaque_trace_state(), jax.check_tracer_leaks.value
@@ -88,10 +93,10 @@ class Recording:
         with jax.check_tracer_leaks(False):
             return jax.make_jaxpr(traced)(*arguments.inputs)
 
-    def _detach(self, holder: Any, held: Contents) -> None:
+    def _detach(self, holder: Any, held: Contents, longest: float) -> None:
         """Takes the tracers out of an object, and out of this list of its contents."""
         for key, value in held.items():
-            if any(map(self._tracers.__contains__, objects.within_tuples([value]))):
+            if any(map(self._tracers.__contains__, objects.within_tuples([value], longest))):
                 new = objects.mapped(self._stand_in, value)
                 with contextlib.suppress(AttributeError):  # JAX reports the tracer if it is used.
                     objects.put(holder, key, new)
@@ -104,6 +109,8 @@ class Recording:
         atom = compat.Tracers.atom_of(x)
         if type(atom) is Literal:
             return jnp.asarray(atom.val)
+        if atom in self._known:
+            return self._known[atom]
         if atom in self._tracers.constants:
             return jnp.asarray(self._tracers.constants[atom])
         return self._outputs.setdefault(atom, Pending(len(self._outputs)))
@@ -113,7 +120,9 @@ class Recording:
         mine = dict(zip(map(id, self._outputs.values()), arrays, strict=True))
         for holder, held in self.stored:
             for key, value in held.items():
-                objects.put(holder, key, objects.mapped(lambda x: mine.get(id(x), x), value))
+                objects.replace(
+                    holder, key, value, objects.mapped(lambda x: mine.get(id(x), x), value)
+                )
         if self.error:
             try:
                 raise self.error

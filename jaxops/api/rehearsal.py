@@ -1,12 +1,14 @@
 """Traces a call for `explain`. No array gets a value, so the call must leave no mark."""
 
+import contextlib
+import copy
 import enum
 import functools
 import sys
 from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import jax
@@ -29,14 +31,13 @@ def rehearse(
     The function gets copies of its arguments. An array that it stores elsewhere is taken back.
     """
     arguments = Arguments(fn, args, kwargs, is_traced=_is_array)
+    arguments.lock = contextlib.nullcontext()  # Only copies get tracers.
     around = holders.nearby(arguments.parts, SURROUNDINGS)
     before = {id(x): (x, objects.contents(x)) for x, _ in around}
 
     def call(tracers: list[Any]) -> Any:
-        copies = objects.Copier(_can_copy, zip(arguments.inputs, tracers, strict=True))(
-            arguments.parts
-        )
-        return arguments.apply(copies), copies
+        copies = _copied({}, arguments.parts)
+        return arguments.call(tracers, copies), copies
 
     recording = Recording(arguments, call)
     _take_back(recording.stored, before)
@@ -52,10 +53,29 @@ def _is_array(x: Any) -> bool:
     return is_numpy(x) or isinstance(x, jax.Array | jax.ShapeDtypeStruct)
 
 
+def _copied(twins: dict[int, Any], tree: Any) -> Any:
+    """`twins` has the copies so far, by the identity of their originals."""
+
+    def twin_of(x: Any) -> Any:
+        if type(x) is MethodType:
+            return MethodType(x.__func__, _copied(twins, x.__self__))
+        if id(x) not in twins and _can_copy(x):
+            try:
+                twins[id(x)] = object.__new__(type(x))
+            except TypeError:  # A part of it is written in C.
+                twins[id(x)] = copy.copy(x)
+            if not isinstance(x, objects.CONTAINERS) or len(x) <= objects.LONG:
+                held = {key: _copied(twins, each) for key, each in objects.contents(x).items()}
+                objects.overwrite(twins[id(x)], held)
+        return twins.get(id(x), x)
+
+    return objects.mapped(twin_of, tree)
+
+
 def _can_copy(x: Any) -> bool:
     """Not a thing that is known by its identity alone, nor one that would close what it shares."""
     kind = type(x)
-    if isinstance(x, _RECORDS) or jax.tree_util.is_tree_node(kind):
+    if isinstance(x, _RECORDS) or (x is not None and jax.tree_util.is_tree_node(kind)):
         return True
     is_users = kind.__module__.startswith("flax") or not objects.is_from_a_library(kind.__module__)
     if not is_users or isinstance(x, type | enum.Enum) or hasattr(kind, "__del__"):

@@ -23,7 +23,7 @@ def wrapped(fn: Callable[..., Any], around: Around) -> Any:
     if isinstance(fn, type) and issubclass(fn, modules) and "__call__" in dir(fn):
         return _subclass(cast(Any, fn), around)
     if isinstance(fn, modules):
-        twin: Any = object.__new__(_subclass(cast(Any, type(fn)), around))
+        twin = _blank(type(fn), around)
         objects.overwrite(twin, objects.contents(fn))  # The two have one `__dict__`.
         return twin
     if (inspect.isroutine(fn) and not inspect.ismethod(fn)) or isinstance(fn, type):
@@ -51,12 +51,24 @@ def _subclass(base: Any, around: Around) -> Any:
         except TypeError:
             return id(self)
 
-    members = {**names, "__call__": _function(base.__call__, around)}
+    def __reduce_ex__(self: Any, protocol: int) -> Any:
+        """`pickle` would look for the class by its name, and find the base."""
+        return _blank, (base, around), *base.__reduce_ex__(self, protocol)[2:]
+
+    members = {
+        **names,
+        "__reduce_ex__": __reduce_ex__,
+        "__call__": _function(base.__call__, around),
+    }
     is_opaque = hasattr(base, "_pytree__is_pytree") and not jax.tree_util.is_tree_node(base)
     options = {"pytree": False} if is_opaque else {}  # NNX does not pass that on.
     subclass = types.new_class(base.__name__, (base,), options, lambda body: body.update(members))
     subclass.__hash__ = __hash__  # type: ignore[assignment, method-assign]
     return subclass
+
+
+def _blank(base: Any, around: Around) -> Any:
+    return object.__new__(_subclass(base, around))
 
 
 class Proxy:

@@ -1,6 +1,8 @@
 """All that leans on what JAX and Flax do not promise. tests/test_compat.py pins each use."""
 
 import contextlib
+import copy
+import functools
 import gc
 import sys
 import weakref
@@ -8,13 +10,13 @@ from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 import jax
+import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, find_top_trace, get_opaque_trace_state
 from jax.interpreters import partial_eval
 
-# A custom rule from these folders is the derivative of its own function, and of nothing else.
 _MATHEMATICS = tuple(
     f"{Path(jax.__file__).parent}/_src/{folder}/" for folder in ("cudnn", "nn", "numpy", "scipy")
 )
@@ -57,15 +59,19 @@ def transformations_of(eqn: JaxprEqn, since: str) -> set[str]:
     return found
 
 
-def jaxs_own_rule(eqn: JaxprEqn) -> tuple[Any, ...] | None:
-    """Where a custom derivative is defined, if it is that of one of JAX's own functions."""
-    rule = eqn.params.get("bwd") or eqn.params["jvp_jaxpr_fun"]
-    if "bwd" not in eqn.params:
-        rule = _closed_over(_closed_over(rule.f, "fn"), "jvp") or rule
-    functions = _closed_over(rule.f, "jvps") or (rule.f,)  # The first are those of `defjvps`.
-    codes = (getattr(function, "__code__", None) for function in functions if function)
-    places = tuple(code and (code.co_filename, code.co_firstlineno) for code in codes)
-    return places if places and all(x and x[0].startswith(_MATHEMATICS) for x in places) else None
+def rule_of(eqn: JaxprEqn) -> tuple[list[Any], list[Any]]:
+    """The functions that make a custom derivative, and the static arguments that they get."""
+    thunk = eqn.params.get("jvp_jaxpr_fun") or eqn.params["fwd_jaxpr_thunk"]
+    first = _closed_over(_closed_over(thunk.f, "fn"), "fwd" if "bwd" in eqn.params else "jvp")
+    rules = [first or thunk, *filter(None, [eqn.params.get("bwd")])]
+    static = (args[0] for step, args in rules[-1].transforms if "static" in step.__name__)
+    functions = _closed_over(rules[0].f, "jvps") or [rule.f for rule in rules]  # Of `defjvps`.
+    return list(filter(None, functions)), [getattr(x, "val", x) for each in static for x in each]
+
+
+def is_jaxs_own(rule: Any) -> bool:
+    """Whether it is the derivative of one of JAX's own functions, and so reads nothing else."""
+    return isinstance(rule, FunctionType) and rule.__code__.co_filename.startswith(_MATHEMATICS)
 
 
 def _closed_over(function: Any, name: str) -> Any:
@@ -89,6 +95,24 @@ def as_closed(jaxpr: Any, consts: Sequence[Any] = ()) -> Any:
     return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, consts)
 
 
+@functools.cache
+def _copying(trace: Any) -> Any:
+    """A kind of trace that reads a NumPy array when it is used, as an eager operation does."""
+
+    def new_const(self: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(x, np.ndarray):
+            copies = _COPIES.setdefault(self, {})
+            if id(x) not in copies or copies[id(x)][1].tobytes() != x.tobytes():
+                copies[id(x)] = x, copy.copy(x)
+            x = copies[id(x)][1]
+        return trace.new_const(self, x, *args, **kwargs)
+
+    return type(trace.__name__, (trace,), {"__slots__": (), "new_const": new_const})
+
+
+_COPIES = weakref.WeakKeyDictionary[Any, dict[int, Any]]()  # By trace, and by the original.
+
+
 class _Mark(str):
     """Unlike a plain string, it can be referred to weakly."""
 
@@ -103,6 +127,7 @@ class Tracers:
 
     def __init__(self, inputs: Sequence[Any], names: Sequence[str]) -> None:
         self._trace = current_trace()
+        self._trace.__class__ = _copying(cast(Any, type(self._trace)))
         frame, mark = self._trace.frame, _Mark("jaxops.fuse")
         self._description, self._mark = frame.debug_info, weakref.ref(mark)
         frame.debug_info = self._description._replace(traced_for=mark, arg_names=tuple(names))
@@ -113,6 +138,7 @@ class Tracers:
         """Call it last thing in the trace."""
         frame = self._trace.frame
         frame.debug_info = self._description
+        _COPIES.pop(self._trace, None)
         self.constants = frame.constvar_to_val.copy()  # By variable. The jaxpr may lack some.
 
     def __contains__(self, x: Any) -> bool:

@@ -18,6 +18,7 @@ _CUSTOM = {"custom_jvp_call", "custom_vjp_call"}
 _INTERNED = (
     Primitive,
     jax.Device,
+    jax.P,
     jax.core.ShapedArray,
     jax.sharding.Mesh,
     jax.sharding.AbstractMesh,
@@ -46,11 +47,13 @@ class Fingerprint:
         equations: One part for each.
         interface: One for the inputs, and one for the outputs.
         bodies: Weak references to those that it knows only by their identity.
+        has_users_rule: Whether it holds a rule that may read globals, which can change.
     """
 
     equations: tuple[Hashable, ...]
     interface: tuple[Hashable, Hashable]
     bodies: tuple[weakref.ref[Any], ...]
+    has_users_rule: bool
     _hash: int
 
     def __hash__(self) -> int:
@@ -71,6 +74,7 @@ def fingerprint(
         source: What counts of where an equation comes from.
     """
     jaxpr, numbers, bodies = closed.jaxpr, dict[Any, int](), list[weakref.ref[Any]]()
+    users_rules: list[bool] = []
     if closed.consts:
         raise IncomparableError
 
@@ -92,16 +96,29 @@ def fingerprint(
         if (body := _of_body(x, rules)) is None and eqn.primitive.name != "jit":
             raise IncomparableError
         bodies.extend(body.bodies if body else [weakref.ref(x)])
+        users_rules.append(bool(body and body.has_users_rule))
         return body or bodies[-1]
 
-    def equation(eqn: JaxprEqn) -> Hashable:
-        params = eqn.params
-        if eqn.primitive.name in _CUSTOM:
-            if (rule := rules and compat.jaxs_own_rule(eqn)) is None:
+    def rule(eqn: JaxprEqn) -> Any:
+        functions, static = compat.rule_of(eqn)
+        if not all(map(compat.is_jaxs_own, functions)):
+            users_rules.append(True)
+            if not all(
+                inspect.isfunction(f) and not (f.__closure__ or f.__defaults__) for f in functions
+            ):
                 raise IncomparableError
-            params = {"body": params["call_jaxpr"], "rule": rule}
-        elif not rules and "policy" in params:
-            params = {**params, "policy": None}
+        return (
+            [(f.__code__, id(f.__globals__)) for f in functions],
+            static,
+            eqn.params["symbolic_zeros"],
+        )
+
+    def equation(eqn: JaxprEqn) -> Hashable:
+        # A reducer's function is in its jaxpr too, and a policy matters only to derivatives.
+        ignored = {"computation", *([] if rules else ["policy"])}
+        params = {key: x for key, x in eqn.params.items() if key not in ignored}
+        if eqn.primitive.name in _CUSTOM:
+            params = {"body": params["call_jaxpr"], "rule": rules and rule(eqn)}
         atoms = tuple(map(atom, [*eqn.invars, *eqn.outvars]))
         values = tuple([(key, param(x, eqn)) for key, x in params.items()])
         return eqn.primitive, atoms, values, eqn.ctx, source(eqn)
@@ -109,7 +126,9 @@ def fingerprint(
     inputs = tuple([(atom(var), var.aval) for var in (*jaxpr.constvars, *jaxpr.invars)])
     equations = tuple(map(equation, jaxpr.eqns))
     interface = inputs, tuple(map(atom, jaxpr.outvars))
-    return Fingerprint(equations, interface, tuple(bodies), hash((equations, interface)))
+    return Fingerprint(
+        equations, interface, tuple(bodies), any(users_rules), hash((equations, interface))
+    )
 
 
 def _value(x: Any, rules: bool, param: Callable[[Any], Hashable]) -> Any:

@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import inspect
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -147,9 +149,8 @@ def test_what_is_done_to_a_pytree_of_numpy_arrays_is_done_to_the_callers():
     assert state["inner"] is inner and inner == {"kept": kept, "sum": 3} and inner["kept"] is kept
 
 
-@pytest.mark.parametrize("array", [np.ones(2), jnp.ones(2)], ids=["numpy", "jax"])
-def test_another_thread_sees_no_tracer_in_an_argument(array):
-    params, seen = {"w": array}, []
+def test_another_thread_sees_no_tracer_in_place_of_a_jax_array():
+    params, seen = {"w": jnp.ones(2)}, []
 
     @jaxops.fuse
     def function(_):
@@ -159,6 +160,23 @@ def test_another_thread_sees_no_tracer_in_an_argument(array):
 
     function(params)
     assert seen == [1]
+
+
+def test_threads_may_share_a_pytree_of_numpy_arrays():
+    params = {"rows": np.arange(4.0)}
+    fused = jaxops.fuse(lambda params, i: (time.sleep(0.01), params["rows"][i + 1])[1])
+    with ThreadPoolExecutor(3) as pool:
+        results = pool.map(lambda i: fused(params, jnp.asarray([i % 3])).item(), range(9))
+    assert list(results) == [1, 2, 3] * 3 and type(params["rows"]) is np.ndarray
+
+
+def test_a_numpy_array_that_is_only_passed_on_keeps_its_bits():
+    batch = {"id": np.array([2**40 + 3]), "x": np.ones(2)}
+    assert jaxops.fuse(lambda b: {**b, "x": jnp.exp(b["x"])})(batch)["id"] is batch["id"]
+
+
+def test_a_long_tuple_of_results_gets_its_values():
+    assert jaxops.fuse(lambda x: (x * 2,) * 20_000)(jnp.float32(1))[0] + 1 == 3
 
 
 def test_an_error_about_a_traced_value_names_the_users_function():

@@ -1,6 +1,7 @@
 """A module that `fuse` wraps is still a module, with its parameters, its state and its modes."""
 
 import copy
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -109,6 +110,14 @@ def test_jit_takes_one_whose_module_has_no_hash(x):
     bound = nn.LayerNorm().bind(nn.LayerNorm().init(jax.random.key(0), x[0]))
     for module in eqx.nn.LayerNorm(4), bound:
         assert_close(jax.jit(jaxops.fuse(module))(x[0]), module(x[0]))
+
+
+def test_it_can_be_pickled(x):
+    for module in eqx.nn.LayerNorm(4), nnx.Dropout(0.5, deterministic=True):
+        fused = jaxops.fuse(module)
+        twin = pickle.loads(pickle.dumps(fused))
+        assert type(twin) is type(fused)
+        assert_close(twin(x[0]), module(x[0]))
 
 
 def test_any_other_callable_pytree_keeps_its_leaves(x):

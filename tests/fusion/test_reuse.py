@@ -22,7 +22,11 @@ def rounded(x):
     return function(x)
 
 
+reversed_gradient = jax.custom_vjp(lambda x, _: x, nondiff_argnums=[1])
+reversed_gradient.defvjp(lambda x, _: (x, None), lambda scale, _, g: (-scale * g,))
+
 LAYERS = {
+    "a module's rule": lambda x, p: layer(reversed_gradient(x, 2.0), p),
     "a region": layer,
     "relu": lambda x, p: layer(jax.nn.relu(x), p),
     "a user's rule": lambda x, p: layer(rounded(x), p),
@@ -61,7 +65,7 @@ def test_an_integer_array_is_not_compiled_in(compiles):
     assert not compiles and result == pytest.approx(1.25**27, 1e-5)
 
 
-@pytest.mark.parametrize("name", ["a region", "relu"])
+@pytest.mark.parametrize("name", ["a region", "relu", "a module's rule"])
 def test_equal_layers_are_rewritten_once(name):
     def model(x, layers):
         return sum(jaxops.fuse(LAYERS[name])(x, p).sum() for p in layers)
@@ -113,6 +117,28 @@ def test_an_instance_and_its_arrays_are_let_go(method, under):
     gc.collect()
     gc.collect()
     assert [each() for each in references] == [None, None]
+
+
+@pytest.mark.parametrize("under", [jax.vmap, lambda f: jax.jit(jax.grad(f))], ids=["vmap", "jit"])
+@pytest.mark.parametrize("method", [Model.jitted, Model.ruled])
+def test_they_are_let_go_under_other_transformations_too(method, under):
+    model = Model()
+    under(lambda x, model=model: jaxops.fuse(method)(model, x).sum())(uniform(4, 8))
+    weights = weakref.ref(model.w)
+    del model
+    gc.collect()
+    gc.collect()
+    assert weights() is None
+
+
+def test_an_eager_call_puts_its_result_where_the_function_does():
+    device = jax.devices("cpu")[1]
+    assert jaxops.fuse(lambda x: jax.device_put(x**1.5, device))(uniform(4)).devices() == {device}
+
+
+def test_an_array_that_stands_twice_is_not_donated():
+    step, state = jax.jit(lambda n: n + 1, donate_argnums=0), {"n": jnp.int32(1) + 0}
+    assert jaxops.fuse(lambda n, state: (state["n"] * 2, step(n)))(state["n"], state) == (2, 2)
 
 
 def test_clearing_jaxs_caches_drops_the_programs(compiles):

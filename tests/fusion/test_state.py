@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import gc
 import sys
 import threading
@@ -197,7 +198,65 @@ def an_array_stored_under_grad(fuse):
     return jax.value_and_grad(loss)(9.0), jax.jit(jax.grad(loss))(9.0)
 
 
+def a_pytree_of_numpy_arrays_that_a_closure_reaches_too(fuse):
+    def function(given):
+        state["n"] += 1
+        given.move_to_end("b")
+        return root(jnp.concatenate([given[key] for key in given if key != "n"])) * given["n"]
+
+    state = collections.OrderedDict(a=X, b=4 * X, n=1)
+    state.move_to_end("a")
+    return fuse(function)(state), [key == "b" for key in state]
+
+
+def a_numpy_buffer_that_is_used_again(fuse):
+    def function(x):
+        mask, count, results = np.zeros(2, np.float32), np.ones((), np.float32), []
+        for i in range(2):
+            mask[i] = 1
+            results.append(jax.block_until_ready(root(x * mask * count)))
+            count += 1
+        return results
+
+    return fuse(function)(jnp.asarray(X))
+
+
+def a_bounded_cache_of_tables(fuse):
+    table = functools.lru_cache(8)(lambda n: jnp.sin(jnp.arange(n) + 1.0))
+    f = fuse(lambda x: root(x * table(2)))
+    return f(X), f(X)
+
+
+def a_callback_that_moves_what_was_stored(fuse):
+    def function(x):
+        jax.debug.callback(lambda _: log.insert(0, 7.0), x)
+        log.append(root(x))
+
+    log = []
+    fuse(function)(jnp.asarray(X))
+    jax.effects_barrier()
+    return sorted(log, key=np.ndim)
+
+
+SLOPE = 1.0
+sloped = jax.custom_jvp(lambda x: x)
+sloped.defjvp(lambda xs, ts: (xs[0], SLOPE * ts[0]))
+
+
+def a_global_that_only_a_rule_reads(fuse):
+    f = fuse(lambda x: root(sloped(x)).sum())
+
+    def gradients(slope):
+        with mock.patch.dict(globals(), SLOPE=slope):
+            return jax.grad(f)(X), jax.jit(jax.grad(lambda x: f(x)))(X)
+
+    return gradients(1.0), gradients(2.0)
+
+
 PROGRAMS = [
+    *(a_pytree_of_numpy_arrays_that_a_closure_reaches_too, a_numpy_buffer_that_is_used_again),
+    *(a_bounded_cache_of_tables, a_callback_that_moves_what_was_stored),
+    a_global_that_only_a_rule_reads,
     *(a_dict, a_mode_and_a_class_default, a_python_module, a_backward_rule, a_numpy_generator),
     *(a_rule_around_one_of_jaxs_functions, a_numpy_array_that_changes_in_place, the_sign_of_a_zero),
     *(an_attribute_that_is_a_tracer, a_flag_that_was_already_cleared, a_rotating_cache),
@@ -250,6 +309,16 @@ def test_an_array_gets_its_value_wherever_it_is_stored(name):
         with jax.checking_leaks():
             jaxops.fuse(lambda x: store(root(x)))(jnp.float32(x))
         assert not isinstance(read(), jax.core.Tracer) and read() == x**0.5
+
+
+def test_an_array_is_found_among_frozen_objects():
+    log = {i: [] for i in range(10_000)}
+    gc.freeze()
+    try:
+        jaxops.fuse(lambda x: log[5].append(root(x)))(jnp.float32(4))
+    finally:
+        gc.unfreeze()
+    assert log[5][0] + 1 == 3
 
 
 def test_what_is_left_alone_is_not_touched():

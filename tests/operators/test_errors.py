@@ -132,7 +132,7 @@ MISTAKES = {
     "jaxops.fuse(3)": "fuse(f)(x)",
     "jaxops.explain(X)": "explain(f, x)",
     "jaxops.fuse(branching)({'b': X, 'w': X}, X)": "tracing the function branching",
-    "jaxops.explain(branching, x=X, params={'w': X})": "arguments x and params",
+    "jaxops.explain(branching, x=X, params={'w': X + 1})": "arguments x and params",
     "jaxops.fuse(lambda x, n: x.reshape(n))(X, np.array(3))": "the argument n",
     "jaxops.fuse(nesting)(X, np.array(3))": "the argument n",
 }
