@@ -40,7 +40,7 @@ def test_a_name_stack_tells_transformations_from_scopes():
 
 def test_the_functions_and_the_static_arguments_of_a_rule_are_found():
     def rule(function):
-        return compat.rule_of(jax.make_jaxpr(function)(jnp.float32(1)).eqns[0])
+        return compat.custom_rule(jax.make_jaxpr(function)(jnp.float32(1)).eqns[0])
 
     forward, backward, tangent = (lambda *_: None for _ in range(3))
     with_vjp, with_jvp = (

@@ -95,17 +95,17 @@ def _walk(jaxpr: Any, caller: JaxprEqn | None, repeats: int) -> Iterator[tuple[J
 
 
 def _launches_of(eqn: JaxprEqn, repeats: int) -> Iterator[Launch]:
-    call, operands = eqn.params["call"], [atom.aval for atom in eqn.invars]
-    if lower.is_xlas(call, operands):
+    fusion, operands = eqn.params["fusion"], [atom.aval for atom in eqn.invars]
+    if lower.is_xlas(fusion, operands):
         return
-    endings = () if call.direction in _DERIVATIVES else getattr(call, "notes", ())
+    endings = () if fusion.direction in _DERIVATIVES else getattr(fusion, "notes", ())
 
     def launch(reads: Any, writes: Any, sums: Any, remarks: tuple[str, ...]) -> Launch:
         """Each array is a type and a shape."""
         return Launch(
             eqn.primitive.name,
-            _DERIVATIVES.get(call.direction, ""),
-            _operations(call.value_graph()),
+            _DERIVATIVES.get(fusion.direction, ""),
+            _operations(fusion.value_graph()),
             tuple(dict.fromkeys(axes_of(each.over) for each in sums)),
             tuple(_array(*each) for each in reads),
             tuple(_array(*each) for each in writes),
@@ -115,13 +115,13 @@ def _launches_of(eqn: JaxprEqn, repeats: int) -> Iterator[Launch]:
             remarks,
         )
 
-    if loop := call.loop(operands):
+    if loop := fusion.loop(operands):
         sides: Any = eqn.invars, eqn.outvars
         reads, writes = ([(x.aval.dtype, x.aval.shape) for x in side] for side in sides)
         counted, stops = f"{loop.space[loop.time.axis]} steps", "steps until each element stops"
         yield launch(reads, writes, (), (f"takes {counted if loop.goes_on is None else stops}",))
         return
-    _, parts = stages.split(call.graph(operands), call.space.shape, common_to(jax.devices()))
+    _, parts = stages.split(fusion.graph(operands), fusion.space.shape, common_to(jax.devices()))
     for graph in (part.graph for part in parts if part.is_kernel):
         loads = zip(graph.loads.values(), graph.views_read, strict=True)
         reads = [_seen(graph, load.dtype, load.dims, view) for load, view in loads]
@@ -160,7 +160,7 @@ def _left_to_xla(*traces: Any) -> tuple[LeftToXla, ...]:
             operations, dtype, shape, reason = (eqn.params[key] for key in notes.FIELDS)
         elif eqn.primitive in PRIMITIVES:
             try:
-                eqn.params["call"].graph([atom.aval for atom in eqn.invars])
+                eqn.params["fusion"].graph([atom.aval for atom in eqn.invars])
                 continue
             except UnsupportedError as error:
                 aval, reason = max((v.aval for v in eqn.outvars), key=_bytes), str(error)

@@ -9,19 +9,19 @@ import jax
 from jax import Array, lax
 
 from jaxops.ir.domain import Axes
-from jaxops.ir.loop import Kind, Role
+from jaxops.ir.loop import Role, Yield
 from jaxops.jaxpr import flat
 from jaxops.jaxpr.flat import Var
 from jaxops.translate import limits
-from jaxops.translate.loop import LoopPass
+from jaxops.translate.loop import LoopFusion
 from jaxops.translate.step import Step, Wanted, avals, cast, traced, widened
 
 
 def gradients(
-    call: LoopPass, values: dict[Var, Any], unknown: Sequence[Var], cotangents: Sequence[Array]
+    fusion: LoopFusion, values: dict[Var, Any], unknown: Sequence[Var], cotangents: Sequence[Array]
 ) -> Sequence[Array]:
     """Each element's term of them. Those of fixed operands add up in new carries."""
-    step = call.step
+    step = fusion.step
     known = [var for var in step.roles if var not in step.linear]
     linear = [var for var in step.roles if var in step.linear]
     carries, resumed = step.in_role(Role.CARRIED), step.in_role(Role.RESUMED)
@@ -52,9 +52,9 @@ def gradients(
         | dict.fromkeys(stacks, Role.SCANNED),
         dict(zip((new[var] for var in (*resumed, *carries, *fixed)), nexts, strict=True)),
         [
-            Wanted(Kind.LAST, new[var])
+            Wanted(Yield.LAST, new[var])
             if var in new
-            else Wanted(Kind.STACKED, each, _summed_at_each_step(call, values, var))
+            else Wanted(Yield.STACKED, each, _summed_at_each_step(fusion, values, var))
             for var, each in zip(unknown, pulled, strict=True)
         ],
         linear=frozenset([*seeds, *stacks, *sums]),
@@ -62,16 +62,16 @@ def gradients(
 
     of_lasts, of_stacks = step.sorted_out(cotangents)
     operands = {new[var]: values[var] for var in known}
-    operands |= {var: call.filled(var) for var in (*seeds, *sums)}
+    operands |= {var: fusion.filled(var) for var in (*seeds, *sums)}
     operands |= {new[var]: g for var, g in of_lasts.items()}
     operands |= zip(stacks, of_stacks, strict=True)
-    time = call.time._replace(reverse=not call.time.reverse)
-    return replace(call, step=back, time=time)(operands)
+    time = fusion.time._replace(reverse=not fusion.time.reverse)
+    return replace(fusion, step=back, time=time)(operands)
 
 
-def _summed_at_each_step(call: LoopPass, values: dict[Var, Any], var: Var) -> Axes:
+def _summed_at_each_step(fusion: LoopFusion, values: dict[Var, Any], var: Var) -> Axes:
     """The terms of a broadcast input's gradient must not be far more than the loop's own arrays."""
-    step, space = call.step, call.space
+    step, space = fusion.step, fusion.space
     shapes = {x: getattr(values[x], "aval", values[x]).shape for x in step.in_role(Role.SCANNED)}
     size = prod(space.shape) * var.aval.dtype.itemsize
     is_large = jax.export.is_symbolic_dim(size) or size > limits.TERM_BYTES

@@ -14,43 +14,45 @@ from jaxops.autodiff.operators import moving_among, replacing, zero_tangent
 from jaxops.autodiff.regions import linearised
 from jaxops.cuda.plan_loop import chunk_for
 from jaxops.fusion.fusible import BACKWARD_COST
-from jaxops.ir.loop import Kind, Role
+from jaxops.ir.loop import Role, Yield
 from jaxops.ir.types import DIFFERENTIABLE, register
 from jaxops.jaxpr import flat
 from jaxops.jaxpr.flat import Var
 from jaxops.lowering import primitive
 from jaxops.lowering.fusion import Direction
-from jaxops.translate.loop import LoopPass
+from jaxops.translate.loop import LoopFusion
 from jaxops.translate.step import Step, Wanted, avals, cast
 
 LOOP = primitive.family("loop")
 
 
-def _jvp(primals: Any, tangents: Any, *, call: LoopPass) -> tuple[Any, Any]:
+def _jvp(primals: Any, tangents: Any, *, fusion: LoopFusion) -> tuple[Any, Any]:
     """Two passes: this one, which may save its carries, and one for the tangents."""
     moving = moving_among(primals, tangents)
-    if call.time.chunk:
-        return _jvp_without_chunks(primals, tangents, moving, call)
-    step, inputs, moved = _with_tangents(call.step, moving)
+    if fusion.time.chunk:
+        return _jvp_without_chunks(primals, tangents, moving, fusion)
+    step, inputs, moved = _with_tangents(fusion.step, moving)
     if not moved:
-        outputs = call.primitive.bind(*primals, call=call)
+        outputs = fusion.primitive.bind(*primals, fusion=fusion)
         return outputs, list(map(zero_tangent, outputs))
 
     values = dict(zip(step.roles, primals, strict=False))
     for i, var in inputs.items():
-        values[var] = tangents[i] if i in moving else call.filled(var)
-    call = replace(call, primal=call.primal or call)
-    forward = replace(step, wanted=step.wanted[: -len(moved)], linear=_renamed(call.step, step))
+        values[var] = tangents[i] if i in moving else fusion.filled(var)
+    fusion = replace(fusion, primal=fusion.primal or fusion)
+    forward = replace(step, wanted=step.wanted[: -len(moved)], linear=_renamed(fusion.step, step))
     pushing = replace(step, wanted=step.wanted[-len(moved) :]).pruned()
     primal_carries = [var for var in pushing.nexts if var not in pushing.linear]
     saved = [] if sensitivities.are_best(pushing) else primal_carries
-    time = call.time._replace(chunk=_chunk(call), resumed_reverse=call.time.reverse)
+    time = fusion.time._replace(chunk=_chunk(fusion), resumed_reverse=fusion.time.reverse)
 
-    saving = replace(forward, wanted=[*forward.wanted, *(Wanted(Kind.SAVED, x) for x in saved)])
-    outputs = replace(call, step=saving, time=time)(values)
+    saving = replace(forward, wanted=[*forward.wanted, *(Wanted(Yield.SAVED, x) for x in saved)])
+    outputs = replace(fusion, step=saving, time=time)(values)
     outputs, resumed = outputs[: len(forward.wanted)], outputs[len(forward.wanted) :]
     pushing = replace(pushing, roles=pushing.roles | dict.fromkeys(saved, Role.RESUMED))
-    tangent = replace(call, step=pushing, time=time, direction=call.direction or Direction.TANGENT)
+    tangent = replace(
+        fusion, step=pushing, time=time, direction=fusion.direction or Direction.TANGENT
+    )
     pushed = tangent(values | dict(zip(saved, resumed, strict=True)))
     return outputs, replacing(list(map(zero_tangent, outputs)), moved, pushed)
 
@@ -61,9 +63,9 @@ def _renamed(before: Step, after: Step) -> frozenset[Var]:
     return frozenset(new for old, new in pairs if old in before.linear)
 
 
-def _chunk(call: LoopPass) -> int:
+def _chunk(fusion: LoopFusion) -> int:
     """One that the backward pass has the registers for."""
-    step = call.step
+    step = fusion.step
     streams = len(step.in_role(Role.SCANNED)) + len(step.stacked)
     cost = step.graph((), for_xla=True).cost
     return chunk_for((1 + BACKWARD_COST) * cost, 2 * streams + len(step.nexts))
@@ -92,12 +94,12 @@ def _with_tangents(step: Step, moving: Sequence[int]) -> tuple[Step, dict[int, V
             nexts[new[i]] = pushed.get(j) or Var(new[i].aval, value=np.zeros((), new[i].aval.dtype))
     wanted, tangents = [], {}
     for k, (kind, var, summed) in enumerate(step.wanted):
-        number = (yields if kind is Kind.STACKED else inputs).index(var)
-        value, tangent = (both.outputs, pushed) if kind is Kind.STACKED else (both.inputs, new)
+        number = (yields if kind is Yield.STACKED else inputs).index(var)
+        value, tangent = (both.outputs, pushed) if kind is Yield.STACKED else (both.inputs, new)
         wanted.append(Wanted(kind, value[number], summed))
         if number in tangent:
             tangents[k] = Wanted(kind, tangent[number], summed)
-    sloping = [i for i, var in enumerate(inputs) if var in step.slopes]
+    forwards = [i for i, var in enumerate(inputs) if var in step.sensitivities]
     roles = [*step.roles.values(), *(step.roles[inputs[i]] for i in new)]
     joint = Step(
         dict(zip(both.inputs, roles, strict=True)),
@@ -105,16 +107,16 @@ def _with_tangents(step: Step, moving: Sequence[int]) -> tuple[Step, dict[int, V
         [*wanted, *tangents.values()],
         step.goes_on and both.outputs[len(yields) - 1],
         frozenset(new.values()),
-        frozenset([*(both.inputs[i] for i in sloping), *(new[i] for i in sloping if i in new)]),
+        frozenset([*(both.inputs[i] for i in forwards), *(new[i] for i in forwards if i in new)]),
     )
     return joint, new, list(tangents)
 
 
 def _jvp_without_chunks(
-    primals: Any, tangents: Any, moving: Sequence[int], call: LoopPass
+    primals: Any, tangents: Any, moving: Sequence[int], fusion: LoopFusion
 ) -> tuple[Any, Any]:
     def of_moving(*xs: Array) -> list[Array]:
-        return call.without_chunks(*replacing(primals, moving, xs))
+        return fusion.without_chunks(*replacing(primals, moving, xs))
 
     at, along = [primals[i] for i in moving], [tangents[i] for i in moving]
     outputs, pushed = jax.jvp(of_moving, at, along)
@@ -122,13 +124,13 @@ def _jvp_without_chunks(
     return outputs, [t if y.dtype in DIFFERENTIABLE else zero_tangent(y) for y, t in pairs]
 
 
-def _transpose(cotangents: Any, *operands: Any, call: LoopPass) -> list[Any]:
+def _transpose(cotangents: Any, *operands: Any, fusion: LoopFusion) -> list[Any]:
     given = [j for j, g in enumerate(cotangents) if not isinstance(g, ad.Zero)]
     if not given:
         return [None] * len(operands)
-    values = dict(zip(call.step.roles, operands, strict=True))
-    step = replace(call.step, wanted=[call.step.wanted[j] for j in given]).pruned()
-    call, cotangents = replace(call, step=step), [cotangents[j] for j in given]
+    values = dict(zip(fusion.step.roles, operands, strict=True))
+    step = replace(fusion.step, wanted=[fusion.step.wanted[j] for j in given]).pruned()
+    fusion, cotangents = replace(fusion, step=step), [cotangents[j] for j in given]
     unknown = {var: values[var].aval for var in step.roles if ad.is_undefined_primal(values[var])}
 
     if not unknown:
@@ -136,14 +138,14 @@ def _transpose(cotangents: Any, *operands: Any, call: LoopPass) -> list[Any]:
     if not step.linear.issuperset(unknown):  # It is linear only in effect.
         zeros = map(ad.zeros_like_aval, unknown.values())
         _, pullback = jax.vjp(
-            lambda *xs: call(values | dict(zip(unknown, xs, strict=True))), *zeros
+            lambda *xs: fusion(values | dict(zip(unknown, xs, strict=True))), *zeros
         )
         gradients = pullback(cotangents)
     else:
-        call = replace(call, direction=call.direction.transposed)
+        fusion = replace(fusion, direction=fusion.direction.transposed)
         is_walked = step.linear.issuperset(step.in_role(Role.CARRIED)) and not step.goes_on
         method = adjoint if is_walked else sensitivities
-        terms = method.gradients(call, values, list(unknown), cotangents)
+        terms = method.gradients(fusion, values, list(unknown), cotangents)
         gradients = list(map(_summed, terms, unknown.values()))
     found = dict(zip(unknown, gradients, strict=True))
     return [found.get(var) for var in values]

@@ -17,10 +17,11 @@ from jaxops.jaxpr import flat
 from jaxops.jaxpr.flat import Var
 from jaxops.lowering import primitive
 from jaxops.lowering.fusion import Direction
-from jaxops.translate import subaxes
+from jaxops.translate.axes import looped
+from jaxops.translate.inference import Placement
 from jaxops.translate.placed import Placed
-from jaxops.translate.placement import Placement
-from jaxops.translate.region import RegionPass
+from jaxops.translate.primitives import Kind, is_a
+from jaxops.translate.region import RegionFusion
 
 FUSED = primitive.family("fused")
 
@@ -58,57 +59,59 @@ def linearised(
     return flat.flatten(jax.make_jaxpr(both)(*avals, *tangents)), moved
 
 
-def _jvp(primals: Any, tangents: Any, *, call: RegionPass) -> tuple[Any, Any]:
+def _jvp(primals: Any, tangents: Any, *, fusion: RegionFusion) -> tuple[Any, Any]:
     moving = moving_among(primals, tangents)
-    moved, push = call.once(_pushforward, *moving)
+    moved, push = fusion.once(_pushforward, *moving)
     outputs, values = push(primals, [tangents[i] for i in moving])
     return outputs, replacing(list(map(zero_tangent, outputs)), moved, values)
 
 
-def _pushforward(call: RegionPass, *moving: int) -> tuple[list[int], Push]:
+def _pushforward(fusion: RegionFusion, *moving: int) -> tuple[list[int], Push]:
     """Which outputs have tangents, and the function that gives the outputs and those."""
-    avals = [var.aval for var in call.body.inputs]
-    both, moved = linearised(call.compute, avals, moving) if moving else (call.body, [])
+    avals = [var.aval for var in fusion.body.inputs]
+    both, moved = linearised(fusion.compute, avals, moving) if moving else (fusion.body, [])
     if not moved:
-        return moved, lambda primals, _: (call.primitive.bind(*primals, call=call), [])
+        return moved, lambda primals, _: (fusion.primitive.bind(*primals, fusion=fusion), [])
 
     def by_xla(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
         given = dict(zip(both.inputs, [*primals, *tangents], strict=True))
         values = flat.compute(both.outputs, given)
         return values[: -len(moved)], values[-len(moved) :]
 
-    awake = call.woken(
-        sums=any(long_dims(call.space.shape) & ~long_dims(avals[i].shape) for i in moving)
+    awake = fusion.woken(
+        sums=any(long_dims(fusion.space.shape) & ~long_dims(avals[i].shape) for i in moving)
     )
-    return moved, by_xla if awake.implementation == "xla" else _in_two_passes(awake, both)
+    return moved, by_xla if awake.implementation == "xla" else _in_two_fusions(awake, both)
 
 
-def _in_two_passes(call: RegionPass, both: flat.Flat) -> Push:
+def _in_two_fusions(fusion: RegionFusion, both: flat.Flat) -> Push:
     """This one, which also writes what is saved, and one for the tangents."""
-    avals, count = [var.aval for var in call.body.inputs], len(call.kept)
+    avals, count = [var.aval for var in fusion.body.inputs], len(fusion.kept)
     inputs, linear = both.inputs[: len(avals)], both.inputs[len(avals) :]
     results, pushed = both.outputs[:count], both.outputs[count:]
-    saved = _Saved(call, both, inputs, results, pushed)
+    saved = _Saved(fusion, both, inputs, results, pushed)
 
     def forward(*xs: Array) -> list[Array]:
         values = flat.compute([*results, *saved.new], dict(zip(inputs, xs, strict=True)))
         new = zip(saved.new, values[count:], strict=True)
-        return [*values[:count], *(saved.placed(var).spread(x) for var, x in new)]
+        return [*values[:count], *(saved.placed(var).to_space(x) for var, x in new)]
 
-    changes = call.derived(call.direction, 0, call.masks_read, saved.masks_written)
-    first = call.tracing(forward, avals, space=saved.space, **changes)
+    changes = fusion.derived(fusion.direction, 0, fusion.masks_read, saved.masks_written)
+    first = fusion.tracing(forward, avals, space=saved.space, **changes)
 
     def tangent(*xs: Array) -> list[Array]:
         values = dict(zip([*inputs, *saved.places, *linear], xs, strict=True))
-        values.update((v, saved.placed(v).gather(values[v], v.aval.shape)) for v in saved.places)
+        values.update(
+            (v, saved.placed(v).from_space(values[v], v.aval.shape)) for v in saved.places
+        )
         return flat.compute(pushed, values)
 
     places = list(saved.places.values())
     masks = [(len(avals) + places.index(j), t) for j, t in saved.masks_written if j in places]
-    direction = call.direction or Direction.TANGENT
-    changes = call.derived(direction, len(linear), (*call.masks_read, *masks))
+    direction = fusion.direction or Direction.TANGENT
+    changes = fusion.derived(direction, len(linear), (*fusion.masks_read, *masks))
     kept = [first.jaxpr.out_avals[j] for j in places]
-    second = call.tracing(
+    second = fusion.tracing(
         tangent, [*avals, *kept, *(x.aval for x in linear)], space=saved.space, **changes
     )
 
@@ -129,7 +132,7 @@ class _Saved:
 
     def __init__(
         self,
-        call: RegionPass,
+        fusion: RegionFusion,
         both: flat.Flat,
         inputs: Sequence[Var],
         results: Sequence[Var],
@@ -142,10 +145,10 @@ class _Saved:
                 known.append(equation)
             else:
                 linear.update(equation.outputs)
-        self.space = call.space
+        self.space = fusion.space
         try:
-            self._placement = Placement(flat.Flat([*inputs], [*results], known), call.space.shape)
-            masks = {} if call.has_statistics else residuals.masks(known)
+            self._placement = Placement(flat.Flat([*inputs], [*results], known), fusion.space.shape)
+            masks = {} if fusion.has_statistics else residuals.masks(known)
             whole = {y: y.aval.dtype for y in map(_unspread, results)}
             offers = {var: dtype for var, dtype in (whole | masks).items() if self._is_whole(var)}
             chosen = residuals.statistics(pushed, known, self._is_small)
@@ -159,16 +162,16 @@ class _Saved:
         among.update((var, j) for j, var in enumerate(self.new, len(results)))
         self.places = {var: among[var] for var in chosen}
 
-        self.masks_written = call.masks_written
+        self.masks_written = fusion.masks_written
         packed = tuple((among[var], masks[var]) for var in self.new if masks.get(var) in MASKS)
-        space = call.space.for_masks([var.aval for var in inputs])
+        space = fusion.space.for_masks([var.aval for var in inputs])
         # A kernel walks along packed bits only in their own order.
-        reorders = call.is_transposed or any(each.name == "rev" for each in both.equations)
-        if packed and space and not (reorders or call.masks_read or call.masks_written):
+        reorders = fusion.is_transposed or any(is_a(each, Kind.REVERSAL) for each in both.equations)
+        if packed and space and not (reorders or fusion.masks_read or fusion.masks_written):
             self.space, self.masks_written = space, packed
 
     def _is_small(self, var: Var) -> bool:
-        own = subaxes.uncut(self._placement.of(var))
+        own = looped(self._placement.of(var))
         return len(own) < long_dims(self.space.shape).bit_count()
 
     def _is_whole(self, var: Var) -> bool:
@@ -187,15 +190,15 @@ class _Saved:
 def _unspread(result: Var) -> Var:
     """What it was before it took the shape of the space."""
     var = flat.before_reshapes(result)
-    is_transposed = var.producer is not None and var.producer.name == "transpose"
+    is_transposed = is_a(var.producer, Kind.TRANSPOSE)
     return flat.before_reshapes(var.producer.inputs[0]) if var.producer and is_transposed else var
 
 
-def _transpose(cotangents: Any, *operands: Any, call: RegionPass) -> list[Any]:
+def _transpose(cotangents: Any, *operands: Any, fusion: RegionFusion) -> list[Any]:
     moved = tuple(j for j, g in enumerate(cotangents) if not isinstance(g, ad.Zero))
     known = tuple(i for i, x in enumerate(operands) if not ad.is_undefined_primal(x))
     given = [cotangents[j] for j in moved]
-    unknown, run = call.once(_transposed, known, moved, *map(jax.typeof, given))
+    unknown, run = fusion.once(_transposed, known, moved, *map(jax.typeof, given))
     if run is None:
         return [None] * len(operands)
     args = [*(operands[i] for i in known), *given]
@@ -204,10 +207,10 @@ def _transpose(cotangents: Any, *operands: Any, call: RegionPass) -> list[Any]:
 
 
 def _transposed(
-    call: RegionPass, known: Sequence[int], moved: Sequence[int], *cotangents: Any
-) -> tuple[list[int], RegionPass | None]:
+    fusion: RegionFusion, known: Sequence[int], moved: Sequence[int], *cotangents: Any
+) -> tuple[list[int], RegionFusion | None]:
     """Which operands get a cotangent from those of the outputs `moved`, and the pass for that."""
-    inputs, outputs = call.body.inputs, [call.body.outputs[j] for j in moved]
+    inputs, outputs = fusion.body.inputs, [fusion.body.outputs[j] for j in moved]
     reached = {*outputs, *(var for each in flat.needed(outputs) for var in each.inputs)}
     unknown = [i for i, var in enumerate(inputs) if i not in known and var in reached]
     if not unknown:
@@ -221,10 +224,10 @@ def _transposed(
         zeros = (ad.zeros_like_aval(inputs[i].aval) for i in unknown)
         return jax.linear_transpose(linear, *zeros)(list(args[len(known) :]))
 
-    masks = tuple((known.index(i), dtype) for i, dtype in call.masks_read)
-    changes = call.derived(call.direction.transposed, len(moved), masks)
+    masks = tuple((known.index(i), dtype) for i, dtype in fusion.masks_read)
+    changes = fusion.derived(fusion.direction.transposed, len(moved), masks)
     avals = [*(inputs[i].aval for i in known), *cotangents]
-    return unknown, call.tracing(backward, avals, **changes)
+    return unknown, fusion.tracing(backward, avals, **changes)
 
 
 for _primitive in FUSED:

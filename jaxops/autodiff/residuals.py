@@ -7,8 +7,8 @@ from jaxops.ir.types import DType, bits
 from jaxops.jaxpr import flat
 from jaxops.jaxpr.flat import Equation, Var
 from jaxops.lowering.fusion import Direction
-from jaxops.translate.operator import MASK, OperatorPass
-from jaxops.translate.translate import REDUCERS
+from jaxops.translate.operator import MASK, OperatorFusion
+from jaxops.translate.primitives import Kind, is_a
 
 
 def statistics(
@@ -23,7 +23,7 @@ def statistics(
     totals: set[Var] = set()
     derived: set[Var] = set()
     for equation in known:
-        if equation.name in REDUCERS and not equation.is_view:
+        if is_a(equation, Kind.REDUCTION) and not equation.is_alias:
             totals.update(filter(is_small, equation.outputs))
         elif any(var in totals or var in derived for var in equation.inputs):
             derived.update(filter(is_small, equation.outputs))
@@ -37,15 +37,15 @@ def statistics(
 
 def masks(known: Sequence[Equation]) -> dict[Var, DType]:
     """The operators' masks. Only a kernel with no reduction can write one."""
-    if any(each.name in REDUCERS and not each.is_view for each in known):
+    if any(is_a(each, Kind.REDUCTION) and not each.is_alias for each in known):
         return {}
     return {
-        equation.outputs[-1]: call.function.mask_type
+        equation.outputs[-1]: fusion.function.mask_type
         for equation in known
-        if isinstance(call := equation.eqn.params.get("call"), OperatorPass)
-        and call.function.mask_type is not None
-        and call.direction is Direction.FORWARD
-        and call.wanted[-1].number == MASK
+        if isinstance(fusion := equation.params.get("fusion"), OperatorFusion)
+        and fusion.function.mask_type is not None
+        and fusion.direction is Direction.FORWARD
+        and fusion.wanted[-1].number == MASK
     }
 
 

@@ -12,12 +12,12 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.interpreters import ad
 
-from jaxops.ir.loop import Kind, Role
+from jaxops.ir.loop import Role, Yield
 from jaxops.ir.types import F64, register
 from jaxops.jaxpr import flat
 from jaxops.jaxpr.flat import Var
 from jaxops.translate import limits
-from jaxops.translate.loop import LoopPass
+from jaxops.translate.loop import LoopFusion
 from jaxops.translate.region import bind_forwards
 from jaxops.translate.step import Step, Wanted, avals, cast, traced, widened
 
@@ -26,9 +26,9 @@ def are_best(step: Step) -> bool:
     """Whether they are the way to transpose this step of tangents. Slopes need a wider type than
     their cotangents, and float64 has none."""
     count = len(step.linear) * len(step.linear.intersection(step.nexts))
-    is_wide = any(var.aval.dtype == F64 for var in step.linear - step.slopes)
+    is_wide = any(var.aval.dtype == F64 for var in step.linear - step.sensitivities)
     return bool(step.goes_on) or not (
-        count > limits.SLOPES or is_wide or step.in_role(Role.SCANNED)
+        count > limits.SENSITIVITIES or is_wide or step.in_role(Role.SCANNED)
     )
 
 
@@ -54,19 +54,19 @@ def _pushed(
 
 
 def gradients(
-    call: LoopPass, values: dict[Var, Any], unknown: Sequence[Var], cotangents: Sequence[Array]
+    fusion: LoopFusion, values: dict[Var, Any], unknown: Sequence[Var], cotangents: Sequence[Array]
 ) -> Sequence[Array]:
     """Each element's term of them.
 
     Each operand gets two more carries: what the stacked values have given its gradient so far, and
     all that it would be if this step were the last.
     """
-    step, (of_lasts, of_stacks) = call.step, call.step.sorted_out(cotangents)
+    step, (of_lasts, of_stacks) = fusion.step, fusion.step.sorted_out(cotangents)
     known = [var for var in step.roles if var not in step.linear]
     carries = [var for var in known if var in step.nexts]
     # The slope by each operand of itself, and of the carries that it moves.
     movers = {var: step.inputs_of([var]) for var in step.nexts if var in step.linear}
-    slopes = [
+    sensitivities = [
         (by, of)
         for by in unknown
         for of in dict.fromkeys([by, *(var for var in movers if by in movers[var])])
@@ -76,7 +76,7 @@ def gradients(
         given, last = dict(zip(known, xs, strict=True)), dict(zip(of_lasts, lasts, strict=True))
         moved, summed, ended = [], [], []
         for var, total in zip(unknown, sums, strict=True):
-            pairs = zip(slopes, now, strict=True)
+            pairs = zip(sensitivities, now, strict=True)
             tangents = {of: _narrowed(x, of) for (by, of), x in pairs if by is var}
             own = [of for of in tangents if of in step.nexts]
             pushed = _pushed(
@@ -91,41 +91,52 @@ def gradients(
         return [*nexts, *moved, *summed, *ended], goes_on
 
     wide = ShapedArray((), F64)
-    linear = [wide] * len(slopes), avals(of_lasts), avals(step.stacked), [wide] * len(unknown)
+    linear = (
+        [wide] * len(sensitivities),
+        avals(of_lasts),
+        avals(step.stacked),
+        [wide] * len(unknown),
+    )
     (own, now, lasts, stacks, sums, ends), (nexts, goes_on) = traced(
         forward, avals(known), *linear, widened(unknown)
     )
-    new, slope = dict(zip(known, own, strict=True)), dict(zip(slopes, now, strict=True))
-    moving = [slope[by, of] for by, of in slopes if of in step.nexts]
-    sloping = Step(
+    new, sensitivity = (
+        dict(zip(known, own, strict=True)),
+        dict(zip(sensitivities, now, strict=True)),
+    )
+    moving = [sensitivity[by, of] for by, of in sensitivities if of in step.nexts]
+    forwards = Step(
         {new[var]: step.roles[var] for var in known}
-        | {slope[by, of]: step.roles[of] for by, of in slopes}
+        | {sensitivity[by, of]: step.roles[of] for by, of in sensitivities}
         | dict.fromkeys(lasts, Role.FIXED)
         | dict.fromkeys(stacks, Role.SCANNED)
         | dict.fromkeys([*sums, *ends], Role.CARRIED),
         dict(zip([*(new[var] for var in carries), *moving, *sums, *ends], nexts, strict=True)),
-        [Wanted(Kind.LAST, var) for var in ends],
+        [Wanted(Yield.LAST, var) for var in ends],
         goes_on,
-        slopes=frozenset(
-            [*now, *lasts, *stacks, *sums, *(new[x] for x in known if x in step.slopes)]
+        sensitivities=frozenset(
+            [*now, *lasts, *stacks, *sums, *(new[x] for x in known if x in step.sensitivities)]
         ),
     )
 
     operands = {new[var]: values[var] for var in known}
-    operands |= {slope[by, of]: call.filled(slope[by, of], by is of) for by, of in slopes}
+    operands |= {
+        sensitivity[by, of]: fusion.filled(sensitivity[by, of], by is of)
+        for by, of in sensitivities
+    }
     operands |= zip([*lasts, *stacks], [*of_lasts.values(), *of_stacks], strict=True)
-    operands |= {var: call.filled(var) for var in (*sums, *ends)}
+    operands |= {var: fusion.filled(var) for var in (*sums, *ends)}
     for var, end in zip(unknown, ends, strict=True):
         if step.goes_on and var in of_lasts:  # It may take no step.
             operands[end] = cast(of_lasts[var], end.aval.dtype)
-    return replace(call, step=sloping)(operands)
+    return replace(fusion, step=forwards)(operands)
 
 
-def _narrowed(slope: Array, of: Var) -> Array:
-    """To the type that the step's equations take. `slope_arithmetic` undoes it in the graph."""
-    return cast(cast(slope, register(of.aval.dtype)), of.aval.dtype)
+def _narrowed(sensitivity: Array, of: Var) -> Array:
+    """To the type that the step's equations take. `widening` undoes it in the graph."""
+    return cast(cast(sensitivity, register(of.aval.dtype)), of.aval.dtype)
 
 
 def _plus_products(total: Array, pairs: Iterable[tuple[Array, Array]]) -> Array:
-    terms = (lax.mul(cast(g, F64), cast(slope, F64)) for g, slope in pairs)
+    terms = (lax.mul(cast(g, F64), cast(sensitivity, F64)) for g, sensitivity in pairs)
     return functools.reduce(lax.add, terms, total)

@@ -3,7 +3,7 @@
 from jaxops.cuda.layout import Layout
 from jaxops.cuda.program import Program, function
 from jaxops.ir.graph import Graph
-from jaxops.ir.loop import Kind, Loop
+from jaxops.ir.loop import Loop, Yield
 from jaxops.ir.types import register, spell
 
 
@@ -21,7 +21,7 @@ class LoopProgram(Program):
             self.inputs[i] = f"InRole<{', '.join(arguments)}>"
         self.outputs = []
         for j, (kind, dtype, source) in enumerate(loop.outputs, len(loop.operands)):
-            of = self._yields[source] if kind is Kind.STACKED else self.inputs[source]
+            of = self._yields[source] if kind is Yield.STACKED else self.inputs[source]
             array = f"Output<{j}, {spell(dtype)}, {of}::Value>"
             self.outputs.append(f"OfKind<{array}, Kind::k{kind.name.title()}, {of}>")
 

@@ -6,7 +6,7 @@ from jaxops.cuda.device import Device
 from jaxops.cuda.layout import WARP, Layout, power_of_two
 from jaxops.cuda.plan import UNROLLED_COST, VECTOR_BITS, Plan, Stage
 from jaxops.ir.domain import axes_of, ceil_div, long_dims
-from jaxops.ir.loop import Kind, Loop, Role
+from jaxops.ir.loop import Loop, Role, Yield
 from jaxops.ir.types import bits, register
 
 LONGEST_CHUNK = 16
@@ -34,7 +34,7 @@ def plan_loop(loop: Loop, layout: Layout, cost: int, device: Device) -> Plan:
     each_step = time.along(loop.space, 1)
     size, last = prod(each_step), max(axes_of(long_dims(each_step)), default=time.axis)
     streams = [bits(x.dtype) for x in loop.operands if x.role is Role.SCANNED]
-    streams += [bits(y.dtype) for y in loop.outputs if y.kind is Kind.STACKED]
+    streams += [bits(y.dtype) for y in loop.outputs if y.kind is Yield.STACKED]
     widest, chunk = max(streams, default=32), time.chunk or chunk_for(cost, _registers(loop, 1))
 
     def suits(lanes: int) -> bool:

@@ -13,8 +13,8 @@ from jaxops.autodiff.operators import replacing
 from jaxops.fusion import notes
 from jaxops.fusion.profit import RULE_SCOPE
 from jaxops.jaxpr import compat, flat, sources
-from jaxops.translate.loop import LoopPass
-from jaxops.translate.region import RegionPass
+from jaxops.translate.loop import LoopFusion
+from jaxops.translate.region import RegionFusion
 
 CONTROL_FLOW = {"jit", "closed_call", "scan", "while", "cond", "checkpoint", "remat2"}
 
@@ -91,7 +91,7 @@ def _retraced(closed: Any, run: Run) -> Any:
 
 def _has_region(jaxpr: Any) -> bool:
     eqns = (inner for outer in jaxpr.eqns for inner in flat.nested(outer))
-    return any(isinstance(eqn.params.get("call"), RegionPass | LoopPass) for eqn in eqns)
+    return any(isinstance(eqn.params.get("fusion"), RegionFusion | LoopFusion) for eqn in eqns)
 
 
 def _shard_map(eqn: Any, run: Run) -> Rebuilt:

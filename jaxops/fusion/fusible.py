@@ -3,32 +3,27 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
-from jax.extend.core import JaxprEqn, jaxprs_in_params
 
+from jaxops.autodiff.operators import replacing
 from jaxops.ir import power
 from jaxops.ir.domain import Axes, Shape
-from jaxops.ir.graph import Builder, Graph, UnsupportedError
-from jaxops.ir.types import DIFFERENTIABLE, FLOATS, DType
+from jaxops.ir.graph import Graph, UnsupportedError
+from jaxops.ir.types import DIFFERENTIABLE, FLOATS
 from jaxops.jaxpr import flat
 from jaxops.jaxpr.flat import Equation, Var
-from jaxops.lowering.fusion import Direction, Implementation
+from jaxops.lowering.fusion import Implementation
 from jaxops.lowering.space import partitions_of
-from jaxops.translate import elementwise, limits, picking, slices, subaxes
-from jaxops.translate.operator import OperatorPass
-from jaxops.translate.translate import (
-    REDUCERS,
-    check_operator,
-    check_primitive,
-    check_reduction,
-    check_type,
-    translate,
-)
+from jaxops.translate import limits, picking, slices
+from jaxops.translate.axes import reduced_axes
+from jaxops.translate.inference import Inference
+from jaxops.translate.operator import OperatorFusion
+from jaxops.translate.primitives import Kind, Rule, is_a, rule_of
+from jaxops.translate.translate import check_type, graph_of, translate
 
 BACKWARD_COST = 3  # How many times its forward pass's cost a backward pass usually has.
 # The largest expression of literals that each kernel using it is left to fold. XLA does the rest.
@@ -43,28 +38,27 @@ class Broadcast(NamedTuple):
 
 
 @dataclass(eq=False)
-class Member:
+class FusibleOp:
     equation: Equation
-    views: dict[
-        Var, Broadcast
-    ]  # Of the operands, but for constants and iotas, which need no memory.
+    rule: Rule
+    reads: dict[Var, Broadcast]  # Its operands, but for constants and iotas, which need no memory.
     space: Var  # A value with an element for each point that it visits.
     reduced: Axes = ()
     cost: int = 1
     beats_xla: bool = False  # Even alone: it has a power, or a user's operator.
     has_statistics: bool = False  # Of a custom rule: it reduces, and uses the result again.
     gradients: Graph | None = None  # Of a custom rule: its inputs and cotangents are the operands.
-    implementations: frozenset[Implementation] = frozenset()  # Those of the operators in it.
-    # Of a slice that is no set of pieces, by axis. Only an operand of a region can be sliced so.
+    implementations: Set[Implementation] = frozenset()  # Those of the operators in it.
+    # Of a slice that is not unrolled, by axis. Only an operand of a region can be sliced so.
     window: dict[int, slices.Span] = field(default_factory=dict)
 
     @functools.cached_property
-    def kind(self) -> tuple[Any, ...]:
-        return kind_of(self.space)
+    def footprint(self) -> tuple[Any, ...]:
+        return footprint(self.space)
 
     @property
     def is_movement(self) -> bool:
-        return self.equation.name in subaxes.MOVEMENTS
+        return self.rule.kind in Kind.MOVEMENT
 
     @property
     def is_plain(self) -> bool:
@@ -74,7 +68,7 @@ class Member:
 
     @property
     def has_parameter(self) -> bool:
-        return any(var.aval.dtype in FLOATS and not self.is_whole(var) for var in self.views)
+        return any(var.aval.dtype in FLOATS and not self.is_whole(var) for var in self.reads)
 
     @property
     def may_pay(self) -> bool:
@@ -82,26 +76,26 @@ class Member:
         sums = self.reduced or self.has_statistics or self.has_parameter
         return bool(sums or self.implementations or self.beats_xla)
 
-    def kind_read(self, var: Var) -> tuple[Any, ...]:
+    def footprint_read(self, var: Var) -> tuple[Any, ...]:
         """That of an operand which is not broadcast."""
-        return kind_of(var) if self.is_movement else self.kind
+        return footprint(var) if self.is_movement else self.footprint
 
     def is_whole(self, var: Var) -> bool:
-        return self.views[var].source.long_extents == self.kind_read(var)[0]
+        return self.reads[var].source.long_extents == self.footprint_read(var)[0]
 
 
-def kind_of(var: Var) -> tuple[Any, ...]:
-    """Values of one kind lie alike in one space."""
+def footprint(var: Var) -> tuple[Any, ...]:
+    """Values with one footprint lie alike in one space."""
     partitions = partitions_of(var.aval)
     return var.long_extents, tuple(partitions[a] for a in var.long_axes), var.aval.manual_axis_type
 
 
-class Members(dict[Equation, Member]):
+class FusibleOps(dict[Equation, FusibleOp]):
     """
     Attributes:
         refusals: Why each other equation cannot be one.
         constants: The values that are one number, repeated, that follows from literals alone, each
-            with the size of that expression. Their equations are no members: regions repeat them.
+            with the size of that expression. Each region repeats their equations.
     """
 
     def __init__(self, equations: Iterable[Equation]) -> None:
@@ -109,17 +103,17 @@ class Members(dict[Equation, Member]):
         self.constants: dict[Var, int] = {}
         for equation in equations:
             try:
-                member = self._member(equation)
+                op = self._op(equation)
             except UnsupportedError as reason:
                 self.refusals[equation] = str(reason)
                 continue
             sizes = [self._constant(var) for var in equation.inputs]
-            is_free = all(sizes) and sum(sizes) < MOST_FOLDED and not member.reduced
-            is_free = is_free and equation.name not in slices.JOINING
-            if is_free and "cuda" not in member.implementations:
+            is_free = all(sizes) and sum(sizes) < MOST_FOLDED and not op.reduced
+            is_free = is_free and op.rule.kind is not Kind.JOIN
+            if is_free and "cuda" not in op.implementations:
                 self.constants.update(dict.fromkeys(equation.outputs, sum(sizes) + 1))
             else:
-                self[equation] = member
+                self[equation] = op
 
     def refuse(self, reasons: dict[Equation, str]) -> None:
         self.refusals |= reasons
@@ -135,52 +129,57 @@ class Members(dict[Equation, Member]):
         is_literal = is_literal and not isinstance(origin.value, jax.core.Tracer | jax.Array)
         return 1 if is_literal else self.constants.get(origin, 0)
 
-    def _member(self, equation: Equation) -> Member:
+    def _op(self, equation: Equation) -> FusibleOp:
         eqn, inputs, outputs = equation.eqn, equation.inputs, equation.outputs
-        check_primitive(eqn)
-        if not inputs or not outputs:
+        rule, is_custom = rule_of(eqn), flat.rule_body(eqn) is not None and not eqn.effects
+        is_known = rule.kind not in Kind.OTHER | Kind.PRODUCT | Kind.IOTA or is_custom
+        if (
+            not is_known
+            or not outputs
+            or not inputs
+            or (rule.kind is Kind.PICK and not picking.is_pick(eqn))
+        ):
             raise UnsupportedError(f"no kernel has {equation.name}")
         for var in (*inputs, *outputs):
             check_type(var.aval)
 
-        member = Member(equation, {}, outputs[0], implementations=frozenset(_implementations(eqn)))
-        call, dtypes = eqn.params.get("call"), tuple(var.aval.dtype for var in inputs)
-        if equation.name in REDUCERS:
-            check_reduction(eqn)
+        fusions = [
+            x
+            for each in flat.nested(eqn)
+            if isinstance(x := each.params.get("fusion"), OperatorFusion)
+        ]
+        op = FusibleOp(
+            equation, rule, {}, outputs[0], implementations={x.implementation for x in fusions}
+        )
+        if rule.kind in Kind.REDUCTION | Kind.PICK:
             if eqn.params.get("out_sharding") is not None:
                 raise UnsupportedError(f"no kernel has such a {equation.name}")
-            member.space, member.reduced = inputs[0], tuple(eqn.params["axes"])
-        elif member.is_movement:
-            _place_movement(member)
-        elif (axis := picking.axis_of(eqn)) is not None:
-            member.space, member.reduced, member.cost = inputs[0], (axis,), picking.COST
-        elif isinstance(call, OperatorPass):
-            if call.direction is not Direction.FORWARD or call.function.position is not None:
-                raise UnsupportedError(f"{equation.name} is a kernel of its own")
-            if any(each.number for each in call.wanted):
-                raise UnsupportedError(f"{equation.name} already writes a mask")
-            check_operator(call)
-            _weigh(member, call.graph([var.aval for var in inputs]))
-        elif flat.rule_body(eqn) is not None:
-            self._weigh_rule(member)
-        else:
-            _weigh(member, _scalar_graph(equation.name, _hashable(eqn.params), dtypes))
+            op.space, op.reduced = inputs[0], reduced_axes(equation)
+        if is_custom:
+            self._weigh_rule(op)
+        elif op.is_movement:
+            _place_movement(op)
+        elif any(x.direction or len(x.wanted) > 1 or x.wanted[0].number for x in fusions):
+            raise UnsupportedError(f"{equation.name} is part of a derivative")
+        elif rule.emit:
+            _weigh(op, graph_of(equation, op.space))
+        op.cost = op.cost if rule.cost is None else rule.cost
 
         for var in inputs:
             if not self._constant(var):
-                if var.aval.manual_axis_type != member.space.aval.manual_axis_type:
+                if var.aval.manual_axis_type != op.space.aval.manual_axis_type:
                     raise UnsupportedError("its operands vary over different mesh axes")
-                view = _view_of(var)
-                is_iota = view.source.producer and view.source.producer.name == "iota"
-                if member.window and (is_iota or view.shape != var.aval.shape):
+                view = _broadcast_of(var)
+                is_iota = is_a(view.source.producer, Kind.IOTA)
+                if op.window and (is_iota or view.shape != var.aval.shape):
                     raise UnsupportedError("XLA slices a broadcast or an iota for nothing")
                 if not is_iota:
-                    member.views[var] = view
-        return member
+                    op.reads[var] = view
+        return op
 
-    def _weigh_rule(self, member: Member) -> None:
+    def _weigh_rule(self, op: FusibleOp) -> None:
         """Both the function and its derivative must fit a kernel."""
-        equation, shape = member.equation, member.space.aval.shape
+        equation, shape = op.equation, op.space.aval.shape
         name = equation.label
         avals = [var.aval for var in equation.inputs]
         if any(var.aval.shape != shape for var in equation.outputs) or not all(
@@ -200,11 +199,11 @@ class Members(dict[Equation, Member]):
             return flat.bind(equation.eqn, xs)
 
         def gradients(xs: list[Any], cotangents: list[Any]) -> Any:
-            def of_moving(changed: dict[int, Any]) -> list[Any]:
-                outputs = function(*(changed.get(i, x) for i, x in enumerate(xs)))
+            def of_moving(*changed: Any) -> list[Any]:
+                outputs = function(*replacing(xs, moving, changed))
                 return [y for y in outputs if jax.typeof(y).dtype in DIFFERENTIABLE]
 
-            results, pullback = jax.vjp(of_moving, {i: xs[i] for i in moving})
+            results, pullback = jax.vjp(of_moving, *(xs[i] for i in moving))
             return results, pullback(cotangents)
 
         try:
@@ -218,67 +217,41 @@ class Members(dict[Equation, Member]):
         except Exception as error:  # The user's rule may raise, which matters only if it is needed.
             reason = str(error).partition("\n")[0]
             raise UnsupportedError(f"in the custom rule of {name}, {reason}") from None
-        _weigh(member, forward)
-        member.cost = max(member.cost, backward.cost // BACKWARD_COST)
-        member.has_statistics, member.gradients = bool(forward.reductions), backward
-        if member.cost > limits.COST:
+        _weigh(op, forward)
+        op.cost = max(op.cost, backward.cost // BACKWARD_COST)
+        op.has_statistics, op.gradients = bool(forward.reductions), backward
+        if op.cost > limits.COST:
             raise UnsupportedError(f"the custom rule of {name} would not fit in one kernel")
 
 
-def _place_movement(member: Member) -> None:
-    """Its space is the whole array that it cuts."""
-    equation, member.cost = member.equation, 0
-    arrays = (*equation.inputs, *equation.outputs)
-    slices.check_extents(equation.eqn)
-    if equation.name in slices.NAMES:
-        first = slices.cuts_of(equation.eqn)[0]
+def _place_movement(op: FusibleOp) -> None:
+    """Its space is the whole array that it slices or joins."""
+    equation, arrays = op.equation, (*op.equation.inputs, *op.equation.outputs)
+    slices.shapes_of(equation)
+    if op.rule.slices:
+        first, *others = op.rule.slices(equation)
         spans = {axis: span for axis, span in enumerate(first.spans) if not span.is_whole}
-        is_window = all(span.step == 1 and span.taken > 1 for span in spans.values())
-        if equation.name == "slice" and is_window and not all(x.has_pieces for x in spans.values()):
-            member.window = spans
+        is_window = all(span.stride == 1 and span.taken > 1 for span in spans.values())
+        is_window = is_window and op.rule.kind is Kind.SLICE and not others
+        if is_window and not all(span.can_unroll for span in spans.values()):
+            op.window = spans
             return
-        member.space = arrays[first.whole]
-    subaxes.relate(equation, [subaxes.fresh(var.aval.shape) for var in arrays])
+        op.space = arrays[first.whole]
+    Inference().relate(equation)
 
 
-def _weigh(member: Member, graph: Graph) -> None:
-    member.cost = graph.cost
-    member.beats_xla = any(op.header == power.HEADER or op.snippet for op in graph.ops)
+def _weigh(op: FusibleOp, graph: Graph) -> None:
+    op.cost = graph.cost
+    op.beats_xla = any(op.header == power.HEADER or op.snippet for op in graph.ops)
 
 
-def _hashable(params: dict[str, Any]) -> tuple[Any, ...]:
-    """Of the others, it matters only that they are given."""
-    plain = int | str | np.dtype | None
-    return tuple(
-        (key, value if isinstance(value, plain) else True) for key, value in params.items()
-    )
-
-
-@functools.lru_cache(maxsize=4096)
-def _scalar_graph(name: str, params: tuple[Any, ...], dtypes: tuple[DType, ...]) -> Graph:
-    builder = Builder(())
-    value = elementwise.apply(
-        name, dict(params), [builder.load(*each, 0) for each in enumerate(dtypes)]
-    )
-    return builder.finish([(value, value.dtype, 0)])
-
-
-def _implementations(eqn: JaxprEqn) -> Iterator[Implementation]:
-    if isinstance(call := eqn.params.get("call"), OperatorPass):
-        yield call.implementation
-    body = flat.rule_body(eqn)
-    for jaxpr in jaxprs_in_params(eqn.params) if body is None else [body.jaxpr]:
-        for inner in jaxpr.eqns:
-            yield from _implementations(inner)
-
-
-def _view_of(var: Var) -> Broadcast:
+def _broadcast_of(var: Var) -> Broadcast:
     """Looks through broadcasts, and reshapes that only add or drop dimensions of size 1."""
     places, source = var.long_axes, var  # The axes of `var` that the source's long ones are.
-    while source.producer and source.viewed:
-        if (dimensions := source.producer.eqn.params.get("broadcast_dimensions")) is not None:
+    while source.producer and source.aliased:
+        if (dimensions := source.producer.params.get("broadcast_dimensions")) is not None:
             place_of = dict(zip(source.long_axes, places, strict=True))
-            places = [place_of[dimensions[axis]] for axis in source.viewed.long_axes]
-        source = source.viewed
+            places = [place_of[dimensions[axis]] for axis in source.aliased.long_axes]
+        source = source.aliased
     shape = tuple(n if axis in places else 1 for axis, n in enumerate(var.aval.shape))
     return Broadcast(source, shape)

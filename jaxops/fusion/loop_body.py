@@ -1,6 +1,6 @@
 """The body of a `scan` or a `while` equation, on the user's own shapes, and the step that it is."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,17 +8,19 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from jaxops.fusion import loop_rules
-from jaxops.fusion.fusible import Members, kind_of
+from jaxops.fusion.fusible import FusibleOps, footprint
 from jaxops.ir.graph import UnsupportedError
-from jaxops.ir.loop import Kind, Role
+from jaxops.ir.loop import Role, Yield
 from jaxops.ir.types import DIFFERENTIABLE
 from jaxops.jaxpr import compat, flat, sources
 from jaxops.jaxpr.flat import Equation, Var
 from jaxops.lowering.fusion import Implementation
-from jaxops.translate import limits, subaxes
+from jaxops.translate import limits
+from jaxops.translate.axes import SubAxis, unify
+from jaxops.translate.inference import Inference, distinct
+from jaxops.translate.primitives import Kind, is_a
 from jaxops.translate.region import bind_for_kernel, unfused_body
 from jaxops.translate.step import Step, Wanted, alike, as_element, avals, traced
-from jaxops.translate.subaxes import Factor, Placing
 from jaxops.translate.translate import check_type
 
 
@@ -34,7 +36,7 @@ class Body:
     def __init__(self, equation: Equation) -> None:
         self.goes_on: Var | None = None
         if equation.name == "scan":
-            self.arguments, outputs, _ = flatten(equation.eqn.params["jaxpr"])
+            self.arguments, outputs, _ = flatten(equation.params["jaxpr"])
         else:
             self.arguments, (*outputs, self.goes_on), _ = flatten(_with_its_test(equation.eqn))
         scanned, stacked = (
@@ -43,8 +45,8 @@ class Body:
         )
         count, end = len(outputs) - len(stacked), len(self.arguments) - len(scanned)
         self.nexts = dict(zip(self.arguments[end - count : end], outputs[:count], strict=True))
-        self.results = [Wanted(Kind.LAST, var) for var in self.nexts]
-        self.results += [Wanted(Kind.STACKED, var) for var in stacked]
+        self.results = [Wanted(Yield.LAST, var) for var in self.nexts]
+        self.results += [Wanted(Yield.STACKED, var) for var in stacked]
         self.yields = [*outputs, *filter(None, [self.goes_on])]
         self.roles = dict.fromkeys(self.nexts, Role.CARRIED) | dict.fromkeys(scanned, Role.SCANNED)
         self.roles = dict.fromkeys(self._hoisted(), Role.FIXED) | self.roles
@@ -56,15 +58,15 @@ class Body:
         for each in equations:
             if not changing.isdisjoint(each.inputs) or loop_rules.has_backward_rule(each.eqn):
                 changing.update(each.outputs)
-        members = Members(x for x in equations if changing.isdisjoint(x.outputs) and not x.is_view)
+        ops = FusibleOps(x for x in equations if changing.isdisjoint(x.outputs) and not x.is_alias)
         fixed, pending, seen = [], list(self.yields), set()
         while pending:
             var = pending.pop().origin
-            if var in seen or var in self.roles or members.is_constant(var):
+            if var in seen or var in self.roles or ops.is_constant(var):
                 continue
             seen.add(var)
-            member = var.producer and members.get(var.producer)
-            if var.producer and (var in changing or (self.goes_on and member and member.is_plain)):
+            op = var.producer and ops.get(var.producer)
+            if var.producer and (var in changing or (self.goes_on and op and op.is_plain)):
                 pending += var.producer.inputs
             else:
                 fixed.append(var)
@@ -85,7 +87,10 @@ class Body:
         return Step(
             {read[var]: role for var, role in self.roles.items()},
             {read[var]: made[value] for var, value in self.nexts.items()},
-            [Wanted(kind, (read if kind is Kind.LAST else made)[x]) for kind, x, _ in self.results],
+            [
+                Wanted(kind, (read if kind is Yield.LAST else made)[x])
+                for kind, x, _ in self.results
+            ],
             self.goes_on and made[self.goes_on],
         )
 
@@ -138,7 +143,7 @@ def _choice(eqn: JaxprEqn, index: Array, *args: Array) -> list[Array]:
     return [alike(y, var.aval) for y, var in zip(chosen, eqn.outvars, strict=True)]
 
 
-class BodyAxes:
+class BodyAxes(Inference):
     """It raises `UnsupportedError` unless the body is elementwise.
 
     Attributes:
@@ -146,68 +151,54 @@ class BodyAxes:
     """
 
     def __init__(self, body: Body) -> None:
-        self._placings: dict[Var, Placing] = {}
+        super().__init__()
         self.implementations: set[Implementation] = set()
         for var in (*body.roles, *body.yields):
             check_type(var.aval)
         self._add(flat.needed(body.yields, body.roles))
-        self._unify(body.nexts, body.nexts.values())
+        self.unify(body.nexts, body.nexts.values())
         for var in body.nexts:
             if body.goes_on:  # Its batch lies along the first axes of each carry.
-                subaxes.unify(self.placing(body.goes_on), self.placing(var))
+                unify(self.of(body.goes_on), self.of(var))
         # Results of one kind share a kernel, even if they never meet.
-        by_kind = {kind_of(var): var for _, var, _ in body.results}
+        alike_in = {footprint(var): var for _, var, _ in body.results}
         for _, var, _ in body.results:
-            if set(self.dimensions(var)).isdisjoint(self.dimensions(by_kind[kind_of(var)])):
-                self._unify([var], [by_kind[kind_of(var)]])
+            if set(self.dimensions(var)).isdisjoint(self.dimensions(alike_in[footprint(var)])):
+                self.unify([var], [alike_in[footprint(var)]])
 
-    def placing(self, var: Var) -> Placing:
-        if var not in self._placings:
-            self._placings[var] = subaxes.fresh(var.aval.shape)
-        return self._placings[var]
-
-    def dimensions(self, var: Var) -> list[Factor]:
-        own = subaxes.finest(self.placing(var))
-        if len(set(own)) < len(own):
-            raise UnsupportedError("its body uses one array along two different axes")
-        return own
-
-    def _unify(self, firsts: Iterable[Var], seconds: Iterable[Var]) -> None:
-        for first, second in zip(firsts, seconds, strict=True):
-            subaxes.unify(self.placing(first), self.placing(second))
+    def dimensions(self, var: Var) -> list[SubAxis]:
+        return distinct(self.of(var))
 
     def _add(self, equations: Sequence[Equation]) -> int:
         """Returns their cost."""
-        members = Members(each for each in equations if not each.is_view)
-        self.implementations.update(*(member.implementations for member in members.values()))
-        cost = sum(member.cost for member in members.values())
+        ops = FusibleOps(each for each in equations if not each.is_alias)
+        self.implementations.update(*(op.implementations for op in ops.values()))
+        cost = sum(op.cost for op in ops.values())
         for equation in equations:
             if is_choice(equation.eqn):
                 cost += self._add_branches(equation)
-            elif reason := _obstacle(equation, members):
+            elif reason := _obstacle(equation, ops):
                 raise UnsupportedError(f"{reason}, at {sources.source_line(equation.eqn)}")
-            elif equation.name == "reduce_sum":  # Over no axes.
-                self._unify(equation.inputs, equation.outputs)
             else:
-                subaxes.relate(equation, [*map(self.placing, equation.inputs + equation.outputs)])
+                self.relate(equation)
         return cost
 
     def _add_branches(self, equation: Equation) -> int:
         costs = []
-        for branch in map(flatten, equation.eqn.params["branches"]):
-            self._unify(branch.inputs, equation.inputs[1:])
-            self._unify(branch.outputs, equation.outputs)
+        for branch in map(flatten, equation.params["branches"]):
+            self.unify(branch.inputs, equation.inputs[1:])
+            self.unify(branch.outputs, equation.outputs)
             costs.append(self._add(branch.equations))
         if sum(costs) - min(costs) > limits.UNTAKEN_COST:
             raise UnsupportedError("it has a long branch, which only XLA can skip")
         return sum(costs)
 
 
-def _obstacle(equation: Equation, members: Members) -> str | None:
-    if equation.is_view or equation.name == "transpose":
+def _obstacle(equation: Equation, ops: FusibleOps) -> str | None:
+    if equation.is_alias or is_a(equation, Kind.TRANSPOSE):
         return None
-    if (member := members.get(equation)) is None:
-        return members.refusals.get(equation)
-    if member.reduced or member.is_movement or member.has_statistics:
+    if (op := ops.get(equation)) is None:
+        return ops.refusals.get(equation)
+    if op.reduced or op.is_movement or op.has_statistics:
         return f"{equation.label} is not elementwise"
-    return loop_rules.obstacle(equation, member.gradients) if member.gradients else None
+    return loop_rules.obstacle(equation, op.gradients) if op.gradients else None

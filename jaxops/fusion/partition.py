@@ -11,9 +11,10 @@ from collections.abc import Sequence
 from graphlib import TopologicalSorter
 from typing import Any
 
-from jaxops.fusion.fusible import Member, Members, kind_of
+from jaxops.fusion.fusible import FusibleOp, FusibleOps, footprint
 from jaxops.jaxpr.flat import Equation, Var
-from jaxops.translate import limits, slices
+from jaxops.translate import limits
+from jaxops.translate.primitives import Kind, is_a
 
 MOST_SEARCHED = 32  # Groups, for a path between two. Beyond that there is taken to be one.
 
@@ -23,44 +24,44 @@ def _is_smaller(elements: Any, than: Any) -> bool:
     return bool(elements != than and than % elements == 0) if elements else False
 
 
-def statistics(members: Members) -> dict[Equation, set[Any]]:
+def statistics(ops: FusibleOps) -> dict[Equation, set[Any]]:
     """The reductions whose result meets their own space again, and the small work on the way.
 
     A space is known by the number of its elements, which no reshape changes.
     """
 
-    def makers(member: Member) -> list[Equation]:
-        producers = (view.source.producer for view in member.views.values())
-        return [each for each in producers if each in members]  # type: ignore[misc]
+    def makers(op: FusibleOp) -> list[Equation]:
+        producers = (view.source.producer for view in op.reads.values())
+        return [each for each in producers if each in ops]  # type: ignore[misc]
 
     reduced_from: dict[Equation, set[Any]] = {}
-    for equation, member in members.items():
-        own = member.space.elements
-        inherited = {each for maker in makers(member) for each in reduced_from[maker]}
+    for equation, op in ops.items():
+        own = op.space.elements
+        inherited = {each for maker in makers(op) for each in reduced_from[maker]}
         smaller = {each for each in inherited if _is_smaller(own, each)}
-        is_smaller = bool(member.reduced) and equation.outputs[0].elements != own
+        is_smaller = bool(op.reduced) and equation.outputs[0].elements != own
         reduced_from[equation] = smaller | {own} if is_smaller else smaller
 
     returning: dict[Equation, set[Any]] = defaultdict(set)
-    for equation, member in reversed(members.items()):
-        for maker in makers(member):
-            met = {member.space.elements, *returning[equation]}
+    for equation, op in reversed(ops.items()):
+        for maker in makers(op):
+            met = {op.space.elements, *returning[equation]}
             returning[maker] |= met & reduced_from[maker]
     return {equation: spaces for equation, spaces in returning.items() if spaces}
 
 
-def _might_fit(members: Sequence[Member]) -> bool:
-    if len(members) > limits.MEMBERS or sum(member.cost for member in members) > limits.COST:
+def _might_fit(ops: Sequence[FusibleOp]) -> bool:
+    if len(ops) > limits.OPERATIONS or sum(op.cost for op in ops) > limits.COST:
         return False
-    own = {member.equation for member in members}
-    sources = {view.source for member in members for view in member.views.values()}
+    own = {op.equation for op in ops}
+    sources = {view.source for op in ops for view in op.reads.values()}
     return sum(source.producer not in own for source in sources) <= limits.LOADS
 
 
 class Groups:
-    def __init__(self, equations: Sequence[Equation], members: Members) -> None:
-        self._equations, self._members = equations, members
-        self.statistics = statistics(members)
+    def __init__(self, equations: Sequence[Equation], ops: FusibleOps) -> None:
+        self._equations, self._ops = equations, ops
+        self.statistics = statistics(ops)
         self._leaders = {each: each for each in equations}
         self._edges = self._find_edges()
 
@@ -89,38 +90,40 @@ class Groups:
         edges: dict[Equation, list[tuple[Equation, bool]]] = {}
         last_effect = None
         for each in self._equations:
-            member = self._members.get(each)
+            op = self._ops.get(each)
             edges[each] = []
             for var in each.inputs:
                 if producer := var.origin.producer:
-                    holds = member and var in member.views and self._holds(var, member)
+                    holds = op and var in op.reads and self._holds(var, op)
                     edges[each].append((producer, bool(holds)))
             if each.is_ordered:
                 edges[each] += [(last_effect, False)] if last_effect else []
                 last_effect = each
         return edges
 
-    def _holds(self, var: Var, reader: Member) -> bool:
-        source = reader.views[var].source
-        maker = self._members.get(source.producer)  # type: ignore[arg-type]
-        if maker is None or maker.kind[-1] != reader.kind[-1] or reader.window:
+    def _holds(self, var: Var, reader: FusibleOp) -> bool:
+        source = reader.reads[var].source
+        maker = self._ops.get(source.producer)  # type: ignore[arg-type]
+        if maker is None or maker.footprint[-1] != reader.footprint[-1] or reader.window:
             return False
         spaces = self.statistics.get(maker.equation, set())
         reader_spaces = self.statistics.get(reader.equation, set())
         if reader.space.elements in spaces or spaces & reader_spaces:
             return True
         is_small = bool(spaces or reader_spaces - {reader.space.elements})
-        return not maker.reduced and not is_small and kind_of(source) == reader.kind_read(var)
+        return (
+            not maker.reduced and not is_small and footprint(source) == reader.footprint_read(var)
+        )
 
     def _merge_siblings(self) -> None:
         """As long as they fit one kernel. A group that does not is cut at no good place."""
-        groups: dict[Equation, list[Member]] = defaultdict(list)
-        for each, member in self._members.items():
-            groups[self._leader(each)].append(member)
+        groups: dict[Equation, list[FusibleOp]] = defaultdict(list)
+        for each, op in self._ops.items():
+            groups[self._leader(each)].append(op)
         for pair in self._siblings():
             first, second = map(self._leader, pair)
             both = groups[first] + groups[second] if first is not second else []
-            if both and (pair[1].name in slices.TAKING or _might_fit(both)):
+            if both and (is_a(pair[1], Kind.SLICE) or _might_fit(both)):
                 self._merge_if_apart(first, second)
                 if self._leader(first) is self._leader(second):
                     groups[self._leader(first)] = both
@@ -130,13 +133,13 @@ class Groups:
 
         Each is paired with the first, and with the one before it in case the first is out of reach.
         """
-        weighty = {self._leader(each) for each, x in self._members.items() if x.may_pay}
+        weighty = {self._leader(each) for each, x in self._ops.items() if x.may_pay}
         readers: dict[Var, list[Equation]] = defaultdict(list)
         pairs = []
-        for each, member in self._members.items():
-            if self._leader(each) in weighty or (each.name in slices.TAKING and not member.window):
-                for var in filter(member.is_whole, member.views):
-                    earlier = readers[member.views[var].source]
+        for each, op in self._ops.items():
+            if self._leader(each) in weighty or (op.rule.kind is Kind.SLICE and not op.window):
+                for var in filter(op.is_whole, op.reads):
+                    earlier = readers[op.reads[var].source]
                     pairs += [(other, each) for other in earlier[:1] + earlier[1:][-1:]]
                     earlier.append(each)
         return pairs

@@ -3,30 +3,23 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from jaxops.fusion.fusible import Member, Members
+from jaxops.fusion.fusible import FusibleOp, FusibleOps
 from jaxops.fusion.region import Region
 from jaxops.ir.types import BOOL, FLOATS
 from jaxops.ir.views import View, Window
 from jaxops.jaxpr import compat, flat
 from jaxops.jaxpr.flat import Equation, Var
-from jaxops.translate import slices
 from jaxops.translate.placed import Placed
+from jaxops.translate.primitives import Kind, is_a, rule_of
 from jaxops.translate.region import is_large
 
 EPILOGUE_COST = 8  # A bias, a cast and a ReLU.
 NARROWEST = 4  # The fewest elements that a view may let a kernel move at a time.
 
-# What XLA merges into a neighbour's kernel, where ours does not hold it.
-_MERGED = {
-    *slices.NAMES,
-    *("dynamic_slice", "transpose", "rev", "tile"),
-    *("convert_element_type", "atan2", "tan", "erf_inv", "cbrt"),
-}
-
 
 class Readers:
-    def __init__(self, function: flat.Flat, members: Members) -> None:
-        self.members = members
+    def __init__(self, function: flat.Flat, ops: FusibleOps) -> None:
+        self.ops = ops
         # By each value's origin, the view of it that is read, and by what. None is the caller.
         self.of: dict[Var, list[tuple[Var, Equation | None]]] = defaultdict(list)
         for equation in function.equations:
@@ -37,24 +30,24 @@ class Readers:
 
     def results(self, region: Region) -> dict[Var, list[Equation | None]]:
         """What the region makes for others, and for which."""
-        own = {member.equation for member in region.members}
+        own = {op.equation for op in region.ops}
         found = {var: [e for _, e in self.of[var] if e not in own] for var in region.made}
         return {var: others for var, others in found.items() if others}
 
 
 def is_demanded(region: Region) -> bool:
     """Whether it is a kernel at any size, for an operator or a power in it."""
-    implementations = {each for member in region.members for each in member.implementations}
+    implementations = {each for op in region.ops for each in op.implementations}
     is_constant = all(source.value is not None for source, _ in region.inputs)  # XLA folds it.
-    if "cuda" in implementations or (not is_constant and any(x.beats_xla for x in region.members)):
+    if "cuda" in implementations or (not is_constant and any(x.beats_xla for x in region.ops)):
         return True
     # XLA can merge a lone operator's definition with a matrix product.
-    is_alone = len(region.members) - len(region.moves) == 1
+    is_alone = len(region.ops) - len(region.moves) == 1
     return None in implementations and (not is_alone or _has_parameter(region))
 
 
 def is_of_large_arrays(region: Region) -> bool:
-    return any(is_large(member.space.aval.shape) for member in region.members)
+    return any(is_large(op.space.aval.shape) for op in region.ops)
 
 
 def always_pays(region: Region) -> bool:
@@ -62,7 +55,7 @@ def always_pays(region: Region) -> bool:
 
     Where two slices meet, XLA repeats the work for each part of the concatenated gradient.
     """
-    return is_demanded(region) or (region.mixes_pieces and is_of_large_arrays(region))
+    return is_demanded(region) or (region.mixes_slices and is_of_large_arrays(region))
 
 
 def _has_parameter(region: Region) -> bool:
@@ -74,7 +67,7 @@ def _has_parameter(region: Region) -> bool:
 
 def refusal(region: Region, readers: Readers) -> str | None:
     """Why XLA would run the region as fast under any transformation, unless it might not."""
-    if len(region.moves) == len(region.members):
+    if len(region.moves) == len(region.ops):
         return "it only moves elements, which XLA does on the way"
     if region.moves and _is_narrow(region, readers):
         return f"a kernel would have to move fewer than {NARROWEST} elements at a time"
@@ -83,15 +76,15 @@ def refusal(region: Region, readers: Readers) -> str | None:
     if not region.has_statistics:
         if not is_of_large_arrays(region):
             return "its arrays are small"
-        if any(member.equation.name == "gather" for member in region.members):
+        if any(op.rule.kind is Kind.PICK for op in region.ops):
             return "XLA reads only the elements that it picks"
-        if not _has_parameter(region) and not region.mixes_pieces:
+        if not _has_parameter(region) and not region.mixes_slices:
             return "XLA makes one pass of it each way too"
-        is_cut = any(region.pieces(placed) > 1 for _, placed in region.inputs)
+        is_unrolled = any(region.copies(placed) > 1 for _, placed in region.inputs)
         if (
             region.cost <= EPILOGUE_COST
-            and not is_cut
-            and any(_is_product(x) for x, _ in region.inputs)
+            and not is_unrolled
+            and any(is_a(flat.before_reshapes(x).producer, Kind.PRODUCT) for x, _ in region.inputs)
         ):
             return "XLA can do it at the end of the product before it"
     # A copy costs about as many passes as each reduction along rows, after the first, saves.
@@ -103,7 +96,7 @@ def refusal(region: Region, readers: Readers) -> str | None:
 
 def _is_narrow(region: Region, readers: Readers) -> bool:
     space = region.space.shape
-    is_flipped = any(member.equation.name == "rev" for member in region.moves)
+    is_flipped = any(op.rule.kind is Kind.REVERSAL for op in region.moves)
 
     def is_narrow(var: Var, placed: Placed) -> bool:
         pieces = (Window(d, n, 1) for d, n in enumerate(placed.shape) if n != space[d])
@@ -119,11 +112,11 @@ def _is_narrow(region: Region, readers: Readers) -> bool:
 
 
 def _reductions_along_rows(region: Region) -> int:
-    def is_along_rows(member: Member) -> bool:
-        axes = member.space.long_axes
-        return axes[-1] in member.reduced and axes == sorted(axes, key=member.reduced.__contains__)
+    def is_along_rows(op: FusibleOp) -> bool:
+        axes = op.space.long_axes
+        return axes[-1] in op.reduced and axes == sorted(axes, key=op.reduced.__contains__)
 
-    whole = [each for each in region.members if each.space.elements == region.like.elements]
+    whole = [each for each in region.ops if each.space.elements == region.like.elements]
     return region.has_statistics * sum(map(is_along_rows, whole))
 
 
@@ -133,13 +126,13 @@ def _moves_beside(region: Region, readers: Readers) -> dict[Equation, float]:
     as a multiple of the smallest."""
 
     def is_move(other: Equation | None) -> bool:
-        if other is None or other in readers.members:
+        if other is None or other in readers.ops:
             return False
-        if other.name != "reshape":
-            return other.name in _MERGED
+        if not is_a(other, Kind.RESHAPE):
+            return rule_of(other.eqn).is_merged
         after = (each for _, each in readers.of[other.outputs[0]])
-        is_fed = other.inputs[0].origin.producer in readers.members
-        return is_fed and any(each in readers.members for each in after)
+        is_fed = other.inputs[0].origin.producer in readers.ops
+        return is_fed and any(each in readers.ops for each in after)
 
     sides: list[tuple[Var, Sequence[Equation | None]]] = [
         *((var, [var.origin.producer]) for var, placed in region.inputs if region.is_whole(placed)),
@@ -152,11 +145,6 @@ def _moves_beside(region: Region, readers: Readers) -> dict[Equation, float]:
     least = max(min((var.aval.dtype.itemsize for var, _ in sides), default=0), 2)
     moves = ((next(filter(is_move, others), None), var) for var, others in sides)
     return {move: var.aval.dtype.itemsize / least for move, var in moves if move}
-
-
-def _is_product(var: Var) -> bool:
-    producer = flat.before_reshapes(var).producer
-    return producer is not None and producer.name in ("dot_general", "conv_general_dilated")
 
 
 # The scope that a custom rule is traced in. What lies before it in a name stack is our own doing.
@@ -188,13 +176,13 @@ def differentiated(equations: Sequence[Equation], tangents: Collection[Var]) -> 
     return found
 
 
-def of_random_bits(equations: Sequence[Equation], members: dict[Equation, Member]) -> set[Equation]:
+def of_random_bits(equations: Sequence[Equation], ops: dict[Equation, FusibleOp]) -> set[Equation]:
     """Those that draw bits, or only turn them into numbers or a mask. A dropout saves that mask."""
     found, random = set(), set[Var]()
     for each in equations:
-        if member := members.get(each):
-            whole = [view.source for var, view in member.views.items() if member.is_whole(var)]
-            is_random = member.is_plain and bool(whole) and random.issuperset(whole)
+        if op := ops.get(each):
+            whole = [view.source for var, view in op.reads.items() if op.is_whole(var)]
+            is_random = op.is_plain and bool(whole) and random.issuperset(whole)
         else:
             is_random = each.name == "random_bits"
         if is_random:

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 
-from jaxops.fusion.fusible import Member, Members, kind_of
+from jaxops.fusion.fusible import FusibleOp, FusibleOps, footprint
 from jaxops.fusion.profit import Readers
 from jaxops.fusion.region import Region
 from jaxops.ir.graph import UnsupportedError
@@ -15,7 +15,7 @@ MOST_TO_NARROWER = 3  # Operations.
 MOST_FROM_INDICES = 16  # Instructions.
 
 
-class Repeats:
+class Rematerialiser:
     """
     Attributes:
         from_indices: For each mask or the like, the members that make it from iotas and from
@@ -23,55 +23,54 @@ class Repeats:
         left_to_xla: The members that no kernel holds, so far.
     """
 
-    def __init__(self, members: Members) -> None:
-        self.from_indices: dict[Equation | None, set[Member]] = {}
-        self.left_to_xla: dict[Equation | None, Member] = {}
+    def __init__(self, ops: FusibleOps) -> None:
+        self.from_indices: dict[Equation | None, set[FusibleOp]] = {}
+        self.left_to_xla: dict[Equation | None, FusibleOp] = {}
         of_integers: set[Equation | None] = set()
 
         def is_of_integers(var: Var) -> bool:
-            is_given = var.producer not in members and var.aval.dtype not in DIFFERENTIABLE
+            is_given = var.producer not in ops and var.aval.dtype not in DIFFERENTIABLE
             return is_given or var.producer in of_integers
 
-        for equation, member in members.items():
-            sources = {var: view.source for var, view in member.views.items()}
-            if not member.is_plain or not all(map(is_of_integers, sources.values())):
+        for equation, op in ops.items():
+            sources = {var: view.source for var, view in op.reads.items()}
+            if not op.is_plain or not all(map(is_of_integers, sources.values())):
                 continue
             of_integers.add(equation)
-            whole = [source.producer for var, source in sources.items() if member.is_whole(var)]
+            whole = [source.producer for var, source in sources.items() if op.is_whole(var)]
             if all(maker in self.from_indices for maker in whole):
-                chain = {member}.union(*(self.from_indices[maker] for maker in whole))
+                chain = {op}.union(*(self.from_indices[maker] for maker in whole))
                 if sum(max(each.cost, 1) for each in chain) <= MOST_FROM_INDICES:
                     self.from_indices[equation] = chain
 
     def widened(self, region: Region, readers: Readers) -> Region:
-        own = {member.equation for member in region.members}
+        own = {op.equation for op in region.ops}
         whole = (x for x, placed in region.inputs if region.is_whole(placed) and not placed.windows)
         repeated = {
-            member
+            op
             for var in whole
-            for member in self.from_indices.get(var.producer)
-            or self._to_narrower(var, own, readers)
-        }.difference(region.members)
+            for op in self.from_indices.get(var.producer) or self._to_narrower(var, own, readers)
+        }.difference(region.ops)
         if repeated:
             with contextlib.suppress(UnsupportedError):
-                first = sorted(repeated, key=lambda member: member.equation.position)
-                wider = Region([*first, *region.members])
+                first = sorted(repeated, key=lambda op: op.equation.position)
+                wider = Region([*first, *region.ops])
                 wider.repeated, wider.is_full = len(repeated), region.is_full
                 return wider
         return region
 
-    def _to_narrower(self, var: Var, own: set[Equation], readers: Readers) -> Sequence[Member]:
+    def _to_narrower(self, var: Var, own: set[Equation], readers: Readers) -> Sequence[FusibleOp]:
         """Otherwise XLA would write out, say, its float32 copy of a bfloat16 array.
 
         But if that has another gradient too, the two must add up before they are rounded.
         """
-        chain: list[Member] = []
+        chain: list[FusibleOp] = []
         source = var
         for _ in range(MOST_TO_NARROWER):
             maker = self.left_to_xla.get(source.producer)
-            if not maker or maker.reduced or maker.cost > 2 or maker.kind != kind_of(var):
+            if not maker or maker.reduced or maker.cost > 2 or maker.footprint != footprint(var):
                 break
-            large = [view for each, view in maker.views.items() if maker.is_whole(each)]
+            large = [view for each, view in maker.reads.items() if maker.is_whole(each)]
             if len(large) != 1 or flat.rule_body(maker.equation.eqn):
                 break
             others = {x for _, x in readers.of[source]} - own - {each.equation for each in chain}

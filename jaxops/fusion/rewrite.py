@@ -10,18 +10,19 @@ from jax import Array
 
 from jaxops.autodiff.regions import FUSED
 from jaxops.fusion import bodies, notes, profit
-from jaxops.fusion.fusible import Members
+from jaxops.fusion.fusible import FusibleOps
 from jaxops.fusion.loop import FirstReaders, FusedLoop
 from jaxops.fusion.region import Operand, Region
-from jaxops.fusion.rematerialise import Repeats
+from jaxops.fusion.rematerialise import Rematerialiser
 from jaxops.fusion.schedule import schedule
-from jaxops.fusion.sharing import SharedPasses
+from jaxops.fusion.sharing import SharedFusions
 from jaxops.ir.graph import UnsupportedError
 from jaxops.jaxpr import flat, sources
 from jaxops.jaxpr.flat import Equation, Var
 from jaxops.lowering.space import partitions_of, varying_over
 from jaxops.translate.placed import reshaped
-from jaxops.translate.region import RegionPass, bind_for_kernel, bind_for_xla, unfused_body
+from jaxops.translate.primitives import Kind, is_a
+from jaxops.translate.region import RegionFusion, bind_for_kernel, bind_for_xla, unfused_body
 
 
 def run(closed: Any, *args: Any, tangents: int = 0, constants: Sequence[int] = ()) -> list[Any]:
@@ -36,51 +37,51 @@ def run(closed: Any, *args: Any, tangents: int = 0, constants: Sequence[int] = (
         notes.of_equations(ordered := [x for x in every if x in kept], profit.DIFFERENTIATED)
         for equation in ordered:
             notes.of_loops_in(equation.eqn, profit.DIFFERENTIATED)
-    equations = [each for each in every if not each.is_view]
-    members = Members(each for each in equations if each not in kept)
-    members.refuse(dict.fromkeys(profit.of_random_bits(equations, members), profit.RANDOM))
-    repeats = Repeats(members)
+    equations = [each for each in every if not each.is_alias]
+    ops = FusibleOps(each for each in equations if each not in kept)
+    ops.refuse(dict.fromkeys(profit.of_random_bits(equations, ops), profit.RANDOM))
+    repeats = Rematerialiser(ops)
 
     # Backwards, to learn what each unit must produce, and which are needed at all.
     readers: FirstReaders = {var.origin: None for var in results}
     units: list[tuple[Region | Equation, FirstReaders]] = []
-    for unit in reversed(list(schedule(flat.Flat(inputs, results, equations), members, repeats))):
+    for unit in reversed(list(schedule(flat.Flat(inputs, results, equations), ops, repeats))):
         if isinstance(unit, Equation):
-            if unit in members.refusals and not _is_free(unit):
-                notes.of_equations([unit], members.refusals[unit])
+            if unit in ops.refusals and not _is_free(unit):
+                notes.of_equations([unit], ops.refusals[unit])
             singles = [unit]
         elif (reason := unit[1]) is not None:
-            singles = [member.equation for member in reversed(unit[0].members)]
+            singles = [op.equation for op in reversed(unit[0].ops)]
             if not repeats.from_indices.keys() >= set(singles):
                 notes.of_equations(singles[::-1], reason)
         else:
             region, singles = unit[0], []
-            own = (each.equation for each in region.members[region.repeated :])
+            own = (each.equation for each in region.ops[region.repeated :])
             made = (var for each in own if each not in repeats.from_indices for var in each.outputs)
             units.append((region, {var: readers[var] for var in made if var in readers}))
-            for (member, _), (source, _) in reversed(region.operands.items()):
-                readers[source.origin] = member.equation
+            for (op, _), (source, _) in reversed(region.operands.items()):
+                readers[source.origin] = op.equation
         for equation in singles:
             if equation.is_ordered or any(var in readers for var in equation.outputs):
                 units.append((equation, {}))
                 readers.update((var.origin, equation) for var in equation.inputs)
 
     # Views are made only when something reads them, since a region looks through them.
-    values, shared = dict(zip(inputs, args, strict=True)), SharedPasses()
+    values, shared = dict(zip(inputs, args, strict=True)), SharedFusions()
     for each, wanted in reversed(units):
         if isinstance(each, Equation):
             operands = flat.compute(each.inputs, values)
-            if each in members.refusals and (loop := _as_loop(each)):
+            if each in ops.refusals and (loop := _as_loop(each)):
                 values.update(loop(operands, readers, run))
                 continue
-            if each in members.refusals:
+            if each in ops.refusals:
                 outputs: Sequence[Any] = bodies.bind(each.eqn, operands, run)
             else:
                 outputs = (flat.bind if each in kept else bind_for_xla)(each.eqn, operands)
             values.update(zip(each.outputs, outputs, strict=True))
         elif wanted:
-            with sources.in_place_of(each.members[each.repeated].equation.eqn):
-                outputs = _call(each, wanted, values, members, shared)
+            with sources.in_place_of(each.ops[each.repeated].equation.eqn):
+                outputs = _call(each, wanted, values, ops, shared)
             values.update(zip(wanted, outputs, strict=True))
     return flat.compute(results, values)
 
@@ -97,8 +98,8 @@ def _call(
     region: Region,
     results: FirstReaders,
     values: dict[Var, Any],
-    members: Members,
-    shared: SharedPasses,
+    ops: FusibleOps,
+    shared: SharedFusions,
 ) -> list[Any]:
     like, inputs, space = region.like.aval, region.inputs, region.space
 
@@ -109,30 +110,30 @@ def _call(
         def gathered(operand: Operand) -> Array:
             return operand.placed.in_own_order(given[operand])
 
-        for member in region.members:
+        for op in region.ops:
             args = []
-            for var in member.equation.inputs:
-                if (operand := region.operands.get((member, var))) is not None:
-                    seen = member.space if member.window else var
-                    shape = seen.aval.shape if member.window else member.views[var].shape
+            for var in op.equation.inputs:
+                if (operand := region.operands.get((op, var))) is not None:
+                    seen = op.space if op.window else var
+                    shape = seen.aval.shape if op.window else op.reads[var].shape
                     args.append(_as(seen, reshaped(gathered(operand), shape)))
                 else:  # Each use has its own copy of an iota, which may lie along any dimension.
-                    args += flat.compute([var], inside if var in member.views else {})
-            outputs = args if member.window else bind_for_kernel(member.equation.eqn, args)
-            inside.update(zip(member.equation.outputs, outputs, strict=True))
-        return [region.made[var].spread(inside[var]) for var in results]
+                    args += flat.compute([var], inside if var in op.reads else {})
+            outputs = args if op.window else bind_for_kernel(op.equation.eqn, args)
+            inside.update(zip(op.equation.outputs, outputs, strict=True))
+        return [region.made[var].to_space(inside[var]) for var in results]
 
     arrays = flat.compute([source for source, _ in inputs], values)
     operands = [
-        varying_over(placed.spread(x), like.manual_axis_type.varying)
+        varying_over(placed.to_space(x), like.manual_axis_type.varying)
         for x, (_, placed) in zip(arrays, inputs, strict=True)
     ]
     operands = space.conform(operands)
-    endings = [_ending(var, reader, members) for var, reader in results.items()]
+    endings = [_ending(var, reader, ops) for var, reader in results.items()]
     endings += ["the rest would not fit in one kernel"] * region.is_full
-    demands = any("cuda" in member.implementations for member in region.members)
-    call = shared.like(
-        RegionPass(
+    demands = any("cuda" in op.implementations for op in region.ops)
+    fusion = shared.like(
+        RegionFusion(
             primitives=FUSED,
             implementation="cuda" if demands else None if profit.always_pays(region) else "xla",
             space=space,
@@ -146,9 +147,9 @@ def _call(
         .tracing(body, [jax.typeof(x) for x in operands])
         .woken()
     )
-    call.show_to_checkify(*operands)
-    outputs = zip(call(*operands), results, strict=True)
-    return [region.made[var].gather(y, var.aval.shape) for y, var in outputs]
+    fusion.show_to_checkify(*operands)
+    outputs = zip(fusion(*operands), results, strict=True)
+    return [region.made[var].from_space(y, var.aval.shape) for y, var in outputs]
 
 
 def _as(var: Var, x: Array) -> Array:
@@ -159,10 +160,10 @@ def _as(var: Var, x: Array) -> Array:
     return x if partitions_of(x) == partitions_of(var.aval) else jax.reshard(x, var.aval.sharding)
 
 
-def _ending(var: Var, reader: Equation | None, members: Members) -> str:
+def _ending(var: Var, reader: Equation | None, ops: FusibleOps) -> str:
     """Why the region does not go on past this result."""
     assert var.producer is not None
-    last = var.producer if members[var.producer].reduced else reader
+    last = var.producer if ops[var.producer].reduced else reader
     if last is None:
         return "ends at a result of the function"
     return f"ends at {last.label}, {sources.source_line(last.eqn)}"
@@ -170,5 +171,5 @@ def _ending(var: Var, reader: Equation | None, members: Members) -> str:
 
 def _is_free(equation: Equation) -> bool:
     """Whether it moves no memory by itself, or else is explained by what it holds."""
-    holders = *bodies.CONTROL_FLOW, "shard_map"
-    return equation.name in (*holders, "iota", "reshape") or "call" in equation.eqn.params
+    holds = equation.name in (*bodies.CONTROL_FLOW, "shard_map")
+    return holds or is_a(equation, Kind.IOTA | Kind.RESHAPE) or "fusion" in equation.params

@@ -6,122 +6,123 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, count
 
+from jax import lax
+
 from jaxops.fusion import profit
-from jaxops.fusion.fusible import Member, Members
+from jaxops.fusion.fusible import FusibleOp, FusibleOps
 from jaxops.fusion.partition import Groups
 from jaxops.fusion.profit import Readers
 from jaxops.fusion.region import Region, TooLargeError
-from jaxops.fusion.rematerialise import Repeats
+from jaxops.fusion.rematerialise import Rematerialiser
 from jaxops.ir.graph import UnsupportedError
 from jaxops.jaxpr import flat
 from jaxops.jaxpr.flat import Equation, Var
-from jaxops.translate import limits, slices
+from jaxops.translate import limits
+from jaxops.translate.primitives import Kind, is_a
 
 # Each attempt to group leaves out more movements. After this many, it leaves out all in doubt.
 MOST_ATTEMPTS = 6
 
-RegionOf = Callable[[tuple[Member, ...]], Region]
+RegionOf = Callable[[tuple[FusibleOp, ...]], Region]
 
 
 def schedule(
-    function: flat.Flat, members: Members, repeats: Repeats
+    function: flat.Flat, ops: FusibleOps, repeats: Rematerialiser
 ) -> Iterator[tuple[Region, str | None] | Equation]:
     """Each region with its `refusal`, and each other equation, in an order that can run."""
-    readers, region_of = Readers(function, members), functools.cache(Region)
+    readers, region_of = Readers(function, ops), functools.cache(Region)
     for group in _groups(function.equations, readers, region_of):
-        if group[0] not in members:
+        if group[0] not in ops:
             yield from group
             continue
-        for region in _cut(tuple(members[each] for each in group), region_of):
+        for region in _cut(tuple(ops[each] for each in group), region_of):
             reason = profit.refusal(region, readers)
             yield region if reason else repeats.widened(region, readers), reason
             if reason or not (profit.is_demanded(region) or profit.is_of_large_arrays(region)):
-                repeats.left_to_xla.update((member.equation, member) for member in region.members)
+                repeats.left_to_xla.update((op.equation, op) for op in region.ops)
 
 
 def _groups(
     equations: Sequence[Equation], readers: Readers, region_of: RegionOf
 ) -> list[list[Equation]]:
     """Each that still has a movement is one region, and worth a kernel."""
-    members = readers.members
+    ops = readers.ops
     for attempt in count(1):
-        groups = Groups(equations, members).in_order()
+        groups = Groups(equations, ops).in_order()
         refusals: dict[Equation, str] = {}
-        for group in (tuple(members[each] for each in g) for g in groups if g[0] in members):
-            moves = [member.equation for member in group if member.is_movement]
+        for group in (tuple(ops[each] for each in g) for g in groups if g[0] in ops):
+            moves = [op.equation for op in group if op.is_movement]
             if idle := _idle_movements(group, readers) if moves else []:
                 refusals |= dict.fromkeys(idle if attempt < MOST_ATTEMPTS else moves, _IDLE)
             elif moves and (reason := _refusal(group, readers, region_of)):
                 refusals |= dict.fromkeys(moves, reason)
         if not refusals:
             break
-        members.refuse(refusals)
+        ops.refuse(refusals)
     return groups
 
 
 _IDLE = "XLA can do it on the way to what follows"
 
 
-def _refusal(group: tuple[Member, ...], readers: Readers, region_of: RegionOf) -> str | None:
+def _refusal(group: tuple[FusibleOp, ...], readers: Readers, region_of: RegionOf) -> str | None:
     try:
         return profit.refusal(region_of(group), readers)
     except UnsupportedError as reason:
         return str(reason)
 
 
-def _idle_movements(group: Sequence[Member], readers: Readers) -> list[Equation]:
+def _idle_movements(group: Sequence[FusibleOp], readers: Readers) -> list[Equation]:
     """Those at the group's edge that would save no copy, or make it write an array twice."""
-    own = {member.equation for member in group}
+    own = {op.equation for op in group}
 
     def readers_of(var: Var) -> list[Equation | None]:
         return [each for _, each in readers.of[var.origin]]
 
     def is_idle_end(equation: Equation) -> bool:
         after = [each for var in equation.outputs for each in readers_of(var)]
-        if equation.name in slices.JOINING or not own.isdisjoint(after):
+        if is_a(equation, Kind.JOIN) or not own.isdisjoint(after):
             return False
         source = equation.inputs[0].origin
         is_written_too = source.producer not in own or not own.issuperset(readers_of(source))
-        is_folded = all(each and each.name == "dot_general" for each in after)
-        return (
-            is_written_too
-            or equation.name == "reshape"
-            or (equation.name == "transpose" and is_folded)
+        is_folded = is_a(equation, Kind.TRANSPOSE) and all(
+            x and x.eqn.primitive is lax.dot_general_p for x in after
         )
+        return is_written_too or is_folded or is_a(equation, Kind.RESHAPE)
 
-    def is_idle_start(member: Member) -> bool:
-        var = member.equation.inputs[0]
-        if member.equation.name != "reshape" or var not in member.views or not member.is_whole(var):
+    def is_idle_start(op: FusibleOp) -> bool:
+        var = op.equation.inputs[0]
+        if op.rule.kind is not Kind.RESHAPE or var not in op.reads or not op.is_whole(var):
             return False
         siblings = own.intersection(readers_of(var))
         return var.origin.producer not in own and len(siblings) == 1
 
     idle = []
-    for members, is_idle in (
+    for ops, is_idle in (
         (reversed(group), lambda x: is_idle_end(x.equation)),
         (group, is_idle_start),
     ):
-        for member in members:
-            if member.is_movement and member.equation in own and is_idle(member):
-                own.remove(member.equation)
-                idle.append(member.equation)
+        for op in ops:
+            if op.is_movement and op.equation in own and is_idle(op):
+                own.remove(op.equation)
+                idle.append(op.equation)
     return idle
 
 
-def _cut(members: tuple[Member, ...], region_of: RegionOf) -> Iterator[Region]:
+def _cut(ops: tuple[FusibleOp, ...], region_of: RegionOf) -> Iterator[Region]:
     """Each region takes about as many of the members as it can, in order."""
-    while members:
-        costs = accumulate(member.cost for member in members[: limits.MEMBERS])
+    while ops:
+        costs = accumulate(op.cost for op in ops[: limits.OPERATIONS])
         most = size = max(sum(cost <= limits.COST for cost in costs), 1)
-        region, is_full = None, most < len(members)
+        region, is_full = None, most < len(ops)
         fits = 0
         while fits < most:
             try:
-                region, fits = region_of(members[:size]), size
+                region, fits = region_of(ops[:size]), size
             except UnsupportedError as reason:
                 most, is_full = size - 1, isinstance(reason, TooLargeError)
             size = (fits + most + 1) // 2
         assert region is not None  # One member always fits.
         region.is_full = is_full
         yield region
-        members = members[fits:]
+        ops = ops[fits:]

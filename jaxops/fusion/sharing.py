@@ -8,25 +8,25 @@ from jax.extend import source_info_util
 
 from jaxops.jaxpr import compat
 from jaxops.jaxpr.fingerprint import IncomparableError, fingerprint
-from jaxops.translate.region import RegionPass
+from jaxops.translate.region import RegionFusion
 
 
-class SharedPasses:
+class SharedFusions:
     """Those of one function. Regions from different source lines differ, as their errors do."""
 
     def __init__(self) -> None:
-        self._passes: dict[Hashable, RegionPass] = {}
+        self._fusions: dict[Hashable, RegionFusion] = {}
 
-    def like(self, call: RegionPass) -> RegionPass:
+    def like(self, fusion: RegionFusion) -> RegionFusion:
         """It has no named scopes of its own, and so takes those of the place where it is bound."""
-        rest = (getattr(call, field.name) for field in fields(call) if field.name != "jaxpr")
+        rest = (getattr(fusion, field.name) for field in fields(fusion) if field.name != "jaxpr")
         try:
-            key = fingerprint(call.jaxpr, source=lambda eqn: eqn.source_info.traceback), *rest
+            key = fingerprint(fusion.jaxpr, source=lambda eqn: eqn.source_info.traceback), *rest
         except IncomparableError:
-            key = (call,)
-        if key not in self._passes:
-            self._passes[key] = replace(call, jaxpr=_without_scopes(call.jaxpr))
-        return self._passes[key]
+            key = (fusion,)
+        if key not in self._fusions:
+            self._fusions[key] = replace(fusion, jaxpr=_without_scopes(fusion.jaxpr))
+        return self._fusions[key]
 
 
 def _without_scopes(closed: Any) -> Any:

@@ -71,13 +71,18 @@ class Reducer:
         cuda: Its type in lib/kernels/reducer.cuh.
         xla: From an array and axes to the result, in which those axes have extent 1.
         across: The same over mesh axes.
+        of_two: The same of two values.
     """
 
     name: str
     cuda: str
     xla: Callable[..., Any]
     across: Callable[..., Any]
-    decides: bool = False
+    of_two: Op
+
+    @property
+    def decides(self) -> bool:
+        return self.of_two.decides
 
 
 @dataclass(frozen=True)
@@ -228,7 +233,7 @@ class Graph:
             rounds.append(max((rounds[arg] for arg in node.args), default=0) + (n in barriers))
         return rounds
 
-    def rewritten(self, rule: Rule, space: Shape | None = None) -> Graph:
+    def rewritten(self, rule: Replacement, space: Shape | None = None) -> Graph:
         """The graph with each node replaced by what `rule` returns for it, unless that is None.
 
         In another `space`, whatever varied along a dimension that now has extent 1 does not.
@@ -337,7 +342,7 @@ class Builder:
                 return self.join(dict(zip(views, args, strict=True)))
         return self.emit(node.op, (), node.dtype, node.dims)
 
-    def copy_all(self, graph: Graph, rule: Rule = lambda *_: None) -> list[Value]:
+    def copy_all(self, graph: Graph, rule: Replacement = lambda *_: None) -> list[Value]:
         values: list[Value] = []
         for n, node in enumerate(graph.nodes):
             args = [values[arg] for arg in node.args]
@@ -357,7 +362,7 @@ class Builder:
 
 
 # From a node's number, and its arguments in the new graph, to what replaces it.
-Rule = Callable[[Builder, int, Sequence[Value]], Value | None]
+Replacement = Callable[[Builder, int, Sequence[Value]], Value | None]
 
 
 class UnsupportedError(Exception):

@@ -16,7 +16,7 @@ class Role(enum.Enum):
     RESUMED = enum.auto()  # A carry that another loop has saved, and that is worked out again.
 
 
-class Kind(enum.Enum):
+class Yield(enum.Enum):
     """Of an output."""
 
     LAST = enum.auto()  # A carry after the last step.
@@ -32,7 +32,7 @@ class LoopOperand(NamedTuple):
 
 
 class LoopOutput(NamedTuple):
-    kind: Kind
+    kind: Yield
     dtype: DType
     source: int  # The graph's store if it is stacked, or else the carry's operand.
 
@@ -46,10 +46,10 @@ class Timeline(NamedTuple):
     def along(self, space: Shape, length: int) -> Shape:
         return *space[: self.axis], length, *space[self.axis + 1 :]
 
-    def shape(self, space: Shape, of: Kind | Role) -> Shape:
-        if of in (Kind.SAVED, Role.RESUMED):
+    def shape(self, space: Shape, of: Yield | Role) -> Shape:
+        if of in (Yield.SAVED, Role.RESUMED):
             return self.along(space, ceil_div(space[self.axis], self.chunk))
-        return space if of in (Kind.STACKED, Role.SCANNED) else self.along(space, 1)
+        return space if of in (Yield.STACKED, Role.SCANNED) else self.along(space, 1)
 
 
 class Loop(NamedTuple):

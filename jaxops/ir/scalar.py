@@ -31,24 +31,34 @@ def _extreme_across(extreme: Any, x: Array, names: Any) -> Array:
     return ordered(extreme(keys, names)).view(wide.dtype).astype(x.dtype)
 
 
-SUM = Reducer("sum", "Plus", _keeping_axes(lax.reduce_sum), lax.psum)
-MAX, MIN = (
-    Reducer(name, cuda, _keeping_axes(xla), functools.partial(_extreme_across, across), True)
-    for name, cuda, xla, across in [
-        ("max", "Extreme<true>", lax.reduce_max, lax.pmax),
-        ("min", "Extreme<false>", lax.reduce_min, lax.pmin),
-    ]
-)
+def of_lax(name: str, cuda: str, cost: int = 1, **traits: Any) -> Op:
+    return Op(name, cuda, getattr(lax, name), cost=cost, **traits)
 
-# An added epsilon is how a program keeps a power's base above 0.
+
+STEPS: dict[str, Any] = {"decides": True, "inexact": False}  # The traits of a step function.
+
+# An added epsilon, or a floor, is how a program keeps a power's base above 0.
 ADD = Op("add", "plus({args})", jnp.add, positive=(0, 1))
-SUB = Op("sub", "minus({args})", lax.sub)
-MUL = Op("mul", "times({args})", lax.mul, is_product=True)
-NEG = Op("neg", "negate({0})", lax.neg, inexact=False)
+MAXIMUM = of_lax("max", "maximum({args})", positive=(0, 1), **STEPS)
+MINIMUM = of_lax("min", "minimum({args})", **STEPS)
+SUB = of_lax("sub", "minus({args})")
+MUL = of_lax("mul", "times({args})", is_product=True)
+NEG = of_lax("neg", "negate({0})", inexact=False)
+ABS = of_lax("abs", "magnitude({0})", **STEPS)
+LESS = of_lax("lt", "{0} < {1}", **STEPS)
 EQUAL = Op("eq", "{0} == {1}", jnp.equal, decides=True)
 AND_NOT = Op("", "{0} && !{1}", lambda a, b: a & ~b)
 OR = Op("or", "decltype({0})({0} | {1})", jnp.bitwise_or)
 WHERE = Op("where", "{0} ? {1} : {2}", jnp.where, inexact=False)
+
+SUM = Reducer("sum", "Plus", _keeping_axes(lax.reduce_sum), lax.psum, ADD)
+MAX, MIN = (
+    Reducer(op.name, cuda, _keeping_axes(xla), functools.partial(_extreme_across, across), op)
+    for op, cuda, xla, across in [
+        (MAXIMUM, "Extreme<true>", lax.reduce_max, lax.pmax),
+        (MINIMUM, "Extreme<false>", lax.reduce_min, lax.pmin),
+    ]
+)
 
 
 @functools.cache
@@ -77,6 +87,13 @@ def conversion(dtype: DType, name: str = "convert") -> Op:
     xla = functools.partial(function, dtype=dtype)
     cuda, decides = f"convert<{spell(dtype)}>({{0}})", dtype not in FLOATS
     return Op(name, cuda, xla, cost=2, positive=(0,), decides=decides, inexact=False)
+
+
+@functools.cache
+def bit_cast(dtype: DType, decides: bool = True) -> Op:
+    xla = functools.partial(lax.bitcast_convert_type, new_dtype=dtype)
+    cuda = f"bit_cast<{spell(dtype)}>({{0}})"
+    return Op("bitcast" * decides, cuda, xla, cost=0, decides=decides, inexact=False)
 
 
 def convert(value: Value, dtype: DType) -> Value:

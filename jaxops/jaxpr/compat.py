@@ -59,7 +59,7 @@ def transformations_of(eqn: JaxprEqn, since: str) -> set[str]:
     return found
 
 
-def rule_of(eqn: JaxprEqn) -> tuple[list[Any], list[Any]]:
+def custom_rule(eqn: JaxprEqn) -> tuple[list[Any], list[Any]]:
     """The functions that make a custom derivative, and the static arguments that they get."""
     thunk = eqn.params.get("jvp_jaxpr_fun") or eqn.params["fwd_jaxpr_thunk"]
     first = _closed_over(_closed_over(thunk.f, "fn"), "fwd" if "bwd" in eqn.params else "jvp")

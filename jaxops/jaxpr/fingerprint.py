@@ -100,7 +100,7 @@ def fingerprint(
         return body or bodies[-1]
 
     def rule(eqn: JaxprEqn) -> Any:
-        functions, static = compat.rule_of(eqn)
+        functions, static = compat.custom_rule(eqn)
         if not all(map(compat.is_jaxs_own, functions)):
             users_rules.append(True)
             if not all(

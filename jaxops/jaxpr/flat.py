@@ -23,11 +23,11 @@ class Var:
     aval: Any
     producer: Equation | None = None
     value: Any = None  # Of a literal or a constant.
-    viewed: Var | None = None  # The operand of the view that makes this, if a view does.
+    aliased: Var | None = None  # The operand of the view that makes this, if a view does.
 
     def __post_init__(self) -> None:
         # What must have been computed before this can be read.
-        self.origin: Var = self.viewed.origin if self.viewed else self
+        self.origin: Var = self.aliased.origin if self.aliased else self
 
     @property
     def long_axes(self) -> list[int]:
@@ -54,12 +54,16 @@ class Equation:
         return self.eqn.primitive.name
 
     @property
+    def params(self) -> dict[str, Any]:
+        return self.eqn.params
+
+    @property
     def label(self) -> str:
         return label_of(self.eqn)
 
     @property
-    def is_view(self) -> bool:
-        return bool(self.outputs and self.outputs[0].viewed)
+    def is_alias(self) -> bool:
+        return bool(self.outputs and self.outputs[0].aliased)
 
     @property
     def is_ordered(self) -> bool:
@@ -140,8 +144,8 @@ def flatten(closed: Any, body_of: Callable[[JaxprEqn], Any] = jit_body) -> Flat:
                 outputs = visit(body, operands, eqn)
             else:
                 equations.append(equation := Equation(eqn, operands, len(equations)))
-                viewed = operands[0] if _is_view(eqn) else None
-                outputs = [Var(var.aval, equation, viewed=viewed) for var in eqn.outvars]
+                aliased = operands[0] if _is_alias(eqn) else None
+                outputs = [Var(var.aval, equation, aliased=aliased) for var in eqn.outvars]
                 equation.outputs = outputs
             env.update(zip(eqn.outvars, outputs, strict=True))
         return list(map(read, jaxpr.outvars))
@@ -206,7 +210,7 @@ def compute(
     return [values.get(var, var.value) for var in targets]
 
 
-def _is_view(eqn: Any) -> bool:
+def _is_alias(eqn: Any) -> bool:
     """Whether it only adds or drops axes, of extent 1 or as a broadcast, or changes just a type."""
     if eqn.primitive.name == "reshard":  # Of a replicated operand, which no device has to send.
         before, after = eqn.invars[0].aval.sharding, eqn.outvars[0].aval.sharding
@@ -229,7 +233,7 @@ def _long_extents(aval: Any) -> tuple[int, ...]:
 def before_reshapes(var: Var) -> Var:
     """The value whose memory XLA would use for this one, if it is no broadcast."""
     while (maker := var.origin.producer) and maker.name == "reshape":
-        if maker.eqn.params["dimensions"] is not None:
+        if maker.params["dimensions"] is not None:
             break
         var = maker.inputs[0]
     return var.origin

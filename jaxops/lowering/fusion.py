@@ -35,7 +35,7 @@ class Direction(enum.IntEnum):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Pass(Signed, abc.ABC):
+class Fusion(Signed, abc.ABC):
     """What operators and fused regions have in common.
 
     Operands and outputs have the rank of the space. A subclass sees a mask as a byte for each
@@ -70,7 +70,7 @@ class Pass(Signed, abc.ABC):
 
     def without_rules(self, *operands: Array) -> list[Array]:
         """Runs it in a form with no custom rule, which could refer to anything of the user's."""
-        return self.primitive.bind(*operands, call=self)
+        return self.primitive.bind(*operands, fusion=self)
 
     def shapes_as_made(self, operands: Sequence[Any]) -> list[Shape]:
         """Each output's, before it is reshaped to lie in the space."""

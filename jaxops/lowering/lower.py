@@ -13,7 +13,7 @@ from jax.interpreters import mlir
 from jaxops.cuda.device import ANY_GPU, Device, common_to
 from jaxops.ir.graph import UnsupportedError
 from jaxops.lowering import masks, sharding
-from jaxops.lowering.fusion import Direction, Pass
+from jaxops.lowering.fusion import Direction, Fusion
 from jaxops.lowering.launch import Launcher
 from jaxops.lowering.space import mesh_of
 
@@ -21,64 +21,66 @@ _LINEAR = {
     f"stablehlo.{name}" for name in ("dot_general", "add", "multiply", "convert", "transpose")
 }
 
-Runner = Callable[[Pass, Sequence[Array]], Sequence[Array]]
+Runner = Callable[[Fusion, Sequence[Array]], Sequence[Array]]
 
 
-def _lower(ctx: Any, values: Sequence[Any], call: Pass, run: Runner, packs: bool = False) -> Any:
+def _lower(
+    ctx: Any, values: Sequence[Any], fusion: Fusion, run: Runner, packs: bool = False
+) -> Any:
     """Unless `run` packs masks itself, it sees a byte for each element, and XLA packs them."""
 
     def traced(*operands: Array) -> Sequence[Array]:
         with jax.enable_x64(True):  # Scratch space and coordinates may need it.
             if packs:
-                return run(call, operands)
+                return run(fusion, operands)
             unpacked = list(operands)
-            for i, dtype in call.masks_read:
-                unpacked[i] = masks.unpack(operands[i], dtype, call.space)
-            outputs = list(run(call.with_byte_masks(), unpacked))
-            for i, dtype in call.masks_written:
-                outputs[i] = masks.pack(outputs[i], dtype, call.space)
+            for i, dtype in fusion.masks_read:
+                unpacked[i] = masks.unpack(operands[i], dtype, fusion.space)
+            outputs = list(run(fusion.with_byte_masks(), unpacked))
+            for i, dtype in fusion.masks_written:
+                outputs[i] = masks.pack(outputs[i], dtype, fusion.space)
             return outputs
 
     return mlir.lower_fun(traced, multiple_results=True)(ctx, *values)
 
 
-def _to_xla(ctx: Any, values: Sequence[Any], call: Pass, obstacle: str | None = None) -> Any:
-    if obstacle and call.implementation == "cuda":
+def _to_xla(ctx: Any, values: Sequence[Any], fusion: Fusion, obstacle: str | None = None) -> Any:
+    if obstacle and fusion.implementation == "cuda":
         raise ValueError(
-            f'{call.public_name}: implementation="cuda" cannot serve {obstacle}. '
+            f'{fusion.public_name}: implementation="cuda" cannot serve {obstacle}. '
             'Pass implementation=None or "xla", which give the same result.'
         )
-    return _lower(ctx, values, call, lambda call, operands: call.by_xla(operands))
+    return _lower(ctx, values, fusion, lambda fusion, operands: fusion.by_xla(operands))
 
 
-def without_kernels(ctx: Any, *values: Any, call: Pass, spent: frozenset[int]) -> Any:
+def without_kernels(ctx: Any, *values: Any, fusion: Fusion, spent: frozenset[int]) -> Any:
     platforms = ", ".join(ctx.platforms or ctx.module_context.platforms)
-    return _to_xla(ctx, values, call, f"the platform {platforms}: it needs an NVIDIA GPU")
+    return _to_xla(ctx, values, fusion, f"the platform {platforms}: it needs an NVIDIA GPU")
 
 
-def is_xlas(call: Pass, operands: Sequence[Any]) -> bool:
+def is_xlas(fusion: Fusion, operands: Sequence[Any]) -> bool:
     """Whether the pass launches no kernel on any GPU.
 
     A pass over scalars may be a reducer or a comparator, which XLA compiles into a kernel of its
     own, and where a custom call aborts it.
     """
-    if call.implementation == "xla" or not call.space.shape or 0 in call.space.shape:
+    if fusion.implementation == "xla" or not fusion.space.shape or 0 in fusion.space.shape:
         return True
     try:
-        call.graph(operands)
+        fusion.graph(operands)
     except UnsupportedError:
         return True
     return False
 
 
-def _spent(call: Pass, operands: Sequence[Any], values: Sequence[Any]) -> frozenset[int]:
+def _spent(fusion: Fusion, operands: Sequence[Any], values: Sequence[Any]) -> frozenset[int]:
     """The residuals that the gradient of a loss may overwrite, having no large cotangent.
 
     Where one is still needed XLA copies it first, which is safe but slow. So it must have been made
     in this very function, by an operation whose own gradient does not need it.
     """
-    whole = [i for i, x in enumerate(operands) if x.shape == call.space.shape]
-    if call.direction is not Direction.BACKWARD or len(operands) - 1 in whole:
+    whole = [i for i, x in enumerate(operands) if x.shape == fusion.space.shape]
+    if fusion.direction is not Direction.BACKWARD or len(operands) - 1 in whole:
         return frozenset()
 
     def maker(value: Any) -> str | None:
@@ -103,12 +105,12 @@ def target(ctx: Any) -> Device:
     return common_to(devices)
 
 
-def with_kernels(ctx: Any, *values: Any, call: Pass, spent: frozenset[int]) -> Any:
-    space = call.space
-    if call.implementation != "xla" and any(map(jax.export.is_symbolic_dim, space.shape)):
-        return _to_xla(ctx, values, call, "symbolic shapes")
-    if is_xlas(call, ctx.avals_in):
-        return _to_xla(ctx, values, call)
+def with_kernels(ctx: Any, *values: Any, fusion: Fusion, spent: frozenset[int]) -> Any:
+    space = fusion.space
+    if fusion.implementation != "xla" and any(map(jax.export.is_symbolic_dim, space.shape)):
+        return _to_xla(ctx, values, fusion, "symbolic shapes")
+    if is_xlas(fusion, ctx.avals_in):
+        return _to_xla(ctx, values, fusion)
 
     context = ctx.module_context.axis_context
     in_shard_map = isinstance(context, mlir.SPMDAxisContext)
@@ -118,26 +120,28 @@ def with_kernels(ctx: Any, *values: Any, call: Pass, spent: frozenset[int]) -> A
     if in_shard_map:
         devices //= prod(context.mesh.shape[name] for name in context.manual_axes)
     soon = devices == 1 and "cuda" in ctx.module_context.platforms and not for_export
-    loop = call.loop(ctx.avals_in)
-    launch = Launcher(call.primitive.name, target(ctx), soon, spent, call.has_operator, loop)
+    loop = fusion.loop(ctx.avals_in)
+    launch = Launcher(fusion.primitive.name, target(ctx), soon, spent, fusion.has_operator, loop)
 
     if devices in (1, prod(mesh.shape[name] for name in mesh.explicit_axes)):
-        packed = [ctx.avals_in[i] for i, _ in call.masks_read]
-        packed += [ctx.avals_out[i] for i, _ in call.masks_written]
+        packed = [ctx.avals_in[i] for i, _ in fusion.masks_read]
+        packed += [ctx.avals_out[i] for i, _ in fusion.masks_written]
         packs = all(space.has_no_gaps(mask.shape, mesh) for mask in packed)
         if devices == 1:
-            return _lower(ctx, values, call, functools.partial(sharding.whole, launch), packs)
-        return _lower(ctx, values, call, functools.partial(sharding.explicit, launch, mesh), packs)
+            return _lower(ctx, values, fusion, functools.partial(sharding.whole, launch), packs)
+        return _lower(
+            ctx, values, fusion, functools.partial(sharding.explicit, launch, mesh), packs
+        )
     if not values:  # The partitioner takes no rule for a call without operands.
-        return _to_xla(ctx, values, call)
+        return _to_xla(ctx, values, fusion)
     if in_shard_map:
-        return _to_xla(ctx, values, call, "a shard_map that leaves some mesh axes automatic")
+        return _to_xla(ctx, values, fusion, "a shard_map that leaves some mesh axes automatic")
     if for_export:
-        return _to_xla(ctx, values, call, "the export of a program with automatic mesh axes")
+        return _to_xla(ctx, values, fusion, "the export of a program with automatic mesh axes")
     if not getattr(jax.config, "jax_use_shardy_partitioner", True):
-        return _to_xla(ctx, values, call, "automatic mesh axes under the GSPMD partitioner")
+        return _to_xla(ctx, values, fusion, "automatic mesh axes under the GSPMD partitioner")
     run = functools.partial(sharding.automatic, launch, devices)
-    return _lower(sharding.listing_devices(ctx), values, call, run)
+    return _lower(sharding.listing_devices(ctx), values, fusion, run)
 
 
 # The rule that sees where operands come from cannot be cached. This one's can, and equal passes
@@ -145,12 +149,14 @@ def with_kernels(ctx: Any, *values: Any, call: Pass, spent: frozenset[int]) -> A
 LOWERED = Primitive("jaxops_lowered")
 LOWERED.multiple_results = True
 LOWERED.def_abstract_eval(
-    lambda *operands, call, spent: call.primitive.abstract_eval(*operands, call=call)[0]
+    lambda *operands, fusion, spent: fusion.primitive.abstract_eval(*operands, fusion=fusion)[0]
 )
 mlir.register_lowering(LOWERED, without_kernels)
 mlir.register_lowering(LOWERED, with_kernels, platform="cuda")
 
 
-def lower(ctx: Any, *values: Any, call: Pass) -> Any:
-    bind = functools.partial(LOWERED.bind, call=call, spent=_spent(call, ctx.avals_in, values))
+def lower(ctx: Any, *values: Any, fusion: Fusion) -> Any:
+    bind = functools.partial(
+        LOWERED.bind, fusion=fusion, spent=_spent(fusion, ctx.avals_in, values)
+    )
     return mlir.lower_fun(bind, multiple_results=True)(ctx, *values)

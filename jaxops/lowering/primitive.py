@@ -16,7 +16,7 @@ from jax.interpreters import batching, mlir, partial_eval
 
 from jaxops.ir.types import DIFFERENTIABLE
 from jaxops.lowering import lower
-from jaxops.lowering.fusion import Pass
+from jaxops.lowering.fusion import Fusion
 from jaxops.lowering.space import partitions_of
 
 PRIMITIVES: set[Primitive] = set()
@@ -40,16 +40,16 @@ def _primitive(name: str) -> Primitive:
     return primitive
 
 
-def _abstract_eval(*operands: Any, call: Pass) -> list[Any]:
-    masks = dict(call.masks_written)
+def _abstract_eval(*operands: Any, fusion: Fusion) -> list[Any]:
+    masks = dict(fusion.masks_written)
     return [
-        call.space.mask_aval(aval, masks[i]) if i in masks else aval
-        for i, aval in enumerate(call.outputs(operands))
+        fusion.space.mask_aval(aval, masks[i]) if i in masks else aval
+        for i, aval in enumerate(fusion.outputs(operands))
     ]
 
 
 # For `jit` to find when it traces. As an argument, it would be kept alive.
-_CALL: ContextVar[Pass] = ContextVar("call")
+_CALL: ContextVar[Fusion] = ContextVar("call")
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -58,34 +58,34 @@ def _compiled(signature: Hashable, *operands: Array) -> list[Array]:
     return _CALL.get().without_rules(*operands)
 
 
-def _run(*operands: Array, call: Pass) -> list[Array]:
+def _run(*operands: Array, fusion: Fusion) -> list[Array]:
     checks = [("nan", jnp.isnan, jax.debug_nans.value), ("inf", jnp.isinf, jax.debug_infs.value)]
     # To find a NaN, `jit` runs its function again without compiling, which would lead back here.
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         context = copy_context()
-        context.run(_CALL.set, call)
-        outputs = context.run(_compiled, call.signature, *operands)
+        context.run(_CALL.set, fusion)
+        outputs = context.run(_compiled, fusion.signature, *operands)
         for name, test, enabled in checks:
             if enabled and any(test(x).any() for x in outputs if x.dtype in DIFFERENTIABLE):
                 raise FloatingPointError(
-                    f"invalid value ({name}) encountered in {call.primitive.name}"
+                    f"invalid value ({name}) encountered in {fusion.primitive.name}"
                 )
     return outputs
 
 
-def _batch(_: Any, operands: Any, axes: Any, *, call: Pass) -> tuple[list[Array], list[Any]]:
+def _batch(_: Any, operands: Any, axes: Any, *, fusion: Fusion) -> tuple[list[Array], list[Any]]:
     """The batch is one more dimension of the space, along which other operands are broadcast."""
-    count = len(call.outputs([jax.typeof(x) for x in operands]))
-    reads = (call.keeping([k == j for k in range(count)], len(axes))[1] for j in range(count))
+    count = len(fusion.outputs([jax.typeof(x) for x in operands]))
+    reads = (fusion.keeping([k == j for k in range(count)], len(axes))[1] for j in range(count))
     varies = [any(axis is not None for axis in compress(axes, read)) for read in reads]
     if not any(varies):
-        return call.primitive.bind(*operands, call=call), [None] * count
+        return fusion.primitive.bind(*operands, fusion=fusion), [None] * count
     if not all(varies):  # An output that no batched operand reaches is not batched.
         halves = {}
         for half in True, False:
-            part, read = call.keeping([each == half for each in varies], len(axes))
+            part, read = fusion.keeping([each == half for each in varies], len(axes))
             given = list(compress(operands, read)), list(compress(axes, read))
-            halves[half] = zip(*_batch(None, *given, call=part), strict=True)
+            halves[half] = zip(*_batch(None, *given, fusion=part), strict=True)
         pairs = [next(halves[each]) for each in varies]
         return [y for y, _ in pairs], [axis for _, axis in pairs]
 
@@ -93,10 +93,10 @@ def _batch(_: Any, operands: Any, axes: Any, *, call: Pass) -> tuple[list[Array]
     # It goes where the largest operand has it, so that one is not transposed, but not inside the
     # dimensions that share a mask's bytes.
     largest, axis = max(batched, key=lambda pair: sum(n != 1 for n in pair[0].shape))
-    at = min(axis, call.space.mask_axis) if call.masks_read or call.masks_written else axis
-    outputs = call.batched(
+    at = min(axis, fusion.space.mask_axis) if fusion.masks_read or fusion.masks_written else axis
+    outputs = fusion.batched(
         at,
-        call.space.insert(at, largest.shape[axis], partitions_of(largest)[axis]),
+        fusion.space.insert(at, largest.shape[axis], partitions_of(largest)[axis]),
         [
             lax.reshape(x, (*jnp.shape(x)[:at], 1, *jnp.shape(x)[at:]))
             if axis is None
@@ -114,13 +114,15 @@ def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | N
         return [False] * len(eqn.invars), None
     if all(used):
         return [True] * len(eqn.invars), eqn
-    call, read = eqn.params["call"].keeping(used, len(eqn.invars))
+    fusion, read = eqn.params["fusion"].keeping(used, len(eqn.invars))
     invars = [var for var, kept in zip(eqn.invars, read, strict=True) if kept]
     outvars = [var for var, kept in zip(eqn.outvars, used, strict=True) if kept]
-    return read, eqn.replace(invars=invars, outvars=outvars, params={"call": call})
+    return read, eqn.replace(invars=invars, outvars=outvars, params={"fusion": fusion})
 
 
-def _taylor_series(primals: Sequence[Any], series: Sequence[Any], *, call: Pass) -> tuple[Any, Any]:
+def _taylor_series(
+    primals: Sequence[Any], series: Sequence[Any], *, fusion: Fusion
+) -> tuple[Any, Any]:
     """For `jet`: the Taylor coefficients of the outputs, by repeated forward mode along the path
     whose coefficients are `series`."""
 
@@ -131,7 +133,7 @@ def _taylor_series(primals: Sequence[Any], series: Sequence[Any], *, call: Pass)
             step = t.astype(jax.typeof(x).dtype)
             return x + functools.reduce(lambda rest, c: (rest + c) * step, terms[::-1], 0)
 
-        return call.primitive.bind(*map(at, primals, series), call=call)
+        return fusion.primitive.bind(*map(at, primals, series), fusion=fusion)
 
     def derivative(function: Any) -> Any:
         return lambda t: [
@@ -144,6 +146,6 @@ def _taylor_series(primals: Sequence[Any], series: Sequence[Any], *, call: Pass)
         function = derivative(function)
         scaled = [(dy / math.factorial(order)).astype(dy.dtype) for dy in function(jnp.zeros(()))]
         coefficients.append(scaled)
-    return call.primitive.bind(*primals, call=call), list(
+    return fusion.primitive.bind(*primals, fusion=fusion), list(
         map(list, zip(*coefficients, strict=True))
     )

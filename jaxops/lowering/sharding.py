@@ -19,7 +19,7 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding
 
 from jaxops.ir.domain import Dims, Shape, axes_of, dims_of, long_dims
-from jaxops.lowering.fusion import Pass
+from jaxops.lowering.fusion import Fusion
 from jaxops.lowering.launch import Launcher
 from jaxops.lowering.space import Space, names_of, ways
 
@@ -27,43 +27,45 @@ from jaxops.lowering.space import Space, names_of, ways
 _NO_MESH = AbstractMesh((), ())
 
 
-def whole(launch: Launcher, call: Pass, operands: Sequence[Array]) -> list[Array]:
+def whole(launch: Launcher, fusion: Fusion, operands: Sequence[Array]) -> list[Array]:
     """For one device."""
-    space = call.space._replace(partitions=(None,) * len(call.space.shape), mesh=None)
-    return launch(call.graph(operands), space, operands)
+    space = fusion.space._replace(partitions=(None,) * len(fusion.space.shape), mesh=None)
+    return launch(fusion.graph(operands), space, operands)
 
 
-def explicit(launch: Launcher, mesh: AbstractMesh, call: Pass, operands: Sequence[Array]) -> Any:
+def explicit(
+    launch: Launcher, mesh: AbstractMesh, fusion: Fusion, operands: Sequence[Array]
+) -> Any:
     """For a mesh whose types say how everything is sharded."""
-    graph, space, masks = call.graph(operands), call.space, dict(call.masks_read)
+    graph, space, masks = fusion.graph(operands), fusion.space, dict(fusion.masks_read)
     before = tuple(
         (space.mask_spec if i in masks else space.spec)(x.shape) for i, x in enumerate(operands)
     )
     after = [
-        (space.mask_spec if j in dict(call.masks_written) else space.spec)(shape)
-        for j, shape in enumerate(_output_shapes(call, operands))
+        (space.mask_spec if j in dict(fusion.masks_written) else space.spec)(shape)
+        for j, shape in enumerate(_output_shapes(fusion, operands))
     ]
     run = space.on_shards(lambda *shards: launch(graph, space, shards, mesh), mesh, before, after)
     return run(*space._replace(mesh=mesh).conform(operands, masks))
 
 
-def automatic(launch: Launcher, devices: int, call: Pass, operands: Sequence[Array]) -> Any:
+def automatic(launch: Launcher, devices: int, fusion: Fusion, operands: Sequence[Array]) -> Any:
     """For a mesh on which the compiler chooses shardings, and then calls `partition` back.
 
     A kernel shards no dimension from its first cut or reversed one on. It would have to gather
     those, where XLA's own slices send only what must move. So XLA's results are given as spare
     operands, for `partition` to choose, and the way that is not taken is dead code.
     """
-    graph, space, count = call.graph(operands), call.space, len(operands)
+    graph, space, count = fusion.graph(operands), fusion.space, len(operands)
     viewed = [d for view in graph.views for d in axes_of(view.unsharded)]
     outer = min(viewed, default=len(space.shape))
     shardable = graph.every & dims_of(range(outer))  # A step's graph lacks its loop's time.
-    in_shapes, stored = [x.shape for x in operands], _output_shapes(call, operands)
+    in_shapes, stored = [x.shape for x in operands], _output_shapes(fusion, operands)
     out_shapes, spares = stored, []
-    if viewed and call.implementation is None:
-        made = zip(stored, call.shapes_as_made(operands), strict=True)
+    if viewed and fusion.implementation is None:
+        made = zip(stored, fusion.shapes_as_made(operands), strict=True)
         out_shapes = [_with_inner_axes_of(*each, outer) for each in made]
-        results = replace(call, implementation="xla").by_xla(operands)
+        results = replace(fusion, implementation="xla").by_xla(operands)
         spares = list(map(jnp.reshape, results, out_shapes))
 
     def partition(_: Any, inputs: Any, outputs: Any) -> Any:
@@ -90,7 +92,7 @@ def automatic(launch: Launcher, devices: int, call: Pass, operands: Sequence[Arr
 
     @custom_partitioning
     def unpartitioned(*arrays: Array) -> tuple[Array, ...]:
-        return as_made(whole(launch, call, arrays[:count]))
+        return as_made(whole(launch, fusion, arrays[:count]))
 
     before, after = _factors(in_shapes, shardable, "in"), _factors(out_shapes, shardable, "out")
     rule = SdyShardingRule(before + after[: len(spares)], after)
@@ -99,8 +101,8 @@ def automatic(launch: Launcher, devices: int, call: Pass, operands: Sequence[Arr
         return list(map(jnp.reshape, unpartitioned(*operands, *spares), stored))
 
 
-def _output_shapes(call: Pass, operands: Sequence[Array]) -> list[Shape]:
-    return [aval.shape for aval in call.outputs([jax.typeof(x) for x in operands])]
+def _output_shapes(fusion: Fusion, operands: Sequence[Array]) -> list[Shape]:
+    return [aval.shape for aval in fusion.outputs([jax.typeof(x) for x in operands])]
 
 
 def _with_inner_axes_of(shape: Shape, made: Shape, outer: int) -> Shape:

@@ -10,7 +10,7 @@ from jaxops.ir.types import FLOATS
 from jaxops.lowering import primitive
 from jaxops.lowering.fusion import Implementation
 from jaxops.lowering.space import Space
-from jaxops.translate.operator import Function, OperatorPass, Output
+from jaxops.translate.operator import Function, OperatorFusion, Output
 
 
 class Operator:
@@ -32,7 +32,7 @@ class Operator:
         position_axis: int = 0,
     ) -> Array:
         """Applies `function` to operands of one rank."""
-        (result,) = OperatorPass(
+        (result,) = OperatorFusion(
             primitives=self.primitives,
             implementation=implementation,
             space=space or Space.spanned_by(operands),

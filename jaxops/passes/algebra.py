@@ -9,8 +9,7 @@ from jax import lax
 from jaxops.ir import scalar
 from jaxops.ir.domain import Dims, size_along
 from jaxops.ir.graph import Builder, Graph, Load, Op, Reduce, Value
-from jaxops.ir.types import F32, FLOATS, register
-from jaxops.translate import elementwise
+from jaxops.ir.types import BOOL, F32, FLOATS, register
 
 FMA = Op("", "fma({args})", lambda a, b, c: lax.add(lax.mul(a, b), c))
 
@@ -76,8 +75,7 @@ def with_reciprocals(graph: Graph, linear: Collection[int]) -> Graph:
             return None
         divisor, one = args[1], args[1].constant(1, F32)
         # The reciprocal of a subnormal would overflow.
-        size = elementwise.apply("abs", {}, [divisor])
-        is_tiny = elementwise.apply("lt", {}, [size, one.constant(2.0**-100)])
+        is_tiny = scalar.LESS(scalar.ABS(divisor), one.constant(2.0**-100), dtype=BOOL)
         scale = scalar.WHERE(is_tiny, one.constant(2.0**64), one, dtype=F32)
         reciprocal = scalar.divide(F32)(one, scalar.MUL(scale, divisor))
         return scalar.MUL(scalar.MUL(args[0], reciprocal, dtype=dtype), scale)

@@ -21,7 +21,7 @@ def _only_in_a_row_kernel(*_: object) -> None:
 
 # Of `exp(x - max(x)) * weight`.
 SUM_OF_EXPONENTIALS = Reducer(
-    "sum", "SumOfExponentials", _only_in_a_row_kernel, _only_in_a_row_kernel
+    "sum", "SumOfExponentials", _only_in_a_row_kernel, _only_in_a_row_kernel, scalar.ADD
 )
 
 

@@ -1,13 +1,13 @@
 """The most that a region holds. Beyond it a kernel runs out of registers or is slow to compile."""
 
 COST = 400  # Instructions an element.
-MEMBERS = 96
+OPERATIONS = 96
 LOADS = 12
-PIECES = 8  # Of one array. A kernel repeats its work for each.
+UNROLLED = 8  # Of one array. A kernel repeats its work for each.
 
 # A loop's body gains so much more that it may be larger.
 STEP_COST, STEP_LOADS = 4000, 64
 UNTAKEN_COST = 200  # Of the branches that a step skips. XLA's launches for one take as long.
-SLOPES = 48  # That a scan carries along. With more, it saves its carries.
+SENSITIVITIES = 48  # That a scan carries along. With more, it saves its carries.
 BUFFERS = 500  # Their addresses must fit a kernel's 4 KiB of arguments.
 TERM_BYTES = 2**30  # Of a gradient's terms, if a loop has no other array so large.

@@ -15,18 +15,18 @@ from jax.core import ShapedArray
 
 from jaxops.ir.domain import Axes, Dims, long_dims
 from jaxops.ir.graph import Builder, Graph, Load, UnsupportedError, Value
-from jaxops.ir.loop import Kind, Loop, LoopOperand, LoopOutput, Role, Timeline
+from jaxops.ir.loop import Loop, LoopOperand, LoopOutput, Role, Timeline, Yield
 from jaxops.ir.types import Type, register
 from jaxops.jaxpr.flat import Var
 from jaxops.lowering import xla
-from jaxops.lowering.fusion import Pass
+from jaxops.lowering.fusion import Fusion
 from jaxops.lowering.space import Space, varying_over
 from jaxops.translate import limits
 from jaxops.translate.step import Step, Wanted, cast
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class LoopPass(Pass):
+class LoopFusion(Fusion):
     """Operands may be broadcast, and no output is.
 
     Attributes:
@@ -35,14 +35,14 @@ class LoopPass(Pass):
 
     step: Step
     time: Timeline
-    primal: LoopPass | None = None
+    primal: LoopFusion | None = None
 
     def __call__(self, values: dict[Var, Array]) -> list[Array]:
         """From an array for each input that is needed, to one for each thing that is wanted."""
-        call = self._pruned()
-        operands = [values[var] for var in call.step.roles]
-        call = replace(call, space=call.space.on_mesh_of(operands))
-        return call.primitive.bind(*call.space.conform(operands), call=call)
+        fusion = self._pruned()
+        operands = [values[var] for var in fusion.step.roles]
+        fusion = replace(fusion, space=fusion.space.on_mesh_of(operands))
+        return fusion.primitive.bind(*fusion.space.conform(operands), fusion=fusion)
 
     def filled(self, var: Var, value: int = 0) -> Array:
         """An operand that is one number."""
@@ -50,7 +50,7 @@ class LoopPass(Pass):
 
     def _pruned(self) -> Self:
         step = self.step.pruned()
-        saves = step.in_role(Role.RESUMED) or any(kind is Kind.SAVED for kind, _, _ in step.wanted)
+        saves = step.in_role(Role.RESUMED) or any(kind is Yield.SAVED for kind, _, _ in step.wanted)
         return replace(self, step=step, time=self.time if saves else self.time._replace(chunk=0))
 
     @property
@@ -93,8 +93,8 @@ class LoopPass(Pass):
             return self
 
     def without_rules(self, *operands: Array) -> list[Array]:
-        call = replace(self, step=self.step.without_rules(), primal=None)
-        return self.primitive.bind(*operands, call=call)
+        fusion = replace(self, step=self.step.without_rules(), primal=None)
+        return self.primitive.bind(*operands, fusion=fusion)
 
     def value_graph(self) -> Graph:
         return (self.primal or self)._graph
@@ -110,7 +110,7 @@ class LoopPass(Pass):
         )
         outputs = (
             LoopOutput(
-                kind, var.aval.dtype, (yields if kind is Kind.STACKED else inputs).index(var)
+                kind, var.aval.dtype, (yields if kind is Yield.STACKED else inputs).index(var)
             )
             for kind, var, _ in step.wanted
         )
@@ -118,8 +118,8 @@ class LoopPass(Pass):
         return Loop(self.space.shape, self.time, tuple(described), tuple(outputs), goes_on)
 
     def outputs(self, operands: Sequence[ShapedArray]) -> list[ShapedArray]:
-        def aval(kind: Kind, var: Var, summed: Axes) -> ShapedArray:
-            of = Type.of((self.step.nexts[var] if kind is Kind.LAST else var).aval)
+        def aval(kind: Yield, var: Var, summed: Axes) -> ShapedArray:
+            of = Type.of((self.step.nexts[var] if kind is Yield.LAST else var).aval)
             like = self.space.aval(of, summed, operands)
             return like.update(shape=self.time.shape(like.shape, kind))
 
@@ -127,8 +127,8 @@ class LoopPass(Pass):
 
     def keeping(self, used: Sequence[bool], operands: int) -> tuple[Self, list[bool]]:
         step = replace(self.step, wanted=list(compress(self.step.wanted, used)))
-        call = replace(self, step=step)._pruned()
-        return call, [var in call.step.roles for var in step.roles]
+        fusion = replace(self, step=step)._pruned()
+        return fusion, [var in fusion.step.roles for var in step.roles]
 
     def batched(self, axis: int, space: Space, operands: Sequence[Array]) -> list[Array]:
         """A batch outside a lone sequence goes inside it, so that threads read side by side."""
@@ -141,8 +141,8 @@ class LoopPass(Pass):
             x._replace(summed=tuple(d + (axis <= d) for d in x.summed)) for x in self.step.wanted
         ]
         timeline = self.time._replace(axis=time + (axis <= time))
-        call = replace(self, space=space, step=replace(self.step, wanted=wanted), time=timeline)
-        return call(dict(zip(self.step.roles, operands, strict=True)))
+        fusion = replace(self, space=space, step=replace(self.step, wanted=wanted), time=timeline)
+        return fusion(dict(zip(self.step.roles, operands, strict=True)))
 
     def without_chunks(self, *operands: Array) -> list[Array]:
         """The same from plain loops, which keep each saved or resumed carry at every step."""
@@ -152,9 +152,9 @@ class LoopPass(Pass):
             values[var] = lax.index_in_dim(values[var], -time.resumed_reverse, time.axis)
         step = replace(step, roles=step.roles | dict.fromkeys(resumed, Role.CARRIED))
         if resumed and time.reverse != time.resumed_reverse:
-            replay = replace(step, wanted=[Wanted(Kind.STACKED, var) for var in resumed])
-            call = replace(self, step=replay, time=time._replace(reverse=time.resumed_reverse))
-            values.update(zip(resumed, call(values), strict=True))
+            replay = replace(step, wanted=[Wanted(Yield.STACKED, var) for var in resumed])
+            fusion = replace(self, step=replay, time=time._replace(reverse=time.resumed_reverse))
+            values.update(zip(resumed, fusion(values), strict=True))
             nexts = {var: value for var, value in step.nexts.items() if var not in resumed}
             roles = step.roles | dict.fromkeys(resumed, Role.SCANNED)
             step = replace(step, roles=roles, nexts=nexts)
@@ -167,10 +167,12 @@ class LoopPass(Pass):
                 parts.append(lax.index_in_dim(y, -1, time.axis))
             return lax.concatenate(parts, time.axis)
 
-        wanted = [x._replace(kind=Kind.STACKED) if x.kind is Kind.SAVED else x for x in step.wanted]
+        wanted = [
+            x._replace(kind=Yield.STACKED) if x.kind is Yield.SAVED else x for x in step.wanted
+        ]
         plain = replace(self, step=replace(step, wanted=wanted))
         outputs = zip(plain(values), step.wanted, strict=True)
-        return [saved(y) if kind is Kind.SAVED else y for y, (kind, _, _) in outputs]
+        return [saved(y) if kind is Yield.SAVED else y for y, (kind, _, _) in outputs]
 
     def by_xla(self, operands: Sequence[Array]) -> list[Array]:
         if self.time.chunk:
@@ -185,7 +187,7 @@ def run(step: Step, whole: Space, time: Timeline, operands: Sequence[Array]) -> 
         step, step.graph(space.shape, for_xla=True), [long_dims(x.shape) for x in operands]
     )
     values, scanned = dict(zip(step.roles, operands, strict=True)), step.in_role(Role.SCANNED)
-    stacked, count = [x for x in step.wanted if x.kind is Kind.STACKED], len(step.nexts)
+    stacked, count = [x for x in step.wanted if x.kind is Yield.STACKED], len(step.nexts)
 
     def spread(x: Array, dims: Dims = -1) -> Array:
         x = jnp.broadcast_to(x.astype(x.dtype), **space.placed(dims, [like]))
@@ -217,7 +219,7 @@ def run(step: Step, whole: Space, time: Timeline, operands: Sequence[Array]) -> 
         last, ys = lax.scan(scanning, first, xs, whole.shape[time.axis], time.reverse)
     lasts, stacks = dict(zip(step.nexts, last, strict=True)), iter(ys)
     return [
-        spread(lasts[var]) if kind is Kind.LAST else jnp.moveaxis(next(stacks), 0, time.axis)
+        spread(lasts[var]) if kind is Yield.LAST else jnp.moveaxis(next(stacks), 0, time.axis)
         for kind, var, _ in step.wanted
     ]
 

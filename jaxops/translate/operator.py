@@ -15,7 +15,7 @@ from jaxops.ir.domain import Axes, Shape, dims_of, long_dims
 from jaxops.ir.graph import Builder, Graph, Value
 from jaxops.ir.types import FLOATS, DType, Type
 from jaxops.lowering import xla
-from jaxops.lowering.fusion import Direction, Pass, kept_masks
+from jaxops.lowering.fusion import Direction, Fusion, kept_masks
 from jaxops.lowering.space import Space
 
 MASK = 1  # The number of the output that follows the result.
@@ -28,7 +28,7 @@ class Output(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class OperatorPass(Pass):
+class OperatorFusion(Fusion):
     """
     Attributes:
         given: What the operands after the residuals are the cotangents or tangents of. The others
@@ -48,7 +48,7 @@ class OperatorPass(Pass):
         return tuple(getattr(self, each.name) for each in fields(self))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, OperatorPass) and self._key == other._key
+        return isinstance(other, OperatorFusion) and self._key == other._key
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -59,12 +59,12 @@ class OperatorPass(Pass):
         return f"{name.replace('.', '.elementwise(')})" if self.function.in_jax else name
 
     def bind(self, operands: Sequence[Array]) -> list[Array]:
-        call = replace(self, space=self.space.on_mesh_of(operands))
-        conformed = call.space.conform(operands, dict(self.masks_read))
-        return self.primitive.bind(*conformed, call=call)
+        fusion = replace(self, space=self.space.on_mesh_of(operands))
+        conformed = fusion.space.conform(operands, dict(self.masks_read))
+        return self.primitive.bind(*conformed, fusion=fusion)
 
     def record(
-        self, operands: Sequence[Value], total: Callable[[Value, Axes], Value]
+        self, operands: Sequence[Value], total: Callable[[Value, Axes], Value] = lambda x, _: x
     ) -> list[Value]:
         """The outputs. `total` sums a value over axes of this pass's space."""
         function, builder = self.function, operands[0].builder
@@ -106,10 +106,13 @@ class OperatorPass(Pass):
         return [self.space.aval(each.type, each.summed, operands) for each in self.wanted]
 
     def by_xla(self, operands: Sequence[Array]) -> list[Array]:
-        call = replace(self, function=self.function.in_jax or self.function)
-        return xla.evaluate(call.graph(operands), self.space, operands)
+        return xla.evaluate(self.for_xla.graph(operands), self.space, operands)
 
-    def keeping(self, used: Sequence[bool], operands: int) -> tuple[OperatorPass, list[bool]]:
+    @property
+    def for_xla(self) -> OperatorFusion:
+        return replace(self, function=self.function.in_jax or self.function)
+
+    def keeping(self, used: Sequence[bool], operands: int) -> tuple[OperatorFusion, list[bool]]:
         wanted = tuple(each for each, kept in zip(self.wanted, used, strict=True) if kept)
         masks = kept_masks(self.masks_written, used)
         return replace(self, wanted=wanted, masks_written=masks), [True] * operands
@@ -126,13 +129,13 @@ class OperatorPass(Pass):
 
 
 @functools.lru_cache(maxsize=4096)
-def _graph(call: OperatorPass, operands: tuple[tuple[Shape, DType], ...]) -> Graph:
+def _graph(fusion: OperatorFusion, operands: tuple[tuple[Shape, DType], ...]) -> Graph:
     builder, read, written = (
-        Builder(call.space.shape),
-        dict(call.masks_read),
-        dict(call.masks_written),
+        Builder(fusion.space.shape),
+        dict(fusion.masks_read),
+        dict(fusion.masks_written),
     )
-    values = call.record(
+    values = fusion.record(
         [
             builder.load(i, read.get(i, t), long_dims(shape))
             for i, (shape, t) in enumerate(operands)
@@ -142,7 +145,7 @@ def _graph(call: OperatorPass, operands: tuple[tuple[Shape, DType], ...]) -> Gra
     return builder.finish(
         [
             (value, written.get(j, each.type.dtype), ~dims_of(each.summed))
-            for j, (value, each) in enumerate(zip(values, call.wanted, strict=True))
+            for j, (value, each) in enumerate(zip(values, fusion.wanted, strict=True))
         ]
     )
 

@@ -18,8 +18,6 @@ from jaxops.ir.types import FLOATS, DType, register
 from jaxops.jaxpr import sources
 from jaxops.jaxpr.flat import Var
 
-COST = 3
-
 
 def bits_of(dtype: DType) -> DType:
     return np.dtype(f"u{register(dtype).itemsize}")
@@ -47,26 +45,29 @@ batching.primitive_batchers[LONE_SUM] = _batch
 mlir.register_lowering(LONE_SUM, mlir.lower_fun(_sum_of_bits, multiple_results=False))
 
 
-def axis_of(eqn: Any) -> int | None:
-    """The axis that a gather picks along, if that is all that it does."""
-    if eqn.primitive.name != "gather":
-        return None
+def is_pick(eqn: Any) -> bool:
+    """Whether it is a gather that does nothing but pick along one axis."""
+    if eqn.primitive is not lax.gather_p:
+        return False
     array, indices, result = (Var(atom.aval) for atom in (*eqn.invars, *eqn.outvars))
     numbers, sizes = eqn.params["dimension_numbers"], eqn.params["slice_sizes"]
     if len(numbers.start_index_map) != 1 or set(sizes) != {1} or array.aval.dtype not in FLOATS:
-        return None
+        return False
     (axis,) = numbers.start_index_map
     paired = dict(
         zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
     )
     rows = [paired.get(other) for other in array.long_axes if other != axis]
-    is_pick = axis in array.long_axes and rows == indices.long_axes
-    return axis if is_pick and result.long_extents == indices.long_extents else None
+    return (
+        axis in array.long_axes
+        and rows == indices.long_axes
+        and result.long_extents == indices.long_extents
+    )
 
 
 def as_masked_sum(eqn: JaxprEqn) -> Any:
     """For `flatten`: the jaxpr that takes the place of such a gather, or None."""
-    if axis_of(eqn) is None:
+    if not is_pick(eqn):
         return None
     with sources.in_place_of(eqn), jax.enable_x64(True):  # The types are already settled.
         return jax.make_jaxpr(lambda *xs: _pick(eqn, *xs))(*(atom.aval for atom in eqn.invars))

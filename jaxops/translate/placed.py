@@ -29,7 +29,7 @@ class Placed(NamedTuple):
         order = tuple(next(own) if n != 1 else d for d, n in enumerate(shape))
         return cls(shape, order if list(order) != sorted(order) else ())
 
-    def spread(self, x: Array) -> Array:
+    def to_space(self, x: Array) -> Array:
         shape = list(self.shape)
         for d, length, _ in self.windows:
             shape[d] = length
@@ -38,7 +38,7 @@ class Placed(NamedTuple):
         x = reshaped(x, tuple(shape[d] for d in self.order))
         return lax.transpose(x, np.argsort(self.order).tolist())
 
-    def gather(self, x: Array, shape: Shape) -> Array:
+    def from_space(self, x: Array, shape: Shape) -> Array:
         """The inverse, but for what lies outside the windows."""
         return reshaped(self.in_own_order(x), shape)
 

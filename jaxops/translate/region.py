@@ -24,17 +24,16 @@ from jaxops.ir.types import F32, HALVES
 from jaxops.jaxpr import compat, flat, sources
 from jaxops.jaxpr.flat import Flat
 from jaxops.lowering import xla
-from jaxops.lowering.fusion import Direction, Masks, Pass, kept_masks
+from jaxops.lowering.fusion import Direction, Fusion, Masks, kept_masks
 from jaxops.lowering.space import Space
 from jaxops.ops.operator import show_to_checkify
 from jaxops.passes import algebra, precision
 from jaxops.translate import picking
-from jaxops.translate.operator import OperatorPass
+from jaxops.translate.operator import OperatorFusion
+from jaxops.translate.primitives import rule_of
 from jaxops.translate.translate import translate
 
 SMALL = 2**21  # Elements. Below this a kernel takes a few microseconds, whoever made it.
-# Their derivatives hold constants that JAX would round to 16 bits.
-_IRRATIONAL = {"erf", "erfc", "exp2"}
 
 _Derived = TypeVar("_Derived")
 
@@ -44,7 +43,7 @@ def is_large(shape: Shape) -> bool:
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class RegionPass(Pass):
+class RegionFusion(Fusion):
     """With the implementation "xla" it is dormant: it stands for its own operations, unless a batch
     or a parameter's gradient makes a kernel pay.
 
@@ -63,15 +62,15 @@ class RegionPass(Pass):
     linear: int = 0
     has_statistics: bool = False
     is_transposed: bool = False
-    primal: RegionPass | None = None
+    primal: RegionFusion | None = None
     notes: tuple[str, ...] = ()
 
     def tracing(self, function: Callable[..., Any], avals: Sequence[Any], **changes: Any) -> Self:
         """A pass like this one that runs `function`."""
         jaxpr = jax.make_jaxpr(function)(*avals)
         taken, kept = tuple(range(len(avals))), tuple(range(len(jaxpr.out_avals)))
-        call = replace(self, jaxpr=jaxpr, taken=taken, kept=kept, **changes)
-        return call.keeping([True] * len(kept), len(taken))[0]
+        fusion = replace(self, jaxpr=jaxpr, taken=taken, kept=kept, **changes)
+        return fusion.keeping([True] * len(kept), len(taken))[0]
 
     def once(self, derive: Callable[..., _Derived], *args: Hashable) -> _Derived:
         """`derive(self, *args)`, kept as long as the pass is, for all the places that bind it."""
@@ -85,7 +84,7 @@ class RegionPass(Pass):
 
     def __call__(self, *inputs: Array) -> list[Array]:
         """Takes all of the jaxpr's inputs, whether it needs them or not."""
-        return self.primitive.bind(*(inputs[i] for i in self.taken), call=self)
+        return self.primitive.bind(*(inputs[i] for i in self.taken), fusion=self)
 
     def show_to_checkify(self, *inputs: Array) -> None:
         if not self.masks_read:
@@ -139,6 +138,8 @@ class RegionPass(Pass):
 
     @functools.cached_property
     def _graph(self) -> Graph:
+        if 0 in self.space.shape:
+            raise UnsupportedError("it has no elements")
         graph = translate(
             self._flatten(lambda eqn: flat.any_body(eqn) or picking.as_masked_sum(eqn)),
             self.space.shape,
@@ -165,7 +166,7 @@ class RegionPass(Pass):
 
     @property
     def has_operator(self) -> bool:
-        return any("call" in each.eqn.params for each in self._plain_body.equations)
+        return any("fusion" in each.params for each in self._plain_body.equations)
 
     def shapes_as_made(self, operands: Sequence[Any]) -> list[Shape]:
         return [flat.before_reshapes(var).aval.shape for var in self._plain_body.outputs]
@@ -186,21 +187,21 @@ class RegionPass(Pass):
         return xla.evaluate(graph, self.space, operands)
 
     def keeping(self, used: Sequence[bool], operands: int) -> tuple[Self, list[bool]]:
-        call, read = self.once(type(self)._keeping, *used)
-        return call, list(read)
+        fusion, read = self.once(type(self)._keeping, *used)
+        return fusion, list(read)
 
     def _keeping(self, *used: bool) -> tuple[Self, list[bool]]:
         outputs = [var for var, wanted in zip(self.body.outputs, used, strict=True) if wanted]
         reached = {*outputs, *(var for each in flat.needed(outputs) for var in each.inputs)}
         read = [var in reached for var in self.body.inputs]
-        call = replace(
+        fusion = replace(
             self,
             taken=tuple(i for i, is_read in zip(self.taken, read, strict=True) if is_read),
             kept=tuple(j for j, wanted in zip(self.kept, used, strict=True) if wanted),
             masks_read=kept_masks(self.masks_read, read),
             masks_written=kept_masks(self.masks_written, used),
         )
-        return call, read
+        return fusion, read
 
     def batched(self, axis: int, space: Space, operands: Sequence[Array]) -> list[Array]:
         def mapped(*xs: Array) -> list[Array]:
@@ -215,10 +216,10 @@ class RegionPass(Pass):
         for i, (shape, _) in enumerate(replace(self, space=space).unpacked(avals)):
             sharding = avals[i].sharding.update(spec=space.spec(shape))
             avals[i] = avals[i].update(shape=shape, sharding=sharding)
-        call = self.tracing(
+        fusion = self.tracing(
             mapped, avals, space=space.on_mesh_of(operands), linear=len(self._linear)
         )
-        return call.woken()(*operands)
+        return fusion.woken()(*operands)
 
     def derived(self, direction: Direction, linear: int, read: Masks, written: Masks = ()) -> Any:
         """What `tracing` changes for a derivative."""
@@ -228,9 +229,13 @@ class RegionPass(Pass):
 
 def unfused_body(eqn: JaxprEqn) -> Any:
     """For `flatten`. An inner `fuse` is undone, so that its regions can grow."""
-    call = eqn.params.get("call")
-    if isinstance(call, RegionPass) and call.direction is Direction.FORWARD and not call.primal:
-        return call.jaxpr if len(call.kept) == len(call.jaxpr.out_avals) else None
+    fusion = eqn.params.get("fusion")
+    if (
+        isinstance(fusion, RegionFusion)
+        and fusion.direction is Direction.FORWARD
+        and not fusion.primal
+    ):
+        return fusion.jaxpr if len(fusion.kept) == len(fusion.jaxpr.out_avals) else None
     return flat.jit_body(eqn)
 
 
@@ -248,11 +253,11 @@ def as_dead_code(function: Callable[..., Any]) -> Callable[..., None]:
 
 
 def bind_for_kernel(eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
-    if eqn.primitive.name in _IRRATIONAL and (dtype := jax.typeof(args[0]).dtype) in HALVES:
+    if rule_of(eqn).is_irrational and (dtype := jax.typeof(args[0]).dtype) in HALVES:
         with sources.in_place_of(eqn):
             return [eqn.primitive.bind(args[0].astype(F32), **eqn.params).astype(dtype)]
-    if isinstance(call := eqn.params.get("call"), OperatorPass):
-        eqn = eqn.replace(params={"call": replace(call, packs=False)})
+    if isinstance(fusion := eqn.params.get("fusion"), OperatorFusion):
+        eqn = eqn.replace(params={"fusion": replace(fusion, packs=False)})
     return flat.bind(eqn, args)
 
 
@@ -261,9 +266,14 @@ def bind_for_xla(eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
 
     Not a user's: its reference may be slow, or missing.
     """
-    if isinstance(call := eqn.params.get("call"), OperatorPass) and not call.function.in_jax:
-        outputs = flat.bind(eqn.replace(params={"call": replace(call, implementation="xla")}), args)
-        show_to_checkify(call.function, outputs[0])
+    if (
+        isinstance(fusion := eqn.params.get("fusion"), OperatorFusion)
+        and not fusion.function.in_jax
+    ):
+        outputs = flat.bind(
+            eqn.replace(params={"fusion": replace(fusion, implementation="xla")}), args
+        )
+        show_to_checkify(fusion.function, outputs[0])
         return outputs
     return bind_forwards(eqn, args)
 

@@ -1,17 +1,15 @@
 """Slices, splits, concatenations, stacks and pads, all as one thing: parts of a whole array."""
 
-from itertools import accumulate
+from collections.abc import Callable
 from math import gcd
 from typing import Any, NamedTuple
 
-from jax.extend.core import JaxprEqn
+import numpy as np
 
 from jaxops.ir.domain import Shape
 from jaxops.ir.graph import UnsupportedError
+from jaxops.jaxpr.flat import Equation
 from jaxops.translate import limits
-
-TAKING, JOINING = {"slice", "split", "unstack"}, {"concatenate", "stack", "pad"}
-NAMES = TAKING | JOINING
 
 
 class Span(NamedTuple):
@@ -20,7 +18,7 @@ class Span(NamedTuple):
     length: int
     taken: int
     start: int = 0
-    step: int = 1
+    stride: int = 1
 
     @property
     def is_whole(self) -> bool:
@@ -29,25 +27,25 @@ class Span(NamedTuple):
     @property
     def block(self) -> int:
         """The axis is blocks of this many elements, and the span lies over some of them."""
-        return gcd(self.length, self.start - self.start % self.step, self.taken * self.step)
+        return gcd(self.length, self.start - self.start % self.stride, self.taken * self.stride)
 
     @property
-    def has_pieces(self) -> bool:
-        """Whether the axis falls into a few equal pieces, of which the span is some."""
-        ends_inside = (self.start // self.step + self.taken) * self.step <= self.length
-        is_few = self.length // self.block * self.step <= limits.PIECES
-        return ends_inside and self.block % self.step == 0 and is_few
+    def can_unroll(self) -> bool:
+        """Whether the axis falls into a few equal parts, of which the span is some."""
+        ends_inside = (self.start // self.stride + self.taken) * self.stride <= self.length
+        is_few = self.length // self.block * self.stride <= limits.UNROLLED
+        return ends_inside and self.block % self.stride == 0 and is_few
 
-    def among(self, pieces: int) -> slice:
-        """Which of the axis's pieces it is. Other spans may have made them finer."""
+    def among(self, count: int) -> slice:
+        """Which of the axis's unrolled indices it is. Other spans may have made them finer."""
         if self.is_whole:
             return slice(None)
-        phase = self.start % self.step
-        first, end = self.start - phase, self.start - phase + self.taken * self.step
-        return slice(first * pieces // self.length + phase, end * pieces // self.length, self.step)
+        phase = self.start % self.stride
+        first, end = self.start - phase, self.start - phase + self.taken * self.stride
+        return slice(first * count // self.length + phase, end * count // self.length, self.stride)
 
 
-class Cut(NamedTuple):
+class Slice(NamedTuple):
     """`whole` and `part` count among an equation's operands and then its results."""
 
     whole: int
@@ -56,45 +54,47 @@ class Cut(NamedTuple):
     dropped: int | None = None  # An axis of the whole that the part lacks.
 
 
-def _shapes(eqn: Any) -> list[Shape]:
-    return [atom.aval.shape for atom in (*eqn.invars, *eqn.outvars)]
+# From an equation to the slices that it takes or joins.
+Finder = Callable[[Equation], list[Slice]]
 
 
-def check_extents(eqn: JaxprEqn) -> None:
-    if not all(isinstance(n, int) and n for shape in _shapes(eqn) for n in shape):
-        raise UnsupportedError(
-            f"no kernel has a {eqn.primitive.name} of an empty or symbolic shape"
-        )
+def of_slice(equation: Equation) -> list[Slice]:
+    (whole, part), params = shapes_of(equation), equation.params
+    return [Slice(0, 1, _spans(whole, part, params["start_indices"], params["strides"]))]
 
 
-def cuts_of(eqn: JaxprEqn) -> list[Cut]:
-    name, params = eqn.primitive.name, eqn.params
-    check_extents(eqn)
-    shapes = _shapes(eqn)
-    whole = 0 if name in TAKING else len(shapes) - 1
+def of_pad(equation: Equation) -> list[Slice]:
+    part, _, whole = shapes_of(equation)
+    lows, highs, gaps = np.reshape(equation.params["padding_config"], (-1, 3)).T
+    if (lows < 0).any() or (highs < 0).any():
+        raise UnsupportedError("no kernel has a negative pad")
+    return [Slice(2, 0, _spans(whole, part, lows, gaps + 1))]
 
-    def cut(part: int, starts: Any, steps: Any) -> Cut:
-        spans = zip(shapes[whole], shapes[part], starts, steps, strict=True)
-        return Cut(
-            whole, part, tuple(Span(n, m, int(a), int(s) if m > 1 else 1) for n, m, a, s in spans)
-        )
 
-    rank = len(shapes[whole])
-    if name == "slice":
-        return [cut(1, params["start_indices"], params["strides"] or [1] * rank)]
-    if name == "pad":
-        margins = params["padding_config"]
-        if any(low < 0 or high < 0 for low, high, _ in margins):
-            raise UnsupportedError("no kernel has a negative pad")
-        return [cut(0, [low for low, _, _ in margins], [gap + 1 for _, _, gap in margins])]
+def side_by_side(whole: int, equation: Equation) -> list[Slice]:
+    """Of a split or an unstack, whose `whole` is 0, or of a concatenation or a stack, with -1."""
+    shapes, found, start = shapes_of(equation), [], 0
+    params, whole = equation.params, whole % len(shapes)
+    axis = params["dimension" if "dimension" in params else "axis"]
+    for k, shape in enumerate(shapes):
+        if k != whole:
+            dropped = axis if len(shape) < len(shapes[whole]) else None
+            shape = shape if dropped is None else (*shape[:axis], 1, *shape[axis:])
+            starts = [start * (a == axis) for a in range(len(shape))]
+            found.append(Slice(whole, k, _spans(shapes[whole], shape, starts), dropped))
+            start += shape[axis]
+    return found
 
-    axis = params["dimension" if name == "concatenate" else "axis"]
-    parts = [k for k in range(len(shapes)) if k != whole]
-    dropped = axis if name in ("stack", "unstack") else None
-    for k in parts if dropped is not None else ():
-        shapes[k] = (*shapes[k][:axis], 1, *shapes[k][axis:])
-    starts = accumulate((shapes[k][axis] for k in parts), initial=0)
-    return [
-        cut(k, [start * (a == axis) for a in range(rank)], [1] * rank)._replace(dropped=dropped)
-        for k, start in zip(parts, starts, strict=False)
-    ]
+
+def shapes_of(equation: Equation) -> list[Shape]:
+    shapes = [var.aval.shape for var in (*equation.inputs, *equation.outputs)]
+    if not all(isinstance(n, int) and n for shape in shapes for n in shape):
+        raise UnsupportedError(f"no kernel has a {equation.name} of an empty or symbolic shape")
+    return shapes
+
+
+def _spans(whole: Shape, part: Shape, starts: Any, strides: Any = None) -> tuple[Span, ...]:
+    each = zip(whole, part, starts, [1] * len(whole) if strides is None else strides, strict=True)
+    return tuple(
+        Span(n, m, int(start), int(stride) if m > 1 else 1) for n, m, start, stride in each
+    )

@@ -20,18 +20,18 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from jaxops.ir import scalar
 from jaxops.ir.domain import Axes, Shape
-from jaxops.ir.graph import Builder, Graph, Op, UnsupportedError, Value
-from jaxops.ir.loop import Kind, Role
+from jaxops.ir.graph import Graph, Op, UnsupportedError
+from jaxops.ir.loop import Role, Yield
 from jaxops.ir.types import DType, register
 from jaxops.jaxpr import flat
 from jaxops.jaxpr.flat import Equation, Var
 from jaxops.passes import algebra, precision, widening
-from jaxops.translate import elementwise
-from jaxops.translate.operator import OperatorPass
+from jaxops.translate import emit
+from jaxops.translate.emit import Site, Unrolled
+from jaxops.translate.operator import OperatorFusion
 from jaxops.translate.region import bind_forwards
-from jaxops.translate.translate import constant_of
+from jaxops.translate.translate import emit_equation, translate
 
 # Stands for the same element in an array of another shape or sharding. It is never lowered.
 ALIKE = Primitive("jaxops_alike")
@@ -40,11 +40,6 @@ ad.defjvp(ALIKE, lambda t, x, *, aval: alike(t, aval.to_tangent_aval()))
 ad.primitive_transposes[ALIKE] = lambda g, x, *, aval: [
     None if isinstance(g, ad.Zero) else alike(g, x.aval.to_tangent_aval())
 ]
-
-_SHAPING = {
-    *(ALIKE.name, "broadcast_in_dim", "reshape", "squeeze", "transpose", "reduce_sum"),
-    *("reshard", "pvary", "psum_invariant"),
-}
 
 
 def alike(x: Any, aval: Any) -> Array:
@@ -87,7 +82,7 @@ def widened(variables: Iterable[Var]) -> list[Any]:
 
 
 class Wanted(NamedTuple):
-    kind: Kind
+    kind: Yield
     value: Var  # Unless it is stacked, the carry's input.
     summed: Axes = ()  # Of the space, at each step. Only XLA's loop does that.
 
@@ -108,14 +103,14 @@ class Step:
     wanted: Sequence[Wanted]
     goes_on: Var | None = None
     linear: frozenset[Var] = frozenset()
-    slopes: frozenset[Var] = frozenset()
+    sensitivities: frozenset[Var] = frozenset()
 
     def in_role(self, *roles: Role) -> list[Var]:
         return [var for var, role in self.roles.items() if role in roles]
 
     @property
     def stacked(self) -> list[Var]:
-        return [value for kind, value, _ in self.wanted if kind is Kind.STACKED]
+        return [value for kind, value, _ in self.wanted if kind is Yield.STACKED]
 
     @property
     def yields(self) -> list[Var]:
@@ -124,8 +119,8 @@ class Step:
     def sorted_out(self, arrays: Sequence[Array]) -> tuple[dict[Var, Array], list[Array]]:
         """From one for each thing that is wanted, to those of last carries and those of stacks."""
         pairs = list(zip(self.wanted, arrays, strict=True))
-        lasts = {var: x for (kind, var, _), x in pairs if kind is Kind.LAST}
-        return lasts, [x for (kind, _, _), x in pairs if kind is Kind.STACKED]
+        lasts = {var: x for (kind, var, _), x in pairs if kind is Yield.LAST}
+        return lasts, [x for (kind, _, _), x in pairs if kind is Yield.STACKED]
 
     @property
     def is_constant(self) -> bool:
@@ -155,23 +150,14 @@ class Step:
     def graph(self, space: Shape, for_xla: bool = False) -> Graph:
         """It loads each input and stores each yield. XLA's may hold what no kernel has."""
         (inputs,), yields = self._without_rules
-        builder = Builder(space)
-        values = {var: builder.load(i, var.aval.dtype, -1) for i, var in enumerate(inputs)}
-
-        def value_of(var: Var) -> Value:
-            return values[var] if var in values else constant_of(builder, var, "a function")
-
-        for equation in flat.needed(yields):
-            outputs = _record(equation, list(map(value_of, equation.inputs)), for_xla)
-            values.update(zip(equation.outputs, outputs, strict=True))
-        graph = builder.finish([(value_of(var), var.aval.dtype, -1) for var in yields])
-
-        linear, slopes = (
+        body = flat.Flat(inputs, yields, flat.needed(yields))
+        graph = translate(body, space, emit_step=_emit_for_xla if for_xla else _emit)
+        linear, sensitivities = (
             [i for i, var in enumerate(self.roles) if var in each]
-            for each in (self.linear | self.slopes, self.slopes)
+            for each in (self.linear | self.sensitivities, self.sensitivities)
         )
         graph = precision.settle(graph, linear, is_recomputed=True, is_repeated=True)
-        graph = widening.in_float64(graph, slopes) if slopes else graph
+        graph = widening.in_float64(graph, sensitivities) if sensitivities else graph
         return algebra.with_multiply_adds(graph, linear)
 
     def without_rules(self) -> Step:
@@ -183,11 +169,14 @@ class Step:
             {read[var]: role for var, role in self.roles.items()},
             {read[var]: made[value] for var, value in self.nexts.items()},
             [
-                x._replace(value=(made if x.kind is Kind.STACKED else read)[x.value])
+                x._replace(value=(made if x.kind is Yield.STACKED else read)[x.value])
                 for x in self.wanted
             ],
             self.goes_on and made[self.goes_on],
-            *(frozenset(read[x] for x in each if x in read) for each in (self.linear, self.slopes)),
+            *(
+                frozenset(read[x] for x in each if x in read)
+                for each in (self.linear, self.sensitivities)
+            ),
         )
 
     @functools.cached_property
@@ -199,26 +188,30 @@ class Step:
             return traced(function, avals(self.roles), body_of=flat.any_body)
 
 
-def _record(equation: Equation, args: Sequence[Value], for_xla: bool) -> Sequence[Value]:
-    name, params = equation.name, equation.eqn.params
-    dtypes = [var.aval.dtype for var in equation.outputs]
-    if name in _SHAPING:
-        return args
+def _emit(site: Site, *args: Unrolled) -> Sequence[Unrolled]:
+    """The second is what JAX makes of a sum over a broadcast along a manual mesh axis."""
+    is_same = site.equation.name in (ALIKE.name, "psum_invariant")
+    return args if is_same else emit_equation(site, *args)
+
+
+def _emit_for_xla(site: Site, *args: Unrolled) -> Sequence[Unrolled]:
+    """A higher derivative has the operations that XLA's definitions are made of."""
+    equation = site.equation
+    if isinstance(fusion := equation.params.get("fusion"), OperatorFusion):
+        eqn = equation.eqn.replace(params={"fusion": fusion.for_xla})
+        site = site._replace(equation=replace(equation, eqn=eqn))
     try:
-        if isinstance(call := params.get("call"), OperatorPass):
-            if for_xla and call.function.in_jax:
-                call = replace(call, function=call.function.in_jax)
-            outputs = zip(call.record(args, lambda x, _: x), dtypes, strict=True)
-            return [scalar.convert(x, dtype) if dtype.kind != "u" else x for x, dtype in outputs]
-        if len(dtypes) != 1:
-            raise UnsupportedError(f"no kernel has {name}")
-        return [elementwise.apply(name, params, args)]
+        return _emit(site, *args)
     except UnsupportedError:
-        if not for_xla:
-            raise
-    # Only a higher derivative gets here, with the operations that XLA's definitions are made of.
-    ops = (Op(name, "", functools.partial(_by_xla, equation, j)) for j in range(len(dtypes)))
-    return [op(*args, dtype=dtype) for op, dtype in zip(ops, dtypes, strict=True)]
+        return emit.each_index(
+            lambda *xs: [
+                Op(equation.name, "", functools.partial(_by_xla, equation, j))(
+                    *xs, dtype=y.aval.dtype
+                )
+                for j, y in enumerate(equation.outputs)
+            ],
+            *args,
+        )
 
 
 def _by_xla(equation: Equation, j: int, *xs: Array) -> Array:

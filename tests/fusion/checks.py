@@ -13,7 +13,7 @@ import pytest
 import jaxops
 from jaxops.autodiff.loops import LOOP
 from jaxops.autodiff.regions import FUSED
-from jaxops.fusion.sharing import SharedPasses
+from jaxops.fusion.sharing import SharedFusions
 from jaxops.jaxpr import flat
 from jaxops.lowering.lower import is_xlas
 from tests.conftest import GPU, without_programs
@@ -80,10 +80,10 @@ casting_jit = functools.partial(jax.jit, compiler_options={"xla_allow_excess_pre
 @contextlib.contextmanager
 def regions_made():
     """Grows with each region that `fuse` makes, starting from an empty cache."""
-    made, like = [], SharedPasses.like
+    made, like = [], SharedFusions.like
     with (
         without_programs(),
-        mock.patch.object(SharedPasses, "like", lambda *args: made.append(args[1]) or like(*args)),
+        mock.patch.object(SharedFusions, "like", lambda *args: made.append(args[1]) or like(*args)),
     ):
         yield made
 
@@ -91,7 +91,7 @@ def regions_made():
 def is_fused(traced):
     """Whether a GPU would launch a kernel that `fuse` has made."""
     equations = (inner for eqn in traced.jaxpr.eqns for inner in flat.nested(eqn))
-    calls = [(eqn.params["call"], eqn) for eqn in equations if eqn.primitive in (*FUSED, *LOOP)]
+    calls = [(eqn.params["fusion"], eqn) for eqn in equations if eqn.primitive in (*FUSED, *LOOP)]
     return any(not is_xlas(call, [x.aval for x in eqn.invars]) for call, eqn in calls)
 
 

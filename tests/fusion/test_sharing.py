@@ -33,7 +33,7 @@ def passes_of_a_step(depth):
     step = jax.grad(lambda x, w: model(x, w).sum(), (0, 1))
     eqns = jax.make_jaxpr(step)(abstract(4096, 1024), abstract(1024)).eqns
     nested = [inner for eqn in eqns if "jaxpr" in eqn.params for inner in eqn.params["jaxpr"].eqns]
-    return [eqn.params["call"] for eqn in eqns + nested if "call" in eqn.params]
+    return [eqn.params["fusion"] for eqn in eqns + nested if "fusion" in eqn.params]
 
 
 def test_a_deep_model_has_no_more_distinct_passes_than_a_shallow_one():

@@ -1,0 +1,168 @@
+"""Axes, and what each kind of primitive says about those of its arrays.
+
+An axis is a product of *sub-axes*. A reshape regroups them and a transpose reorders them, so
+neither does anything to a kernel. A slice splits off a small sub-axis that is *unrolled*: a kernel
+repeats its code for each index of that one, and loops over the others.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from math import prod
+
+from jaxops.ir.domain import Axes, Shape
+from jaxops.ir.graph import UnsupportedError
+from jaxops.jaxpr.flat import Equation
+from jaxops.translate import limits
+from jaxops.translate.slices import Finder
+
+
+class SubAxis:
+    def __init__(
+        self, extent: int, is_unrolled: bool = False, dimension: int | None = None
+    ) -> None:
+        self.extent, self.is_unrolled = extent, is_unrolled
+        self.dimension = dimension  # Of the kernel's space, once that is known.
+        self._parts: Sequence[SubAxis] | None = () if extent == 1 else None
+
+    def _split(self, outer: int) -> None:
+        if self.dimension is not None:
+            raise UnsupportedError("it splits an axis that it also uses whole")
+        self._parts = [SubAxis(n, self.is_unrolled) for n in (outer, self.extent // outer)]
+
+    def _merge(self, other: SubAxis) -> None:
+        if other.dimension is not None:
+            self, other = other, self
+        if other.dimension not in (None, self.dimension):
+            raise UnsupportedError("it uses one array along two different axes")
+        self.is_unrolled |= other.is_unrolled
+        if self.is_unrolled and self.dimension is not None:
+            raise UnsupportedError("it slices an axis that it also uses whole")
+        other._parts = [self]
+
+
+# One for each axis of an array.
+Placing = Sequence[SubAxis]
+
+
+def fresh(shape: Shape) -> list[SubAxis]:
+    return list(map(SubAxis, shape))
+
+
+def finest(factors: Iterable[SubAxis]) -> list[SubAxis]:
+    """What these have been found to consist of, the outermost first."""
+    found = []
+    for part in factors:
+        pending, own = [part], []
+        while pending:
+            each = pending.pop()
+            if each._parts is None:
+                own.append(each)
+            else:
+                pending += reversed(each._parts)
+        if part._parts is not None:
+            part._parts = own  # The next search is short.
+        found += own
+    return found
+
+
+def looped(factors: Iterable[SubAxis]) -> list[SubAxis]:
+    return [part for part in finest(factors) if not part.is_unrolled]
+
+
+def unrolled_shape(placing: Placing) -> Shape:
+    """Along each axis."""
+    return tuple(
+        prod(each.extent for each in finest([axis]) if each.is_unrolled) for axis in placing
+    )
+
+
+def unify(first: Iterable[SubAxis], second: Iterable[SubAxis]) -> None:
+    """The two count through the same elements in the same order."""
+    while (first := finest(first)) and (second := finest(second)):
+        a, b = first[0], second[0]
+        if a.extent == b.extent:
+            first, second = first[1:], second[1:]
+            if a is not b:
+                a._merge(b)
+            continue
+        if not isinstance(a.extent, int) or not isinstance(b.extent, int):
+            raise UnsupportedError("it reshapes an axis of symbolic length")
+        small, large = sorted((a, b), key=lambda part: part.extent)
+        if large.extent % small.extent:
+            raise UnsupportedError("it divides an axis in two ways that do not nest")
+        large._split(small.extent)
+
+
+# An axis rule takes the placings of an equation's operands and then of its results. It unifies what
+# it can, and returns the equation's *domain*: the points that it visits.
+AxisRule = Callable[[Equation, Sequence[Placing]], Placing]
+
+
+def of_elementwise(equation: Equation, arrays: Sequence[Placing]) -> Placing:
+    for each in arrays:
+        broadcast(each, arrays[-1])
+    return arrays[-1]
+
+
+def of_reduction(equation: Equation, arrays: Sequence[Placing]) -> Placing:
+    reduced = reduced_axes(equation)
+    for each in arrays[1:]:
+        unify((part for axis, part in enumerate(arrays[0]) if axis not in reduced), each)
+    return arrays[0]
+
+
+def of_permutation(equation: Equation, arrays: Sequence[Placing]) -> Placing:
+    unify((arrays[0][axis] for axis in order_of(equation)), arrays[-1])
+    return arrays[-1]
+
+
+def of_tile(equation: Equation, arrays: Sequence[Placing]) -> Placing:
+    for repeats, before, after in zip(equation.params["reps"], *arrays, strict=True):
+        unify([SubAxis(repeats), before], [after])
+    return arrays[-1]
+
+
+def of_broadcast(equation: Equation, arrays: Sequence[Placing]) -> Placing:
+    broadcast(arrays[0], [arrays[-1][axis] for axis in equation.params["broadcast_dimensions"]])
+    return arrays[-1]
+
+
+def of_slices(find: Finder, equation: Equation, arrays: Sequence[Placing]) -> Placing:
+    for each in (found := find(equation)):
+        part = list(arrays[each.part])
+        if each.dropped is not None:
+            part.insert(each.dropped, SubAxis(1))
+        for span, outer, inner in zip(each.spans, arrays[each.whole], part, strict=True):
+            if span.is_whole:
+                unify([outer], [inner])
+                continue
+            if not span.can_unroll:
+                raise UnsupportedError(f"it is not some of at most {limits.UNROLLED} equal parts")
+            shared = SubAxis(span.block // span.stride)
+            blocks, phases = SubAxis(span.length // span.block, True), SubAxis(span.stride, True)
+            unify([outer], [blocks, shared, phases])
+            unify([inner], [SubAxis(span.taken // shared.extent, True), shared])
+    return arrays[found[0].whole]
+
+
+def reduced_axes(equation: Equation) -> Axes:
+    """Of a reduction, or of a gather that picks one element a row."""
+    numbers = equation.params.get("dimension_numbers")
+    return tuple(equation.params["axes"] if numbers is None else numbers.start_index_map)
+
+
+def order_of(equation: Equation) -> Sequence[int]:
+    """In which a reshape, a squeeze or a transpose reads its operand's axes."""
+    order = (
+        equation.params.get("permutation")
+        if "new_sizes" not in equation.params
+        else equation.params["dimensions"]
+    )
+    return order or range(equation.inputs[0].aval.ndim)
+
+
+def broadcast(operand: Placing, result: Placing) -> None:
+    """An axis of extent 1 has no sub-axes, so it is unified with nothing."""
+    for before, after in zip(operand, result, strict=False):
+        unify([before], [after])

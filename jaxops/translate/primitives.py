@@ -1,0 +1,321 @@
+"""The table of JAX's primitives. A new one needs only an entry here: its derivative is JAX's."""
+
+import enum
+import functools
+from collections.abc import Callable, Container, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from jax import Array, lax
+from jax.extend.core import JaxprEqn, Primitive, primitives
+
+from jaxops.ir import power, scalar
+from jaxops.ir.graph import Op, Reducer, UnsupportedError, Value
+from jaxops.ir.scalar import STEPS, of_lax
+from jaxops.ir.types import BF16, BOOL, F16, F32, F64, FLOAT8S, FLOATS, INTEGERS, DType, spell
+from jaxops.jaxpr.flat import Equation
+from jaxops.translate import axes, emit, picking, slices
+from jaxops.translate.axes import AxisRule, Placing, fresh
+from jaxops.translate.emit import Emitter, Site, Unrolled
+from jaxops.translate.operator import OperatorFusion
+from jaxops.translate.slices import Finder
+
+
+class Kind(enum.Flag):
+    """All that the search for regions knows of a primitive."""
+
+    ELEMENTWISE = enum.auto()
+    REDUCTION = enum.auto()
+    PICK = enum.auto()  # A gather, which fuses if it takes one element a row.
+    IOTA = enum.auto()
+    RESHAPE = enum.auto()
+    TRANSPOSE = enum.auto()
+    REVERSAL = enum.auto()
+    REPETITION = enum.auto()
+    SLICE = enum.auto()
+    JOIN = enum.auto()
+    PRODUCT = enum.auto()
+    OTHER = enum.auto()
+    MOVEMENT = RESHAPE | TRANSPOSE | REVERSAL | REPETITION | SLICE | JOIN
+
+
+class Rule(NamedTuple):
+    """
+    Attributes:
+        emit: None if no kernel has it.
+        cost: Its instructions an element, unless they are those of the operations that it emits.
+        slices: Those that it takes or joins.
+        is_merged: Whether XLA merges it into a neighbour's kernel, where ours does not hold it.
+        is_irrational: Whether its derivative has a constant that JAX would round to 16 bits.
+    """
+
+    kind: Kind = Kind.OTHER
+    axes: AxisRule = axes.of_elementwise
+    emit: Emitter | None = None
+    cost: int | None = None
+    slices: Finder | None = None
+    is_merged: bool = False
+    is_irrational: bool = False
+
+
+_NUMBERS = *FLOATS, *INTEGERS
+_ANY = *_NUMBERS, BOOL
+_STORED = *_ANY, *FLOAT8S
+
+
+def _elementwise(
+    function: Callable[..., Value],
+    types: Container[DType] = FLOATS,
+    integers: Op | None = None,
+    params: Sequence[str] = (),
+    accuracy: Any = None,
+    **traits: Any,
+) -> Rule:
+    """`function` takes values, the first of one of these `types`, and then these `params`."""
+
+    def scalar_function(equation: Equation, *args: Value) -> list[Value]:
+        dtype, given = args[0].dtype, equation.params
+        if given.get("out_dtype") is not None or given.get("accuracy") not in (None, accuracy):
+            raise UnsupportedError(f"no kernel has {equation.name}")
+        if FLOAT8S[0] not in types and any(arg.dtype in FLOAT8S for arg in args):
+            raise UnsupportedError(f"no kernel has {equation.name} of float8")
+        if integers and dtype in INTEGERS:
+            return [integers(*args)]
+        if dtype not in types:
+            raise UnsupportedError(f"no kernel has {equation.name} of {dtype}")
+        return [function(*args, **{name: given[name] for name in params})]
+
+    def emitter(site: Site, *args: Unrolled) -> list[Unrolled]:
+        return emit.each_index(partial(scalar_function, site.equation), *args)
+
+    return Rule(Kind.ELEMENTWISE, emit=emitter, **traits)
+
+
+def _math(name: str, cost: int, arguments: str = "{0}", **traits: Any) -> Rule:
+    """A function of floats that CUDA has under the same name."""
+    return _elementwise(of_lax(name, f"{name}({arguments})", cost), **traits)
+
+
+def _by_type(op_for: Callable[[DType], Op], **options: Any) -> Rule:
+    """One that is only as accurate as its type needs."""
+    cached = functools.cache(op_for)
+    return _elementwise(lambda *args: cached(args[0].dtype)(*args), **options)
+
+
+def _test(op: Op) -> Rule:
+    return _elementwise(partial(op, dtype=BOOL), _ANY)
+
+
+def _reduction(reducer: Reducer, types: Container[DType] = _ANY) -> Rule:
+    def emitter(site: Site, x: Unrolled) -> list[Unrolled]:
+        if (dtype := site.equation.inputs[0].aval.dtype) not in types:
+            raise UnsupportedError(f"no kernel has {site.equation.name} of {dtype}")
+        return emit.reduction(reducer, site, x)
+
+    return Rule(Kind.REDUCTION, axes.of_reduction, emitter, cost=1)
+
+
+def _slicing(kind: Kind, find: Finder) -> Rule:
+    emitter = partial(emit.taken if kind is Kind.SLICE else emit.joined, find)
+    return Rule(kind, partial(axes.of_slices, find), emitter, 0, find, is_merged=True)
+
+
+def _multiply(a: Value, b: Value) -> Value:
+    """XLA makes a `where` of a product with booleans that are not broadcast. So 0 * inf is 0."""
+    for x, factor in (a, b), (b, a):
+        is_cast = factor.node.op is scalar.conversion(factor.dtype)
+        if is_cast and factor.args[0].dtype == BOOL and not x.dims & ~factor.dims:
+            return scalar.WHERE(factor.args[0], x, x.constant(0), dtype=x.dtype)
+    return scalar.MUL(a, b)
+
+
+def _convert(x: Value, new_dtype: DType) -> Value:
+    """A float16 that has overflowed stays infinite in a wider type."""
+    if new_dtype in FLOAT8S and x.dtype not in (BF16, F16, F32):  # They would be rounded twice.
+        raise UnsupportedError(f"no kernel has a cast from {x.dtype} to float8")
+    is_widened = x.dtype == F16 and new_dtype in (BF16, F32, F64)
+    return scalar.convert(scalar.rounded(x) if is_widened else x, new_dtype)
+
+
+def _bit_cast(x: Value, new_dtype: DType) -> Value:
+    if not x.dtype.itemsize == new_dtype.itemsize >= 4:
+        raise UnsupportedError(f"no kernel has a bit cast from {x.dtype} to {new_dtype}")
+    return scalar.bit_cast(new_dtype)(x, dtype=new_dtype)
+
+
+def _select(which: Value, chosen: Value, *others: Value) -> Value:
+    for k, case in enumerate(others, start=1):
+        is_taken = which if which.dtype == BOOL else _AT_LEAST(which, which.constant(k), dtype=BOOL)
+        chosen = scalar.WHERE(is_taken, case, chosen, dtype=case.dtype)
+    return chosen
+
+
+def _integer_pow(x: Value, y: int) -> Value:
+    if y < 0:
+        return scalar.divide(x.dtype)(x.constant(1), _integer_pow(x, -y))
+    if y < 2:
+        return x if y else x.constant(1)
+    square = _SQUARE(_integer_pow(x, y // 2))
+    return scalar.MUL(square, x) if y % 2 else square
+
+
+def _polynomial(x: Value, *coefficients: Value) -> Value:
+    return functools.reduce(lambda y, c: scalar.ADD(scalar.MUL(y, x), c), reversed(coefficients))
+
+
+def _lax_pow(accuracy: DType, operands: tuple[Array, Array]) -> Array:
+    return lax.pow(*operands)
+
+
+def _approximable(name: str, cuda: str, cost: int, dtype: DType, **traits: bool) -> Op:
+    approximate = _approximable(name, cuda, cost, BF16, **traits) if dtype == F32 else None
+    return of_lax(name, f"{cuda}<{spell(dtype)}>({{0}})", cost, approximate=approximate, **traits)
+
+
+def _logarithm(dtype: DType) -> Op:
+    cuda = f"logarithm<{spell(dtype)}, Fast>({{0}}, fast)"
+    return of_lax("log", cuda, 16, has_fast_path=dtype == F32)
+
+
+_SQUARE = of_lax("square", "times({0}, {0})", is_product=True)
+_AT_LEAST = of_lax("ge", "{0} >= {1}", **STEPS)
+_ROUNDINGS = {
+    method: Op("round", cuda, partial(lax.round, rounding_method=method), cost=2, **STEPS)
+    for method, cuda in {
+        lax.RoundingMethod.TO_NEAREST_EVEN: "rint({0})",
+        lax.RoundingMethod.AWAY_FROM_ZERO: "round({0})",
+    }.items()
+}
+
+RULES: dict[str, Rule] = {
+    # Arithmetic.
+    **dict.fromkeys(["add", "add_any"], _elementwise(scalar.ADD, _NUMBERS)),
+    "sub": _elementwise(scalar.SUB, _NUMBERS),
+    "neg": _elementwise(scalar.NEG, _NUMBERS),
+    "mul": _elementwise(_multiply, integers=scalar.MUL),
+    "div": _by_type(
+        scalar.divide, integers=of_lax("div", "truncated_quotient({args})", 20, **STEPS)
+    ),
+    "rem": _elementwise(
+        of_lax("rem", "fmod({args})", 40, **STEPS),
+        integers=of_lax("rem", "truncated_remainder({args})", 20, **STEPS),
+    ),
+    "square": _elementwise(_SQUARE, _NUMBERS),
+    "integer_pow": _elementwise(_integer_pow, _NUMBERS, params=["y"]),
+    "pow": _elementwise(lambda x, y: power.value(x.dtype, _lax_pow, x, scalar.widen(y, x.dtype))),
+    "one_minus_square": _elementwise(
+        lambda x: scalar.MUL(scalar.SUB(x.constant(1), x), scalar.ADD(x.constant(1), x))
+    ),
+    "polynomial": _elementwise(_polynomial),  # From JAX 0.12 on, in the derivative of `erf`.
+    # Step functions.
+    "abs": _elementwise(scalar.ABS, _NUMBERS),
+    "sign": _elementwise(of_lax("sign", "sign({0})", 3, **STEPS), _NUMBERS),
+    "max": _elementwise(scalar.MAXIMUM, _NUMBERS),
+    "min": _elementwise(scalar.MINIMUM, _NUMBERS),
+    "clamp": _elementwise(lambda a, x, b: scalar.MINIMUM(scalar.MAXIMUM(a, x), b), _NUMBERS),
+    "floor": _elementwise(of_lax("floor", "floor({0})", **STEPS)),
+    "ceil": _elementwise(of_lax("ceil", "ceil({0})", **STEPS)),
+    "round": _elementwise(
+        lambda x, rounding_method: _ROUNDINGS[rounding_method](x), params=["rounding_method"]
+    ),
+    # Other functions. From JAX 0.12 on, the derivative of `erf` asks for CUDA's own `exp`.
+    "exp": _by_type(scalar.exponential, accuracy=lax.AccuracyMode.HIGHEST),
+    "log": _by_type(_logarithm),
+    "sqrt": _by_type(lambda dtype: of_lax("sqrt", f"square_root<{spell(dtype)}>({{0}})", 10)),
+    "tanh": _by_type(partial(_approximable, "tanh", "hyperbolic_tangent", 25)),
+    "logistic": _by_type(partial(_approximable, "logistic", "logistic", 17, positive=True)),
+    "rsqrt": _math("rsqrt", 10),
+    "exp2": _math("exp2", 10, is_irrational=True),
+    "expm1": _math("expm1", 25),
+    "log1p": _math("log1p", 25),
+    "erf": _math("erf", 25, is_irrational=True),
+    "erfc": _math("erfc", 60, is_irrational=True),
+    "sin": _math("sin", 60),
+    "cos": _math("cos", 60),
+    # Logic.
+    "eq": _test(scalar.EQUAL),
+    "ne": _test(of_lax("ne", "{0} != {1}", **STEPS)),
+    "lt": _test(scalar.LESS),
+    "le": _test(of_lax("le", "{0} <= {1}", **STEPS)),
+    "gt": _test(of_lax("gt", "{0} > {1}", **STEPS)),
+    "ge": _test(_AT_LEAST),
+    "is_finite": _test(of_lax("is_finite", "is_finite({0})", **STEPS)),
+    "and": _elementwise(Op("and", "decltype({0})({0} & {1})", lax.bitwise_and), _ANY),
+    "or": _elementwise(scalar.OR, _ANY),
+    "xor": _elementwise(Op("xor", "decltype({0})({0} ^ {1})", lax.bitwise_xor), _ANY),
+    "not": _elementwise(Op("not", "invert({0})", lax.bitwise_not), _ANY),
+    **{
+        name: _elementwise(of_lax(name, name + "({args})", 2, **STEPS), INTEGERS)
+        for name in ("shift_left", "shift_right_logical", "shift_right_arithmetic")
+    },
+    "select_n": _elementwise(_select, _STORED),
+    # Changes of type, or of nothing that a kernel sees.
+    "convert_element_type": _elementwise(_convert, _STORED, params=["new_dtype"], is_merged=True),
+    "bitcast_convert_type": _elementwise(_bit_cast, _ANY, params=["new_dtype"]),
+    **dict.fromkeys(["copy", "copy_p", "stop_gradient"], _elementwise(lambda x: x, _STORED)),
+    **dict.fromkeys(["reshard", "pvary"], Rule(emit=lambda _, *args: args)),
+    # Reductions.
+    "reduce_sum": _reduction(scalar.SUM),
+    "reduce_max": _reduction(scalar.MAX),
+    "reduce_min": _reduction(scalar.MIN),
+    "reduce_or": _reduction(scalar.MAX, [BOOL]),
+    "reduce_and": _reduction(scalar.MIN, [BOOL]),
+    picking.LONE_SUM.name: Rule(Kind.REDUCTION, axes.of_reduction, emit.lone_sum, cost=1),
+    "gather": Rule(Kind.PICK, axes.of_reduction, cost=3),  # `picking` expands it.
+    # Shapes.
+    "iota": Rule(Kind.IOTA, emit=emit.iota),
+    **dict.fromkeys(
+        ["reshape", "squeeze"], Rule(Kind.RESHAPE, axes.of_permutation, emit.permuted, 0)
+    ),
+    "transpose": Rule(Kind.TRANSPOSE, axes.of_permutation, emit.permuted, 0, is_merged=True),
+    "rev": Rule(Kind.REVERSAL, axes.of_elementwise, emit.reversal, 0, is_merged=True),
+    "tile": Rule(Kind.REPETITION, axes.of_tile, emit.tiled, 0, is_merged=True),
+    "broadcast_in_dim": Rule(Kind.REPETITION, axes.of_broadcast, emit.broadcast_in_dim, 0),
+    "slice": _slicing(Kind.SLICE, slices.of_slice),
+    "pad": _slicing(Kind.JOIN, slices.of_pad),
+    **dict.fromkeys(["split", "unstack"], _slicing(Kind.SLICE, partial(slices.side_by_side, 0))),
+    **dict.fromkeys(
+        ["concatenate", "stack"], _slicing(Kind.JOIN, partial(slices.side_by_side, -1))
+    ),
+    # No kernel has these, but they matter to the regions beside them.
+    **dict.fromkeys(["dot_general", "conv_general_dilated"], Rule(Kind.PRODUCT)),
+    **dict.fromkeys(["dynamic_slice", "atan2", "tan", "erf_inv", "cbrt"], Rule(is_merged=True)),
+}
+
+
+def _of_operator(equation: Equation, arrays: Sequence[Placing]) -> Placing:
+    """Its derivative may sum, and then no array spans all that it visits."""
+    return axes.of_elementwise(equation, [*arrays, fresh(equation.params["fusion"].space.shape)])
+
+
+def _operator(site: Site, *args: Unrolled) -> list[Unrolled]:
+    fusion = site.equation.params["fusion"]
+    if fusion.function.position is not None:
+        raise UnsupportedError(f"{site.equation.name} is a kernel of its own")
+    # A built-in operator gives the same either way. A user's may be on trial.
+    if fusion.function.in_jax and fusion.implementation == "xla":
+        raise UnsupportedError(f'{fusion.public_name} has implementation="xla"')
+    terms = emit.each_index(lambda *xs: fusion.record(xs), *args)
+    totals = (
+        emit.reduced(scalar.SUM, site, x, y.summed)
+        for x, y in zip(terms, fusion.wanted, strict=True)
+    )
+    dtypes = (var.aval.dtype for var in site.equation.outputs)
+    return [emit.converted(x, t) if t in FLOATS else x for x, t in zip(totals, dtypes, strict=True)]
+
+
+_OPERATOR, _UNKNOWN = Rule(Kind.ELEMENTWISE, _of_operator, _operator), Rule()
+_JAXS_OWN = {p.name: p for p in vars(primitives).values() if isinstance(p, Primitive)}
+
+
+def rule_of(eqn: JaxprEqn) -> Rule:
+    name = eqn.primitive.name
+    if isinstance(eqn.params.get("fusion"), OperatorFusion):
+        return _OPERATOR
+    # Another library's primitive may have the name of one of JAX's.
+    is_foreign = _JAXS_OWN.get(name, eqn.primitive) is not eqn.primitive
+    return _UNKNOWN if is_foreign or eqn.effects else RULES.get(name, _UNKNOWN)
+
+
+def is_a(equation: Equation | None, kind: Kind) -> bool:
+    return equation is not None and rule_of(equation.eqn).kind in kind
