@@ -95,7 +95,7 @@ def _candidates(rng: random.Random, layout: Layout, cost: int) -> list[Tiling]:
 
 
 def _row(tiling: Tiling) -> tuple[Any, ...]:
-    return tiling.layer, tiling.lanes, tiling.packs, tiling.stack, tiling.jobs
+    return tiling.layer, tiling.width, tiling.vectors, tiling.stack, tiling.jobs
 
 
 def measure(path: Path) -> None:

@@ -100,7 +100,7 @@ def _attributes(
         "name": name,
         "source": text,
         "digest": hashlib.sha256(text.encode()).hexdigest(),
-        "stages": _words(chosen.stages),
+        "stages": _words(chosen.grids),
         "geometry": _words(chosen.geometry),
         "buffers": _words([(SPELLINGS[b.dtype].ffi, prod(b.shape)) for b in buffers]),
     }
@@ -174,7 +174,7 @@ def _custom_call(
 
 
 def _with_margins(array: jax.Array, view: View, space: Shape) -> jax.Array:
-    """XLA writes the zeros outside the kernel's windows, in place. Pieces leave no gaps."""
+    """XLA writes the zeros outside the kernel's windows, in place. Unrolled axes have no gaps."""
     for d, length, start in (window for window in view.windows if space[window.dimension] != 1):
         for first, end in (0, start), (start + space[d], length):
             zeros = jnp.zeros_like(jax.lax.slice_in_dim(array, first, end, axis=d))

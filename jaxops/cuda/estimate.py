@@ -28,7 +28,7 @@ STEP = 25.0
 COST = 1.5  # For each unit of the program's.
 ACCESS = 1.4
 MASK_ACCESS = 1.2
-CUT_ACCESS = 6.0  # More, for a pack that may lie outside the space.
+CUT_ACCESS = 6.0  # More, for a vector that may lie outside the space.
 SMALL_VALUE = 4.8  # To load one of an input that is broadcast.
 LONG_SMALL_VALUE = 28.0
 TOTAL = 7.3  # To pass one through shared memory.
@@ -58,13 +58,13 @@ LAST_WAVE = 0.15  # How much of their time the jobs that are missing from it sti
 STRAGGLING = 0.035  # The share of a job by which the slowest blocks finish after the rest.
 
 REGISTERS = 64.0  # What a thread can hold besides its addresses.
-LONG_LANE = 3.6  # A long program's own, for each lane.
+LONG_ELEMENT = 3.6  # A long program's own, for each element of a vector.
 LONG_COST = 0.098  # And for each unit of its cost.
 LONG_HELD = 2.9  # A small input's value, with what a long program works out from it.
 FREE_ADDRESS = 1.1  # For each access of a step, if the extents are not compiled in.
 CROWDING = 0.91  # The power by which needing more slows a thread.
 
-SECOND_STAGE = 7.3
+SECOND_LAUNCH = 7.3
 PART = 1.6e-06  # To store a part of one element of a sum, and load it again.
 PART_LATENCY = 0.00013  # For each of an element's parts, which one block adds up.
 
@@ -77,16 +77,16 @@ def is_staged(tiling: Tiling, cost: int) -> bool:
 
 def _instructions(tiling: Tiling, cost: int) -> float:
     """Those of one thread in one job."""
-    layout, packs = tiling.layout, tiling.packs
+    layout, vectors = tiling.layout, tiling.vectors
     streams = layout.streams
-    step = STEP + packs * sum(MASK_ACCESS if n < 8 else ACCESS for n in streams)
+    step = STEP + vectors * sum(MASK_ACCESS if n < 8 else ACCESS for n in streams)
     if tiling.stack and layout.is_large:
         height = size_along(tiling.layer, tiling.stack)
-        whole_in_last_tile = size_along(layout.extents, tiling.stack) % (height * packs) // height
-        step += CUT_ACCESS * len(streams) * (-whole_in_last_tile % packs)
+        whole_in_last_tile = size_along(layout.extents, tiling.stack) % (height * vectors) // height
+        step += CUT_ACCESS * len(streams) * (-whole_in_last_tile % vectors)
     elif not layout.is_large:
-        step += FREE_ACCESS * len(streams) * packs + FREE_STEP * layout.rank
-    step += packs * tiling.lanes * (COST * cost + len(streams))
+        step += FREE_ACCESS * len(streams) * vectors + FREE_STEP * layout.rank
+    step += vectors * tiling.width * (COST * cost + len(streams))
 
     job = JOB
     layer_dims = long_dims(tiling.layer)
@@ -106,15 +106,15 @@ def _traffic(tiling: Tiling) -> float:
     """The time that memory alone would take."""
     layout = tiling.layout
     streams = layout.streams
-    width = min((n for n in streams if n >= 8), default=32) // 8
+    itemsize = min((n for n in streams if n >= 8), default=32) // 8
 
     def stretch(box: Shape) -> tuple[int, bool]:
         """The consecutive bytes that the box touches, and whether they may split a sector."""
         split = next((d for d in reversed(range(layout.rank)) if box[d] < layout.extents[d]), 0)
-        size = prod(box[split:]) * width
-        return size, bool(size % SECTOR or prod(layout.extents[split:]) * width % SECTOR)
+        size = prod(box[split:]) * itemsize
+        return size, bool(size % SECTOR or prod(layout.extents[split:]) * itemsize % SECTOR)
 
-    slowness = 1 + NARROW / (tiling.lanes * width) ** 2
+    slowness = 1 + NARROW / (tiling.width * itemsize) ** 2
     for seam, box in (LAYER_SEAM, tiling.layer), (SEAM, tiling.tile):
         size, misaligned = stretch(box)
         slowness *= 1 + seam / size * (1 + MISALIGNED * misaligned)
@@ -124,13 +124,13 @@ def _traffic(tiling: Tiling) -> float:
 
 def _registers(tiling: Tiling, cost: int, staged: bool) -> float:
     layout, long = tiling.layout, cost >= LONG_PROGRAM
-    words = sum(max(tiling.lanes * n / 32, 1) for n in layout.read)
-    total = words * (1 if staged else tiling.packs)
+    words = sum(max(tiling.width * n / 32, 1) for n in layout.read)
+    total = words * (1 if staged else tiling.vectors)
     if not layout.is_large:
-        total += FREE_ADDRESS * tiling.packs * len(layout.streams)
+        total += FREE_ADDRESS * tiling.vectors * len(layout.streams)
     if long:
-        at_once = min(max(tiling.lanes, 4), tiling.lanes * tiling.packs)
-        total += LONG_LANE * at_once + LONG_COST * cost
+        at_once = min(max(tiling.width, 4), tiling.width * tiling.vectors)
+        total += LONG_ELEMENT * at_once + LONG_COST * cost
     for along in layout.broadcasts:
         reused = long and not along & (tiling.run_dims or tiling.stack)
         total += tiling.held(along) * (LONG_HELD if reused else 2 if tiling.run_dims else 1)
@@ -151,7 +151,7 @@ def time(tiling: Tiling, cost: int, device: Device) -> float:
 
     arithmetic = tiling.jobs * tiling.threads * _instructions(tiling, cost) * INSTRUCTION
     arithmetic *= (RESIDENT_THREADS / (blocks * tiling.threads)) ** FEW_THREADS
-    arithmetic *= 1 + FETCHING * cost * tiling.lanes * tiling.packs * log2(blocks)
+    arithmetic *= 1 + FETCHING * cost * tiling.width * tiling.vectors * log2(blocks)
     waiting = waves * (1 + (0 if staged else tiling.steps)) * LATENCY
     overlap = STAGED_OVERLAP if staged else 1 + (OVERLAP - 1) / (1 + LOCKSTEP / blocks)
     slower = H200.multiprocessors / device.multiprocessors
@@ -162,7 +162,7 @@ def time(tiling: Tiling, cost: int, device: Device) -> float:
     first *= max(_registers(tiling, cost, staged) / REGISTERS, 1) ** CROWDING
 
     second = sum(parts * (PART * size + PART_LATENCY) for size, parts in tiling.sums if parts > 1)
-    return first + second + SECOND_STAGE * bool(second)
+    return first + second + SECOND_LAUNCH * bool(second)
 
 
 def in_waves(tiling: Tiling, waves: int, device: Device) -> Tiling:

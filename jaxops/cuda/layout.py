@@ -122,9 +122,9 @@ class Layout:
         """Dimension `d` and those inside it."""
         return self.every >> d << d
 
-    def pack_dims(self, lanes: int) -> Dims:
-        """The dimensions whose coordinate can change within an aligned pack of `lanes`."""
-        evenly = (d for d in reversed(range(self.rank)) if prod(self.extents[d:]) % lanes == 0)
+    def vector_dims(self, width: int) -> Dims:
+        """The dimensions whose coordinate can change within an aligned vector of this width."""
+        evenly = (d for d in reversed(range(self.rank)) if prod(self.extents[d:]) % width == 0)
         return self.inner(next(evenly, 0))
 
     def divisors(self, extents: Iterable[int]) -> tuple[int, ...]:

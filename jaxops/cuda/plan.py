@@ -19,7 +19,7 @@ MOST_ELEMENTS, MOST_BITS_IN_FLIGHT, UNROLLED_COST, LIVE_VALUES = 32, 512, 1500, 
 FINISH_THREADS, FINISH_BATCH, FEW_BLOCKS = 512, 8, 64
 
 
-class Stage(NamedTuple):
+class Grid(NamedTuple):
     blocks: int
     threads: int
 
@@ -28,13 +28,13 @@ class Stage(NamedTuple):
 class Plan:
     template: str
     spec: dict[str, int]  # What is compiled in. The template's header describes each member.
-    stages: tuple[Stage, ...]
+    grids: tuple[Grid, ...]
     geometry: tuple[int, ...]  # The words of the template's `Geometry`.
     scratch: tuple[int, ...] = ()  # The elements that each sum needs for its parts.
     occupancy: int = 0  # The blocks that must fit a multiprocessor. 0 leaves it to the compiler.
 
     def finished(self, sums: Sequence[tuple[int, int]]) -> "Plan":
-        """With the second stage for sums of so many elements, each in so many parts."""
+        """With the second launch for sums of so many elements, each in so many parts."""
         columns = [_finish_columns(size, parts) for size, parts in sums]
         blocks = [
             min(ceil_div(size, n), 2048)
@@ -46,7 +46,7 @@ class Plan:
         return Plan(
             self.template,
             {**self.spec, "finish_threads": FINISH_THREADS, "finish_batch": FINISH_BATCH},
-            (*self.stages, *([Stage(max(blocks) * len(sums), FINISH_THREADS)] if blocks else [])),
+            (*self.grids, *([Grid(max(blocks) * len(sums), FINISH_THREADS)] if blocks else [])),
             (*self.geometry, *words),
             tuple(size * parts if parts > 1 else 0 for size, parts in sums),
             self.occupancy,
@@ -61,11 +61,11 @@ def _finish_columns(size: int, parts: int) -> int:
 
 
 def limits(layout: Layout, cost: int, device: Device) -> tuple[int, int]:
-    """The lanes of the widest useful pack, and the most elements that a thread should hold."""
+    """The width of the widest useful vector, and the most elements that a thread should hold."""
     arrays = [*layout.inputs, *layout.outputs]
     widest = max(layout.streams or [bits(array.dtype) for array in arrays])
     varying = sum(array.along != 0 for array in arrays)
     most = power_of_two(min(MOST_ELEMENTS, UNROLLED_COST / (cost + 1), LIVE_VALUES / (varying + 1)))
-    lanes = min(VECTOR_BITS // widest, most)
+    width = min(VECTOR_BITS // widest, most)
     # A small array is better served by more threads.
-    return lanes, max(lanes, min(most, power_of_two(layout.size / device.resident_threads)))
+    return width, max(width, min(most, power_of_two(layout.size / device.resident_threads)))

@@ -4,7 +4,7 @@ from math import prod
 
 from jaxops.cuda.device import Device
 from jaxops.cuda.layout import WARP, Layout, power_of_two
-from jaxops.cuda.plan import UNROLLED_COST, VECTOR_BITS, Plan, Stage
+from jaxops.cuda.plan import UNROLLED_COST, VECTOR_BITS, Grid, Plan
 from jaxops.ir.domain import axes_of, ceil_div, long_dims
 from jaxops.ir.loop import Loop, Role, Yield
 from jaxops.ir.types import bits, register
@@ -19,16 +19,16 @@ def chunk_for(cost: int, registers: float) -> int:
     return power_of_two(min(LONGEST_CHUNK, most))
 
 
-def _registers(loop: Loop, lanes: int) -> float:
+def _registers(loop: Loop, width: int) -> float:
     words = {
-        Role.SCANNED: lambda dtype: 2 * max(lanes * bits(dtype) / 32, 1),
-        Role.RESUMED: lambda dtype: lanes * bits(register(dtype)) / 32,
+        Role.SCANNED: lambda dtype: 2 * max(width * bits(dtype) / 32, 1),
+        Role.RESUMED: lambda dtype: width * bits(register(dtype)) / 32,
     }
     return sum(words[role](dtype) for role, dtype, _, _ in loop.operands if role in words)
 
 
 def plan_loop(loop: Loop, layout: Layout, cost: int, device: Device) -> Plan:
-    """Steps wait for each other, so threads come before wide packs. But a warp should fill a line
+    """Steps wait for each other, so threads come before wide vectors. But a warp should fill a line
     of memory, which takes 32 bits from each."""
     time, steps = loop.time, loop.space[loop.time.axis]
     each_step = time.along(loop.space, 1)
@@ -37,27 +37,27 @@ def plan_loop(loop: Loop, layout: Layout, cost: int, device: Device) -> Plan:
     streams += [bits(y.dtype) for y in loop.outputs if y.kind is Yield.STACKED]
     widest, chunk = max(streams, default=32), time.chunk or chunk_for(cost, _registers(loop, 1))
 
-    def suits(lanes: int) -> bool:
-        if lanes * widest > VECTOR_BITS or each_step[last] % lanes:
+    def suits(width: int) -> bool:
+        if width * widest > VECTOR_BITS or each_step[last] % width:
             return False
-        if lanes * widest <= 32:
-            return size >= lanes * WARP * device.multiprocessors
-        fits = chunk_for(lanes * cost, _registers(loop, lanes)) >= min(chunk, steps)
-        return fits and size >= lanes * device.resident_threads
+        if width * widest <= 32:
+            return size >= width * WARP * device.multiprocessors
+        fits = chunk_for(width * cost, _registers(loop, width)) >= min(chunk, steps)
+        return fits and size >= width * device.resident_threads
 
-    can_pack = loop.goes_on is None and (last > time.axis or not (streams or time.chunk))
-    lanes = next(filter(suits, (16, 8, 4, 2) if can_pack else ()), 1)
-    threads = min(max(power_of_two(size / lanes / (4 * device.multiprocessors)), WARP), 128)
+    can_vectorise = loop.goes_on is None and (last > time.axis or not (streams or time.chunk))
+    width = next(filter(suits, (16, 8, 4, 2) if can_vectorise else ()), 1)
+    threads = min(max(power_of_two(size / width / (4 * device.multiprocessors)), WARP), 128)
     spec = {
         "fixed": True,
         "threads": threads,
-        "lanes": lanes,
-        "pack_dims": (lanes > 1) << last,
+        "width": width,
+        "vector_dims": (width > 1) << last,
         "time": time.axis,
         "steps": steps,
         "chunk": chunk,
         "reverse": time.reverse,
         "resumed_reverse": time.resumed_reverse,
     }
-    stage = Stage(ceil_div(size // lanes, threads), threads)
-    return Plan("Loop", spec, (stage,), layout.divisors(loop.space))
+    grid = Grid(ceil_div(size // width, threads), threads)
+    return Plan("Loop", spec, (grid,), layout.divisors(loop.space))

@@ -5,7 +5,7 @@ import functools
 from jaxops.cuda import estimate
 from jaxops.cuda.device import Device
 from jaxops.cuda.layout import Layout
-from jaxops.cuda.plan import Plan, Stage
+from jaxops.cuda.plan import Grid, Plan
 from jaxops.cuda.tiling import Tiling
 from jaxops.ir.domain import long_dims
 
@@ -20,9 +20,9 @@ def plan_of(tiling: Tiling, cost: int) -> Plan:
     spec = {
         "fixed": layout.is_large,
         "threads": tiling.threads,
-        "lanes": tiling.lanes,
-        "packs": tiling.packs,
-        "pack_dims": tiling.pack_dims,
+        "width": tiling.width,
+        "vectors": tiling.vectors,
+        "vector_dims": tiling.vector_dims,
         "layer_dims": long_dims(tiling.layer),
         "stack_dims": tiling.stack,
         "grid_dims": long_dims(tiling.grid),
@@ -37,7 +37,7 @@ def plan_of(tiling: Tiling, cost: int) -> Plan:
     return Plan(
         "Reduce",
         spec,
-        (Stage(tiling.jobs, tiling.threads),),
+        (Grid(tiling.jobs, tiling.threads),),
         (*layout.divisors(extents), tiling.shares),
         occupancy=estimate.RESIDENT_THREADS // tiling.threads if bounded else 0,
     ).finished(tiling.sums)

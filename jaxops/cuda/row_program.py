@@ -1,10 +1,10 @@
-"""A graph as the program of lib/kernels/rows.cuh: sweeps along a row, and the work between them."""
+"""A graph as the program of lib/kernels/rows.cuh: passes over a row, and the work between them."""
 
 from collections.abc import Iterator
 
 from jaxops.cuda.layout import Layout
 from jaxops.cuda.program import Program, function
-from jaxops.cuda.sweeps import Sweep, along_row, between_sweeps, sweeps
+from jaxops.cuda.sweeps import RowPass, along_row, between_passes, row_passes
 from jaxops.ir.domain import Dims
 from jaxops.ir.graph import Graph, Op
 from jaxops.ir.types import FLOATS
@@ -14,30 +14,30 @@ class RowProgram(Program):
     def __init__(self, graph: Graph, layout: Layout, row: Dims) -> None:
         self.row = row
         super().__init__(graph, layout)
-        self._between = between_sweeps(graph, row)
+        self._between = between_passes(graph, row)
 
     def is_sum(self, n: int) -> bool:
         return n in self.graph.reductions and self.graph.reductions[n].over != self.row
 
     def body(self) -> str:
-        """A function for each sweep, of one point, and then the function of a row."""
+        """A function for each pass, of one point, and then the function of a row."""
         graph, between = self.graph, self._between
-        by_round, ready = sweeps(graph, self.row), graph.rounds(along_row(graph, self.row))
+        by_stage, ready = row_passes(graph, self.row), graph.rounds(along_row(graph, self.row))
         bodies = []
         lines = ["[[maybe_unused]] constexpr bool Fast = false;", "[[maybe_unused]] FastPath fast;"]
         for n in sorted(between & self.inputs.keys()):
-            lines.append(f"const auto v{n} = team.template statistic<{self.inputs[n]}>();")
-        for turn in range(max(ready) + 1):
-            lines += self.statements(n for n in between if ready[n] == turn)
-            if turn in by_round:
-                body, *calls = self._sweep(f"Sweep{turn}", by_round[turn])
+            lines.append(f"const auto v{n} = group.template statistic<{self.inputs[n]}>();")
+        for stage in range(max(ready) + 1):
+            lines += self.statements(n for n in between if ready[n] == stage)
+            if stage in by_stage:
+                body, *calls = self._pass(f"Pass{stage}", by_stage[stage])
                 bodies.append(body)
                 lines += calls
         for output, write in zip(self.outputs, graph.writes, strict=True):
             if not write.dims & self.row:
-                lines.append(f"team.template store<{output}>(v{write.node});")
+                lines.append(f"group.template store<{output}>(v{write.node});")
         return "".join(bodies) + function(
-            "template <class Team>", "static", "row(Team& team)", lines
+            "template <class RowGroup>", "static", "row(RowGroup& group)", lines
         )
 
     def _term(self, n: int) -> tuple[str, tuple[int, ...]]:
@@ -48,18 +48,18 @@ class RowProgram(Program):
             return f"Product<{self.type_of(n)}>", (factors[0], factors[-1])
         return self.type_of(n), args
 
-    def _sweep(self, name: str, sweep: Sweep) -> Iterator[str]:
+    def _pass(self, name: str, row_pass: RowPass) -> Iterator[str]:
         """Its definition, and then the statements that run it."""
         graph = self.graph
         totals, sinks = {}, []  # Each sink, with the type of its term and the nodes that make it.
-        for n in sweep.reductions:
+        for n in row_pass.reductions:
             kind, term = self._term(n)
             totals[n] = f"Running<{graph.reductions[n].reducer.cuda}, {self.type_of(n)}, {kind}>"
             sinks.append((f"total{n}", f"{totals[n]}::Value", term))
-        for i in sweep.writes:
+        for i in row_pass.writes:
             n = graph.writes[i].node
             kind, term = self._term(n) if self.is_sum(n) else (self.type_of(n), (n,))
-            sinks.append((f"team.template sink<{self.outputs[i]}, {kind}>()", kind, term))
+            sinks.append((f"group.template sink<{self.outputs[i]}, {kind}>()", kind, term))
 
         needed = graph.ancestors((n for *_, term in sinks for n in term), self._between)
         given, inside = sorted(needed & self._between), needed - self._between
@@ -88,7 +88,7 @@ class RowProgram(Program):
             ", ".join(form.format(n) for n in given) for form in ("decltype(v{})", "v{}")
         )
         arguments = ", ".join([f"{name}<{types}>{{{values}}}", *(sink for sink, *_ in sinks)])
-        yield f"team.template sweep<{', '.join(self.inputs[n] for n in reads)}>({arguments});"
+        yield f"group.template pass<{', '.join(self.inputs[n] for n in reads)}>({arguments});"
         if totals:
-            yield f"team.combine({', '.join(f'total{n}' for n in totals)});"
+            yield f"group.combine({', '.join(f'total{n}' for n in totals)});"
         yield from (f"const auto v{n} = total{n}.result();" for n in totals)

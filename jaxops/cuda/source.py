@@ -54,14 +54,14 @@ def source(name: str, program: Program, plan: Plan) -> str:
     graph, layout, ops = program.graph, program.layout, program.graph.ops
     snippets = dict.fromkeys(op.snippet.text for op in ops if op.snippet)
 
-    threads = [stage.threads for stage in plan.stages]
+    threads = [grid.threads for grid in plan.grids]
     bounds = f"__launch_bounds__({threads[0]}{f', {plan.occupancy}' * bool(plan.occupancy)})"
     if (cluster := plan.spec.get("cluster", 1)) > 1:
         bounds += f" __cluster_dims__({cluster}, 1, 1)"
     entry_points = [(name, f"{plan.template}<jaxops::Spec>", bounds)]
     headers = [f"kernels/{plan.template.lower()}.cuh"]
     headers += ["kernels/view.cuh"] * bool(graph.views)
-    if len(plan.stages) > 1:
+    if len(plan.grids) > 1:
         bounds = f"__launch_bounds__({threads[1]})"
         entry_points.append((f"{name}_finish", "Finish<jaxops::Spec, Geometry>", bounds))
         headers.append("kernels/finish.cuh")
@@ -97,7 +97,7 @@ def trial(op: Op, arity: int, dtype: DType) -> str:
 
 
 def _constant(name: str, value: int) -> str:
-    """`pack_dims` is kPackDims."""
+    """`vector_dims` is kVectorDims."""
     kind = "Dims" if name.endswith("_dims") else type(value).__name__
     return f"  static constexpr {kind} k{name.title().replace('_', '')} = {value:d};\n"
 

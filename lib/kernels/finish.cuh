@@ -1,4 +1,4 @@
-// The second stage of a sum: adds the parts that the first wrote, in a fixed order.
+// The second launch of a sum: adds the parts that the first wrote, in a fixed order.
 //
 // The Spec has kFinishThreads, and kFinishBatch: the parts that a thread loads at once.
 #pragma once

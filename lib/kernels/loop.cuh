@@ -1,4 +1,4 @@
-// The kernel for loops whose step is elementwise. A thread takes one pack through every step, and
+// The kernel for loops whose step is elementwise. A thread takes one vector through every step, and
 // keeps its carries in registers. It goes a chunk of steps at a time, and loads a chunk ahead.
 //
 // Besides the members in operand.cuh, the Spec has:
@@ -41,7 +41,7 @@ struct Loop;
 template <class Spec, class... Inputs, class... Yields, class... Outputs>
 struct Loop<Spec, List<Inputs...>, List<Yields...>, List<Outputs...>> {
   using Index = typename Spec::Index;
-  static constexpr int kLanes = Spec::kLanes, kChunk = Spec::kChunk;
+  static constexpr int kWidth = Spec::kWidth, kChunk = Spec::kChunk;
   static constexpr Index kSteps = Spec::kSteps, kChunks = (kSteps - 1) / kChunk + 1;
   static constexpr Dims kTime = 1ull << Spec::kTime, kAll = Box<Spec>::kAll;
   static constexpr Dims kOuter = kTime - 1, kInner = kAll & ~kTime & ~kOuter;
@@ -51,9 +51,9 @@ struct Loop<Spec, List<Inputs...>, List<Yields...>, List<Outputs...>> {
   };
 
   template <int Steps>
-  using Values = Registers<Held<Inputs, Lanes<typename Inputs::Value, kLanes>, Steps>...>;
+  using Values = Registers<Held<Inputs, Array<typename Inputs::Value, kWidth>, Steps>...>;
   using Chunk = Registers<Held<Inputs, Loaded<Spec, Inputs>, kChunk>...>;
-  using Yielded = Results<1, kLanes, Yields...>;
+  using Yielded = Results<1, kWidth, Yields...>;
 
   void* const* buffers;
   const Geometry& geometry;
@@ -80,17 +80,17 @@ struct Loop<Spec, List<Inputs...>, List<Yields...>, List<Outputs...>> {
   template <class In>
   JAXOPS_FN Loaded<Spec, In> load(Index at, Index rise = 0) const {
     if constexpr (Access<Spec, In::kAlong>::kContiguous) {
-      return In::template load<kLanes>(buffers, at, rise);
+      return In::template load<kWidth>(buffers, at, rise);
     } else {
       return Loaded<Spec, In>::filled(In::template load<1>(buffers, at, rise)[0]);
     }
   }
 
-  template <class In, Role Only, class Packed>
-  JAXOPS_FN void set(const Packed& packed) {
+  template <class In, Role Only, class Fetched>
+  JAXOPS_FN void set(const Fetched& fetched) {
     if constexpr (In::kRole == Only) {
 #pragma unroll
-      for (int i = 0; i < kLanes; ++i) now.template of<In>()[0][i] = packed[i];
+      for (int i = 0; i < kWidth; ++i) now.template of<In>()[0][i] = fetched[i];
     }
   }
 
@@ -119,7 +119,7 @@ struct Loop<Spec, List<Inputs...>, List<Yields...>, List<Outputs...>> {
     FastPath unused;
     Yielded yielded;
 #pragma unroll
-    for (int i = 0; i < kLanes; ++i) {
+    for (int i = 0; i < kWidth; ++i) {
       Spec::template body<false>(unused, starts_chunk, now.template of<Inputs>()[0][i]...,
                                  yielded.template of<Yields>()[0][i]...);
     }
@@ -130,7 +130,7 @@ struct Loop<Spec, List<Inputs...>, List<Yields...>, List<Outputs...>> {
   JAXOPS_FN void advance(Yielded& yielded) {
     if constexpr (In::kRole == Only) {
 #pragma unroll
-      for (int i = 0; i < kLanes; ++i) {
+      for (int i = 0; i < kWidth; ++i) {
         const auto next = yielded.template of<typename In::Next>()[0][i];
         now.template of<In>()[0][i] = convert<typename In::Element>(next);
       }
@@ -163,7 +163,7 @@ struct Loop<Spec, List<Inputs...>, List<Yields...>, List<Outputs...>> {
   }
 
   template <int Steps>
-  JAXOPS_FN void walk(Chunk chunk, Index number) {
+  JAXOPS_FN void run_chunk(Chunk chunk, Index number) {
     (store<Outputs, Kind::kSaved>(now, number, kChunks), ...);
     Values<kChunk> past;
     if constexpr (((Inputs::kRole == Role::kResumed) || ...)) past = replayed<Steps>(chunk);
@@ -180,7 +180,7 @@ struct Loop<Spec, List<Inputs...>, List<Yields...>, List<Outputs...>> {
 
   // `count` chunks of so many steps each, from the `first`-th on.
   template <int Steps>
-  JAXOPS_FN void walk_along(Index first, Index count) {
+  JAXOPS_FN void run_chunks(Index first, Index count) {
     const auto nth = [=](Index n) { return first + (Spec::kReverse ? count - 1 - n : n); };
     Chunk ahead = {};
     if (count) (fetch<Inputs, Steps>(ahead, nth(0)), ...);
@@ -188,12 +188,12 @@ struct Loop<Spec, List<Inputs...>, List<Yields...>, List<Outputs...>> {
     for (Index n = 0; n < count; ++n) {
       const Chunk chunk = ahead;
       if (n + 1 < count) (fetch<Inputs, Steps>(ahead, nth(n + 1)), ...);
-      walk<Steps>(chunk, nth(n));
+      run_chunk<Steps>(chunk, nth(n));
     }
   }
 
   JAXOPS_FN void run() {
-    const Index first = (Index(blockIdx.x) * Spec::kThreads + threadIdx.x) * kLanes;
+    const Index first = (Index(blockIdx.x) * Spec::kThreads + threadIdx.x) * kWidth;
     if (first >= geometry.space.template size<kAll & ~kTime>()) return;
     point = geometry.space.template point<kAll & ~kTime>(first);
     now = {};
@@ -201,12 +201,12 @@ struct Loop<Spec, List<Inputs...>, List<Yields...>, List<Outputs...>> {
 
     if constexpr (kSame<typename Spec::GoesOn, void>) {
       constexpr Index kWhole = kSteps / kChunk, kRest = kSteps % kChunk;
-      if constexpr (kRest && Spec::kReverse) walk_along<kRest>(kWhole, 1);
-      if constexpr (kWhole) walk_along<kChunk>(0, kWhole);
-      if constexpr (kRest && !Spec::kReverse) walk_along<kRest>(kWhole, 1);
+      if constexpr (kRest && Spec::kReverse) run_chunks<kRest>(kWhole, 1);
+      if constexpr (kWhole) run_chunks<kChunk>(0, kWhole);
+      if constexpr (kRest && !Spec::kReverse) run_chunks<kRest>(kWhole, 1);
     } else {
-      static_assert(kLanes == 1);
-      while (step().template of<typename Spec::GoesOn>()[0][0]) walk<1>({}, 0);
+      static_assert(kWidth == 1);
+      while (step().template of<typename Spec::GoesOn>()[0][0]) run_chunk<1>({}, 0);
     }
     (store<Outputs, Kind::kLast>(now, 0, 1), ...);
   }

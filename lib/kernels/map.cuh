@@ -1,10 +1,10 @@
-// The kernel for programs with no sums. It walks the flat index in aligned packs, whatever the
+// The kernel for programs with no sums. It covers the flat index in aligned vectors, whatever the
 // length of a row, and finds the elements of broadcast inputs by division.
 //
 // Besides the members in operand.cuh, its Spec has:
-//   kNearDims    the fewest innermost dimensions that hold a whole pack. A pack leaves them at most
-//                once, which spares most of the divisions
-//   kSharedDims  an array that varies along these alone is the same in all of a thread's packs
+//   kNearDims    the fewest innermost dimensions that hold a whole vector. A vector leaves them at
+//                most once, which spares most of the divisions
+//   kSharedDims  an array that varies along these alone is the same in all of a thread's vectors
 #pragma once
 
 #include "kernels/operand.cuh"
@@ -17,7 +17,7 @@ struct Map;
 template <class Spec, class... Inputs, class... Outputs>
 struct Map<Spec, List<Inputs...>, List<Outputs...>> {
   using Index = typename Spec::Index;
-  static constexpr int kThreads = Spec::kThreads, kLanes = Spec::kLanes, kPacks = Spec::kPacks;
+  static constexpr int kThreads = Spec::kThreads, kWidth = Spec::kWidth, kVectors = Spec::kVectors;
   static constexpr Dims kAll = kFirstDims<Spec::kRank>;
   static constexpr Dims kNear = Spec::kNearDims, kFar = kAll & ~kNear;
 
@@ -46,57 +46,57 @@ struct Map<Spec, List<Inputs...>, List<Outputs...>> {
     constexpr Dims kAlong = In::kAlong;
     Index far = first;
     const Index near = kFar ? geometry.period.peel(far) : first;
-    const Index remaining = kFar ? geometry.period - near : kLanes;
+    const Index remaining = kFar ? geometry.period - near : kWidth;
     const Index stride = geometry.space.template size<kAlong & kNear>();
     const Index before = offset<kAlong, kFar>(kFar ? far : 0) * stride;
-    const Index after = offset<kAlong, kFar>(kFar ? far + (remaining < kLanes) : 0) * stride;
+    const Index after = offset<kAlong, kFar>(kFar ? far + (remaining < kWidth) : 0) * stride;
 
-    Lanes<typename In::Value, kLanes> lanes;
+    Array<typename In::Value, kWidth> elements;
     if constexpr ((kAlong & kNear) == 0) {
       const auto early = element<In>(before), late = element<In>(after);
 #pragma unroll
-      for (int i = 0; i < kLanes; ++i) lanes[i] = Index(i) < remaining ? early : late;
+      for (int i = 0; i < kWidth; ++i) elements[i] = Index(i) < remaining ? early : late;
     } else {
 #pragma unroll
-      for (int i = 0; i < kLanes; ++i) {
+      for (int i = 0; i < kWidth; ++i) {
         const bool early = Index(i) < remaining;
-        lanes[i] = element<In>((early ? before : after) +
-                               offset<kAlong, kNear>(early ? near + i : i - remaining));
+        elements[i] = element<In>((early ? before : after) +
+                                  offset<kAlong, kNear>(early ? near + i : i - remaining));
       }
     }
-    return lanes;
+    return elements;
   }
 
   template <class In>
   JAXOPS_FN auto load(Index first) const {
     using How = Access<Spec, In::kAlong>;
     if constexpr (How::kUniform) {
-      return Lanes<typename In::Value, kLanes>::filled(element<In>(offset<In::kAlong>(first)));
+      return Array<typename In::Value, kWidth>::filled(element<In>(offset<In::kAlong>(first)));
     } else if constexpr (How::kContiguous) {
-      return In::template load<kLanes>(buffers, offset<In::kAlong>(first));
+      return In::template load<kWidth>(buffers, offset<In::kAlong>(first));
     } else {
       return gather<In>(first);
     }
   }
 
-  JAXOPS_FN void whole_packs(Index first, Index end) const {
+  JAXOPS_FN void whole_vectors(Index first, Index end) const {
     Arguments<Spec, Inputs...> values;
-    // Every load is issued before the first use. A pack past the end reads the thread's first one
+    // Every load is issued before the first use. A vector past the end reads the thread's first one
     // again, because a branch here would make each load wait for the one before.
 #pragma unroll
-    for (int p = 0; p < kPacks; ++p) {
-      const Index at = first + p * kThreads * kLanes;
+    for (int p = 0; p < kVectors; ++p) {
+      const Index at = first + p * kThreads * kWidth;
       ((values.template of<Inputs>()[p] = p && !(Inputs::kAlong & ~Spec::kSharedDims)
                                               ? values.template of<Inputs>()[0]
                                               : load<Inputs>(at < end ? at : first)),
        ...);
     }
-    if (kPacks > 1) hardware::issue_loads();
+    if (kVectors > 1) hardware::issue_loads();
 #pragma unroll
-    for (int p = 0; p < kPacks; ++p) {
-      Results<kPacks, kLanes, Outputs...> results;
+    for (int p = 0; p < kVectors; ++p) {
+      Results<kVectors, kWidth, Outputs...> results;
       evaluate<Spec>(p, p + 1, values, results);
-      const Index at = first + p * kThreads * kLanes;
+      const Index at = first + p * kThreads * kWidth;
       if (at < end) (Outputs::store(buffers, at, results.template of<Outputs>()[p]), ...);
     }
   }
@@ -113,15 +113,15 @@ struct Map<Spec, List<Inputs...>, List<Outputs...>> {
     }
   }
 
-  // One more block than the whole packs need is launched when elements are left over.
+  // One more block than the whole vectors need is launched when elements are left over.
   JAXOPS_FN void run() const {
-    const Index size = geometry.space.size(), packed = size / kLanes * kLanes;
-    const Index block = Index(blockIdx.x) * (kThreads * kPacks * kLanes);
-    const Index first = block + threadIdx.x * kLanes;
-    if (first < packed) {
-      whole_packs(first, packed);
-    } else if (kLanes > 1 && block >= packed) {
-      tail(packed + 4 * threadIdx.x, size);
+    const Index size = geometry.space.size(), whole = size / kWidth * kWidth;
+    const Index block = Index(blockIdx.x) * (kThreads * kVectors * kWidth);
+    const Index first = block + threadIdx.x * kWidth;
+    if (first < whole) {
+      whole_vectors(first, whole);
+    } else if (kWidth > 1 && block >= whole) {
+      tail(whole + 4 * threadIdx.x, size);
     }
   }
 };

@@ -5,10 +5,10 @@
 
 namespace jaxops {
 
-// A program runs first in haste, where a function may leave out what only rare values need, and
-// says what it relies on. If that fails for any lane of a pack, the pack runs again with care.
-// Where haste would have been enough the two forms agree to the bit, so a result does not depend on
-// its neighbours, and comes out the same in every pass.
+// A program runs first on the fast path, where a function may leave out what only rare values need,
+// and says what it relies on. If that fails for any element of a vector, the vector runs again in
+// full. Where the fast path would have been enough the two forms agree to the bit, so a result does
+// not depend on its neighbours, and comes out the same in every pass.
 struct FastPath {
   bool sure = true;
 

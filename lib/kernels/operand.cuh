@@ -5,15 +5,15 @@
 //   kRank             the dimensions of the index space
 //   kFixed            whether the geometry is known while compiling, and not an argument
 //   kThreads          the threads of a block
-//   kLanes, kPacks    a thread works on kPacks packs of kLanes consecutive elements at a time
-//   kPackDims         the dimensions whose coordinate can change within a pack
+//   kWidth, kVectors  a thread works on kVectors vectors of kWidth consecutive elements at a time
+//   kVectorDims       the dimensions whose coordinate can change within a vector
 //   Inputs, Outputs   Lists of the operands below
-//   body<Fast>(...)  the scalar program: a FastPath, inputs by value, then outputs by reference
-//   kHasFastPath            whether the program has a hasty form
+//   body<Fast>(...)   the scalar program: a FastPath, inputs by value, then outputs by reference
+//   kHasFastPath      whether the program has a fast path
 #pragma once
 
 #include "kernels/math.cuh"
-#include "kernels/pack.cuh"
+#include "kernels/vector.cuh"
 
 namespace jaxops {
 
@@ -61,7 +61,7 @@ template <class Spec>
 struct Box {
   using Index = typename Spec::Index;
   static constexpr int kRank = Spec::kRank;
-  using Point = Lanes<Index, kRank>;
+  using Point = Array<Index, kRank>;
   static constexpr Dims kAll = kFirstDims<kRank>;
 
   Divisor<Index> extent[kRank];
@@ -109,22 +109,22 @@ struct Input {
   static constexpr Dims kAlong = Along;
 
   template <int N, class Index>
-  static JAXOPS_FN Pack<T, N> load(void* const* buffers, Index offset, Index rise = 0) {
-    return Pack<T, N>::load(buffers[Buffer], offset, rise);
+  static JAXOPS_FN Vector<T, N> load(void* const* buffers, Index offset, Index rise = 0) {
+    return Vector<T, N>::load(buffers[Buffer], offset, rise);
   }
 
   template <int N, class Index>
-  static JAXOPS_FN Pack<T, N> stream(void* const* buffers, Index offset, Index rise) {
-    return Pack<T, N>::stream(buffers[Buffer], offset, rise);
+  static JAXOPS_FN Vector<T, N> stream(void* const* buffers, Index offset, Index rise) {
+    return Vector<T, N>::stream(buffers[Buffer], offset, rise);
   }
 
   template <int N, class Index>
   static JAXOPS_FN void copy(void* shared, void* const* buffers, Index offset, Index rise) {
 #ifdef JAXOPS_UNALIGNED
-    *static_cast<typename Pack<T, N>::Words*>(shared) = load<N>(buffers, offset, rise).words;
+    *static_cast<typename Vector<T, N>::Words*>(shared) = load<N>(buffers, offset, rise).words;
 #else
-    void* const array = Pack<T, N>::raise(buffers[Buffer], offset, rise);
-    hardware::copy_to_shared<Pack<T, N>::kBytes>(shared, Pack<T, N>::address(array, offset));
+    void* const array = Vector<T, N>::raise(buffers[Buffer], offset, rise);
+    hardware::copy_to_shared<Vector<T, N>::kBytes>(shared, Vector<T, N>::address(array, offset));
 #endif
   }
 };
@@ -137,11 +137,11 @@ struct Iota {
   static constexpr Dims kAlong = Along;
 
   template <int N, class Index>
-  static JAXOPS_FN Lanes<Value, N> load(void* const*, Index offset, Index rise = 0) {
-    Lanes<Value, N> lanes;
+  static JAXOPS_FN Array<Value, N> load(void* const*, Index offset, Index rise = 0) {
+    Array<Value, N> elements;
 #pragma unroll
-    for (int i = 0; i < N; ++i) lanes[i] = T(offset + rise) | i;  // The pack is aligned.
-    return lanes;
+    for (int i = 0; i < N; ++i) elements[i] = T(offset + rise) | i;  // The vector is aligned.
+    return elements;
   }
 };
 
@@ -154,51 +154,51 @@ struct Output {
   static constexpr bool kSummed = false;
 
   template <int N, class Index>
-  static JAXOPS_FN void store(void* const* buffers, Index offset, const Lanes<V, N>& lanes,
+  static JAXOPS_FN void store(void* const* buffers, Index offset, const Array<V, N>& elements,
                               Index rise = 0) {
-    void* const array = Pack<T, N>::raise(buffers[Buffer], offset, rise);
-    Pack<T, N>::store(array, offset, lanes);
+    void* const array = Vector<T, N>::raise(buffers[Buffer], offset, rise);
+    Vector<T, N>::store(array, offset, elements);
   }
 };
 
-// How an array that varies along `Along` meets the lanes of a pack.
+// How an array that varies along `Along` meets the elements of a vector.
 template <class Spec, Dims Along>
 struct Access {
-  static constexpr bool kUniform = (Along & Spec::kPackDims) == 0;
-  static constexpr bool kContiguous = !kUniform && (Along & Spec::kPackDims) == Spec::kPackDims;
+  static constexpr bool kUniform = (Along & Spec::kVectorDims) == 0;
+  static constexpr bool kContiguous = !kUniform && (Along & Spec::kVectorDims) == Spec::kVectorDims;
   static constexpr bool kGathered = !kUniform && !kContiguous;
 };
 
-// What a thread holds of each of its operands: `of<Operand>()[pack][lane]`.
-template <class Operand, class Pack, int Packs>
+// What a thread holds of each of its operands: `of<Operand>()[vector][element]`.
+template <class Operand, class Vector, int Vectors>
 struct Held {
-  Pack pack[Packs];
+  Vector vector[Vectors];
 };
 
-template <class Operand, class Pack, int Packs>
-JAXOPS_FN auto& packs_of(Held<Operand, Pack, Packs>& held) {
-  return held.pack;
+template <class Operand, class Vector, int Vectors>
+JAXOPS_FN auto& vectors_of(Held<Operand, Vector, Vectors>& held) {
+  return held.vector;
 }
 
 template <class... Helds>
 struct Registers : Helds... {
   template <class Operand>
   JAXOPS_FN auto& of() {
-    return packs_of<Operand>(*this);
+    return vectors_of<Operand>(*this);
   }
 };
 
-template <int Packs, int N, class... Outputs>
-using Results = Registers<Held<Outputs, Lanes<typename Outputs::Value, N>, Packs>...>;
+template <int Vectors, int N, class... Outputs>
+using Results = Registers<Held<Outputs, Array<typename Outputs::Value, N>, Vectors>...>;
 
-// Consecutive elements stay packed until they are used, which takes fewer registers.
+// Consecutive elements stay as they were loaded until they are used, which takes fewer registers.
 template <class Spec, class In>
 using Loaded = If<Access<Spec, In::kAlong>::kContiguous,
-                  decltype(In::template load<Spec::kLanes>(nullptr, 0u)),
-                  Lanes<typename In::Value, Spec::kLanes>>;
+                  decltype(In::template load<Spec::kWidth>(nullptr, 0u)),
+                  Array<typename In::Value, Spec::kWidth>>;
 
 template <class Spec, class... Inputs>
-using Arguments = Registers<Held<Inputs, Loaded<Spec, Inputs>, Spec::kPacks>...>;
+using Arguments = Registers<Held<Inputs, Loaded<Spec, Inputs>, Spec::kVectors>...>;
 
 template <class T>
 JAXOPS_FN T pinned(T x) {
@@ -206,12 +206,13 @@ JAXOPS_FN T pinned(T x) {
   return x;
 }
 
-// Runs the program on the packs from `first` to before `end`. They share one test of fast, so that
-// the compiler can interleave their work.
-template <class Spec, class... Inputs, class... Packs, class... Outputs>
-JAXOPS_FN void evaluate(int first, int end, Registers<Held<Inputs, Packs, Spec::kPacks>...>& inputs,
-                        Results<Spec::kPacks, Spec::kLanes, Outputs...>& outputs) {
-  constexpr int N = Spec::kLanes;
+// Runs the program on the vectors from `first` to before `end`. They share one test of the fast
+// path, so that the compiler can interleave their work.
+template <class Spec, class... Inputs, class... Vectors, class... Outputs>
+JAXOPS_FN void evaluate(int first, int end,
+                        Registers<Held<Inputs, Vectors, Spec::kVectors>...>& inputs,
+                        Results<Spec::kVectors, Spec::kWidth, Outputs...>& outputs) {
+  constexpr int N = Spec::kWidth;
   FastPath fast;
 #pragma unroll
   for (int i = first * N; i < end * N; ++i) {
@@ -219,7 +220,7 @@ JAXOPS_FN void evaluate(int first, int end, Registers<Held<Inputs, Packs, Spec::
                                             outputs.template of<Outputs>()[i / N][i % N]...);
   }
   if (!Spec::kHasFastPath || __builtin_expect(fast.sure, true)) return;
-  // Unpinned, the two forms would share work, whose results crowd the hasty form's registers.
+  // Unpinned, the two forms would share work, whose results crowd the fast path's registers.
 #pragma unroll
   for (int i = first * N; i < end * N; ++i) {
     Spec::template body<false>(fast, pinned(inputs.template of<Inputs>()[i / N][i % N])...,

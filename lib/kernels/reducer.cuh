@@ -70,7 +70,7 @@ struct SumArray {
 
   template <class Index>
   JAXOPS_FN void store(Index offset, V total) const {
-    Pack<T, 1>::store(array, offset, Lanes<V, 1>{total});
+    Vector<T, 1>::store(array, offset, Array<V, 1>{total});
   }
 };
 
@@ -86,7 +86,7 @@ struct Sum {
   }
 };
 
-// How many elements of each sum a block of the second stage takes at a time: a power of two.
+// How many elements of each sum a block of the second launch takes at a time: a power of two.
 template <class Sums>
 struct Columns;
 

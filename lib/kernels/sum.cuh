@@ -23,43 +23,44 @@ struct Totals<Spec, List<Sums...>> {
   using Geometry = Tiling<Spec>;
   using Index = typename Spec::Index;
   using Point = typename Geometry::Point;
-  static constexpr int kRank = Spec::kRank, kThreads = Spec::kThreads, kLanes = Spec::kLanes;
+  static constexpr int kRank = Spec::kRank, kThreads = Spec::kThreads, kWidth = Spec::kWidth;
   static constexpr Dims kLast = 1ull << (kRank - 1);
 
-  // The lanes of a pack that feeds one element of a sum are folded into one total. So are a
-  // thread's packs, unless the sum keeps the dimension along which they are stacked.
+  // A vector that feeds one element of a sum is folded into one total. So are all of a thread's
+  // vectors, unless the sum keeps the dimension along which they are stacked.
   template <class S>
-  static constexpr int kFold = Spec::kPackDims == kLast && !(S::kAlong & kLast) ? kLanes : 1;
+  static constexpr int kFold = Spec::kVectorDims == kLast && !(S::kAlong & kLast) ? kWidth : 1;
   template <class S>
-  static constexpr int kPacks = S::kAlong & Spec::kStackDims ? Spec::kPacks : 1;
+  static constexpr int kVectors = S::kAlong & Spec::kStackDims ? Spec::kVectors : 1;
 
-  Results<Spec::kPacks, kLanes, Sums...> registers;
+  Results<Spec::kVectors, kWidth, Sums...> registers;
 
   JAXOPS_FN Totals() {
 #pragma unroll
-    for (int k = 0; k < Spec::kPacks * kLanes; ++k) {
-      ((registers.template of<Sums>()[k / kLanes][k % kLanes] =
+    for (int k = 0; k < Spec::kVectors * kWidth; ++k) {
+      ((registers.template of<Sums>()[k / kWidth][k % kWidth] =
             Sums::Reducer::template none<typename Sums::Value>()),
        ...);
     }
   }
 
   template <class S>
-  JAXOPS_FN void add(int p, bool inside, const Lanes<typename S::Value, kLanes>& lanes) {
+  JAXOPS_FN void add(int p, bool inside, const Array<typename S::Value, kWidth>& elements) {
 #pragma unroll
-    for (int i = 0; i < kLanes; ++i) {
-      auto& total = registers.template of<S>()[p % kPacks<S>][i / kFold<S>];
-      total = select(inside, S::Reducer::of(total, lanes[i]), total);
+    for (int i = 0; i < kWidth; ++i) {
+      auto& total = registers.template of<S>()[p % kVectors<S>][i / kFold<S>];
+      total = select(inside, S::Reducer::of(total, elements[i]), total);
     }
   }
 
-  // For a pack and a lane that are known only at run time, by which registers cannot be indexed.
+  // For a vector and an element that are known only at run time, by which registers cannot be
+  // indexed.
   template <class S>
-  JAXOPS_FN void add_one(int p, int lane, typename S::Value value) {
+  JAXOPS_FN void add_one(int p, int element, typename S::Value value) {
 #pragma unroll
-    for (int k = 0; k < kPacks<S> * kLanes; ++k) {
-      auto& total = registers.template of<S>()[k / kLanes][k % kLanes];
-      const bool fed = k == p % kPacks<S> * kLanes + lane / kFold<S>;
+    for (int k = 0; k < kVectors<S> * kWidth; ++k) {
+      auto& total = registers.template of<S>()[k / kWidth][k % kWidth];
+      const bool fed = k == p % kVectors<S> * kWidth + element / kFold<S>;
       total = select(fed, S::Reducer::of(total, value), total);
     }
   }
@@ -67,7 +68,7 @@ struct Totals<Spec, List<Sums...>> {
   // The sums take turns in it.
   static JAXOPS_FN void* shared() {
     using Widest = If<((sizeof(typename Sums::Value) == 8) || ...), f64, f32>;
-    constexpr int kMost = largest(kThreads * kPacks<Sums> * kLanes / kFold<Sums>...);
+    constexpr int kMost = largest(kThreads * kVectors<Sums> * kWidth / kFold<Sums>...);
     __shared__ Widest memory[kMost + kMost / 32];
     return memory;
   }
@@ -75,7 +76,7 @@ struct Totals<Spec, List<Sums...>> {
   // The box that a block's totals fill.
   template <class S>
   static JAXOPS_FN const Box<Spec>& box_of(const Geometry& geometry) {
-    return kPacks<S> > 1 ? geometry.tile : geometry.layer;
+    return kVectors<S> > 1 ? geometry.tile : geometry.layer;
   }
 
   // Where shared memory keeps the total of the box's n-th point. One spare word in 32 spreads
@@ -101,32 +102,32 @@ struct Totals<Spec, List<Sums...>> {
     const Point corner = geometry.corner_of(cell);
     const Index part = share * grid.template size<kApart>() + grid.template offset<kApart>(cell);
 
-    // A team of 2**team_bits threads, within one warp, adds the terms of each element.
+    // A group of 2**group_bits threads, within one warp, adds the terms of each element.
     const u32 elements = box.template size<kKept & kBox>();
     const u32 terms = u32(box.template size<kDropped>()) / kFold<S>;
-    u32 team_bits = 0;
+    u32 group_bits = 0;
 #pragma unroll
     for (u32 bits = 0; bits < 5; ++bits) {
-      team_bits += elements <= kThreads >> (bits + 1) && 4u << bits < terms;
+      group_bits += elements <= kThreads >> (bits + 1) && 4u << bits < terms;
     }
-    const u32 team = 1u << team_bits, member = threadIdx.x & (team - 1);
+    const u32 group = 1u << group_bits, member = threadIdx.x & (group - 1);
 
 #pragma unroll kUnrolled
-    for (u32 round = 0; round < elements; round += kThreads >> team_bits) {
-      const u32 element = round + (threadIdx.x >> team_bits);
+    for (u32 batch = 0; batch < elements; batch += kThreads >> group_bits) {
+      const u32 element = batch + (threadIdx.x >> group_bits);
       Point point = box.template point<kKept & kBox>(element);
       const u32 first = box.template offset<kBox>(point);
       auto total = R::template start<typename S::Value>();
       if (element < elements) {
 #pragma unroll kUnrolled
-        for (u32 turn = 0; turn < terms; turn += team) {
+        for (u32 turn = 0; turn < terms; turn += group) {
           const Point term = box.template point<kDropped>((turn + member) * kFold<S>);
           const u32 n = first + box.template offset<kBox>(term);
           if (turn + member < terms) total = R::of(total, slot<S>(box, n));
         }
       }
 #pragma unroll kUnrolled
-      for (u32 apart = team / 2; apart; apart /= 2) {
+      for (u32 apart = group / 2; apart; apart /= 2) {
         total = R::of(total, __shfl_xor_sync(~0u, total, apart));
       }
 
@@ -156,13 +157,13 @@ struct Totals<Spec, List<Sums...>> {
   JAXOPS_FN void spill(const Geometry& geometry) {
     const Box<Spec>& box = box_of<S>(geometry);
     // Whether the box's first layer is one stretch of it.
-    const bool stretch = kPacks<S> == 1 || !(Spec::kLayerDims & (Spec::kStackDims - 1));
+    const bool stretch = kVectors<S> == 1 || !(Spec::kLayerDims & (Spec::kStackDims - 1));
     const u32 rise = box.offset(geometry.rise());
-    const u32 first = stretch ? threadIdx.x * kLanes : box.offset(geometry.seat());
+    const u32 first = stretch ? threadIdx.x * kWidth : box.offset(geometry.seat());
 #pragma unroll
-    for (int p = 0; p < kPacks<S>; ++p) {
+    for (int p = 0; p < kVectors<S>; ++p) {
 #pragma unroll
-      for (int i = 0; i < kLanes; i += kFold<S>) {
+      for (int i = 0; i < kWidth; i += kFold<S>) {
         slot<S>(box, first + p * rise + i) = registers.template of<S>()[p][i / kFold<S>];
       }
     }

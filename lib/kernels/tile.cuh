@@ -10,12 +10,12 @@ template <class Spec, class Operand>
 struct Tile {
   using T = typename Operand::Element;
   using Index = typename Spec::Index;
-  static constexpr int kLanes = 128 / kBits<T>;
-  static constexpr u32 kSize = Spec::kThreads / Spec::kTeam * Spec::kWidth;
-  static_assert(kSize % kLanes == 0);
+  static constexpr int kWidth = 128 / kBits<T>;
+  static constexpr u32 kSize = Spec::kThreads / Spec::kGroupThreads * Spec::kRowLength;
+  static_assert(kSize % kWidth == 0);
 
   static JAXOPS_FN u8* memory() {
-    __shared__ typename Pack<T, kLanes>::Words vectors[kSize / kLanes];
+    __shared__ typename Vector<T, kWidth>::Words vectors[kSize / kWidth];
     return reinterpret_cast<u8*>(vectors);
   }
 
@@ -23,20 +23,21 @@ struct Tile {
   template <class Whole, class Single>
   static JAXOPS_FN void for_each(u32 count, Whole whole, Single single) {
 #pragma unroll
-    for (u32 first = 0; first < kSize; first += Spec::kThreads * kLanes) {
-      const u32 at = first + threadIdx.x * kLanes;
-      if (at + kLanes <= count) whole(at);
+    for (u32 first = 0; first < kSize; first += Spec::kThreads * kWidth) {
+      const u32 at = first + threadIdx.x * kWidth;
+      if (at + kWidth <= count) whole(at);
     }
-    if (threadIdx.x < count % kLanes) single(count / kLanes * kLanes + threadIdx.x);
+    if (threadIdx.x < count % kWidth) single(count / kWidth * kWidth + threadIdx.x);
   }
 
   // In the background.
   static JAXOPS_FN void fill(void* const* buffers, Index first, u32 count) {
     const auto whole = [&](u32 at) {
-      Operand::template copy<kLanes>(Pack<T, 1>::address(memory(), at), buffers, first, Index(at));
+      Operand::template copy<kWidth>(Vector<T, 1>::address(memory(), at), buffers, first,
+                                     Index(at));
     };
     const auto single = [&](u32 at) {
-      Pack<T, 1>::put(memory(), at, Operand::template load<1>(buffers, first + at).words);
+      Vector<T, 1>::put(memory(), at, Operand::template load<1>(buffers, first + at).words);
     };
     for_each(count, whole, single);
   }
@@ -44,10 +45,10 @@ struct Tile {
   static JAXOPS_FN void flush(void* const* buffers, Index first, u32 count) {
     void* const array = buffers[Operand::kBuffer];
     const auto whole = [&](u32 at) {
-      Pack<T, kLanes>::put(array, first + at, Pack<T, kLanes>::load(memory(), at).words);
+      Vector<T, kWidth>::put(array, first + at, Vector<T, kWidth>::load(memory(), at).words);
     };
     const auto single = [&](u32 at) {
-      Pack<T, 1>::put(array, first + at, Pack<T, 1>::load(memory(), at).words);
+      Vector<T, 1>::put(array, first + at, Vector<T, 1>::load(memory(), at).words);
     };
     for_each(count, whole, single);
   }

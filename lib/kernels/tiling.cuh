@@ -1,8 +1,9 @@
 // How a kernel with sums divides its index space.
 //
-// A layer is a box in which each thread of a block has a seat: one pack. A tile is kPacks layers,
-// stacked along one dimension. A block takes a job, a run of tiles that differ only along
-// dimensions that every sum drops, so a lane feeds the same element of each sum throughout the job.
+// A layer is a box in which each thread of a block has a seat: one vector. A tile is kVectors
+// layers, stacked along one dimension. A block takes a job, a run of tiles that differ only along
+// dimensions that every sum drops, so a register feeds the same element of each sum throughout the
+// job.
 //
 // Besides the members in operand.cuh, the Spec has these sets of dimensions:
 //   kLayerDims  those along which the layer is longer than 1
@@ -10,7 +11,7 @@
 //   kGridDims   those along which there is more than one tile
 //   kRunDims    those that a job runs along
 //   kCutDims    those along which the last tile may overhang the space
-// and kRagged: whether the space ends with less than a pack. Only dimension 0 is then cut up.
+// and kRagged: whether the space ends with less than a vector. Only dimension 0 is then cut up.
 #pragma once
 
 #include "kernels/reducer.cuh"
@@ -21,19 +22,19 @@ template <class Spec>
 struct Tiling {
   using Index = typename Spec::Index;
   using Point = typename Box<Spec>::Point;
-  static constexpr int kRank = Spec::kRank, kLanes = Spec::kLanes;
+  static constexpr int kRank = Spec::kRank, kWidth = Spec::kWidth;
   static constexpr Dims kAll = Box<Spec>::kAll;
   static constexpr Dims kStack = Spec::kStackDims, kRun = Spec::kRunDims, kCut = Spec::kCutDims;
 
   // Where a thread is in one tile.
   struct Place {
     Point corner;
-    Index offset;               // Of its first pack, in a full-size array.
-    bool present;               // Whether that pack lies wholly in the space.
-    bool inside[Spec::kPacks];  // If so, whether each does.
+    Index offset;                 // Of its first vector, in a full-size array.
+    bool present;                 // Whether that vector lies wholly in the space.
+    bool inside[Spec::kVectors];  // If so, whether each does.
 
-    // The pack to load for pack p. One outside the space reads the first again, because a branch
-    // would make each load wait for the one before.
+    // The vector to load for vector p. One outside the space reads the first again, because a
+    // branch would make each load wait for the one before.
     JAXOPS_FN int source(int p) const { return select(inside[p], p, 0); }
   };
 
@@ -48,11 +49,11 @@ struct Tiling {
     return Index(shares) * grid.template size<Spec::kGridDims & ~kRun & ~S::kAlong>();
   }
 
-  // A block is whole warps, which may be a few threads more than a layer has packs.
-  JAXOPS_FN bool is_seated() const { return threadIdx.x * kLanes < layer.size(); }
+  // A block is whole warps, which may be a few threads more than a layer has vectors.
+  JAXOPS_FN bool is_seated() const { return threadIdx.x * kWidth < layer.size(); }
 
-  JAXOPS_FN Point seat(int lane = 0) const {
-    return layer.template point<Spec::kLayerDims>(threadIdx.x * kLanes + lane);
+  JAXOPS_FN Point seat(int element = 0) const {
+    return layer.template point<Spec::kLayerDims>(threadIdx.x * kWidth + element);
   }
 
   // From one layer of a tile to the next.
@@ -78,16 +79,16 @@ struct Tiling {
     return corner_of(cell);
   }
 
-  // Where an array keeps a lane of this thread's first pack.
+  // Where an array keeps an element of this thread's first vector.
   template <Dims Along = kAll>
-  JAXOPS_FN Index offset(const Point& corner, int lane = 0) const {
+  JAXOPS_FN Index offset(const Point& corner, int element = 0) const {
     // A layer of whole rows is one stretch of a full-size array.
     const bool stretch = Along == kAll && !((Spec::kGridDims | kStack) & ~1ull);
     return space.template offset<Along>(corner) +
-           (stretch ? threadIdx.x * kLanes + lane : space.template offset<Along>(seat(lane)));
+           (stretch ? threadIdx.x * kWidth + element : space.template offset<Along>(seat(element)));
   }
 
-  // How much further on it keeps each next pack.
+  // How much further on it keeps each next vector.
   template <Dims Along = kAll>
   JAXOPS_FN Index distance() const {
     return space.template offset<Along>(rise());
@@ -100,15 +101,15 @@ struct Tiling {
     for (int d = 0; d < kRank; ++d) {
       if (has(kCut, d)) place.present &= corner[d] + seat[d] < space.extent[d];
     }
-    // Along the stack. A ragged space is measured in elements, and ends with its last whole pack.
+    // Along the stack. A ragged space is measured in elements, and ends with its last whole vector.
     constexpr Dims kRuler = Spec::kRagged ? kAll : kStack;
-    const Index unit = Spec::kRagged ? kLanes : 1;
+    const Index unit = Spec::kRagged ? kWidth : 1;
     const Index top = space.template size<kRuler>() / unit * unit;
     const Index own = space.template offset<kRuler>(corner) + space.template offset<kRuler>(seat);
     const Index step = layer.template size<kRuler>(), last = top % tile.template size<kRuler>();
     if (Spec::kRagged) place.present = own < top;
 #pragma unroll
-    for (int p = 0; p < Spec::kPacks; ++p) {
+    for (int p = 0; p < Spec::kVectors; ++p) {
       // The whole layers of the last tile need no test.
       const bool always = !p || !(kCut & kStack) || (Spec::kFixed && (p + 1) * step <= last);
       place.inside[p] = always || own + p * step < top;

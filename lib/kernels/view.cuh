@@ -6,24 +6,24 @@
 
 namespace jaxops {
 
-// A negative step walks the axis from its end.
+// A negative step runs along the axis from its end.
 template <u64 Extent, i64 Step>
 struct Stride {};
 
 template <class Index>
-JAXOPS_FN Index walk(Index, List<>) {
+JAXOPS_FN Index strided_offset(Index, List<>) {
   return 0;
 }
 
 template <class Index, u64 Extent, i64 Step, class... Outer>
-JAXOPS_FN Index walk(Index n, List<Stride<Extent, Step>, Outer...>) {
+JAXOPS_FN Index strided_offset(Index n, List<Stride<Extent, Step>, Outer...>) {
   const Index at = sizeof...(Outer) ? n % Index(Extent) : n;
   const Index own = Step < 0 ? (Index(Extent - 1) - at) * Index(-Step) : at * Index(Step);
-  return own + walk(n / Index(Extent), List<Outer...>{});
+  return own + strided_offset(n / Index(Extent), List<Outer...>{});
 }
 
-// The strides come innermost first. `Grain` consecutive elements are always an aligned pack in
-// memory, in which they lie backwards if `Backwards`. A wider pack moves grain by grain.
+// The strides come innermost first. `Grain` consecutive elements are always an aligned vector in
+// memory, in which they lie backwards if `Backwards`. A wider vector moves grain by grain.
 template <u64 Start, int Grain, bool Backwards, class... Strides>
 struct View {
   static constexpr u64 kStart = Start;
@@ -34,7 +34,7 @@ struct View {
   // From kStart on.
   template <class Index>
   static JAXOPS_FN Index at(Index n) {
-    return walk(n, List<Strides...>{});
+    return strided_offset(n, List<Strides...>{});
   }
 };
 
@@ -43,9 +43,9 @@ struct InputThrough : Input<Buffer, T, Along> {
   using Plain = Input<Buffer, T, Along>;
 
   template <int N, class Index>
-  static JAXOPS_FN Pack<T, N> load(void* const* buffers, Index offset, Index rise = 0) {
+  static JAXOPS_FN Vector<T, N> load(void* const* buffers, Index offset, Index rise = 0) {
     constexpr int kGrain = Seen::template kGrain<N>;
-    Lanes<typename Pack<T, kGrain>::Words, N / kGrain> grains;
+    Array<typename Vector<T, kGrain>::Words, N / kGrain> grains;
 #pragma unroll
     for (int i = 0; i < N / kGrain; ++i) {
       const Index lowest = offset + rise + i * kGrain + Seen::kBackwards * (kGrain - 1);
@@ -53,11 +53,11 @@ struct InputThrough : Input<Buffer, T, Along> {
           Plain::template load<kGrain>(buffers, Seen::at(lowest), Index(Seen::kStart)).words;
       if constexpr (Seen::kBackwards) grains[i] = reversed<kGrain>(grains[i]);
     }
-    return {bit_cast<typename Pack<T, N>::Words>(grains), 0};
+    return {bit_cast<typename Vector<T, N>::Words>(grains), 0};
   }
 
   template <int N, class Index>
-  static JAXOPS_FN Pack<T, N> stream(void* const* buffers, Index offset, Index rise) {
+  static JAXOPS_FN Vector<T, N> stream(void* const* buffers, Index offset, Index rise) {
     return load<N>(buffers, offset, rise);
   }
 
@@ -66,13 +66,13 @@ struct InputThrough : Input<Buffer, T, Along> {
     if constexpr (Seen::template kGrain<N> == N && !Seen::kBackwards) {
       Plain::template copy<N>(shared, buffers, Seen::at(offset + rise), Index(Seen::kStart));
     } else {
-      *static_cast<typename Pack<T, N>::Words*>(shared) = load<N>(buffers, offset, rise).words;
+      *static_cast<typename Vector<T, N>::Words*>(shared) = load<N>(buffers, offset, rise).words;
     }
   }
 
   template <int N, class Words>
   static JAXOPS_FN Words reversed(Words words) {
-    const auto before = bit_cast<Lanes<Unsigned<kBits<T>>, N>>(words);
+    const auto before = bit_cast<Array<Unsigned<kBits<T>>, N>>(words);
     auto after = before;
 #pragma unroll
     for (int i = 0; i < N; ++i) after[i] = before[N - 1 - i];
@@ -87,21 +87,22 @@ struct OutputThrough {
   static constexpr bool kSummed = false;
 
   template <int N, class Index>
-  static JAXOPS_FN void store(void* const* buffers, Index offset, const Lanes<V, N>& lanes,
+  static JAXOPS_FN void store(void* const* buffers, Index offset, const Array<V, N>& elements,
                               Index rise = 0) {
     constexpr int kGrain = Seen::template kGrain<N>;
 #pragma unroll
     for (int first = 0; first < N; first += kGrain) {
-      Lanes<V, kGrain> grain;
+      Array<V, kGrain> grain;
 #pragma unroll
-      for (int i = 0; i < kGrain; ++i) grain[i] = lanes[first + i];
+      for (int i = 0; i < kGrain; ++i) grain[i] = elements[first + i];
       Output<Buffer, T, V>::store(buffers, Seen::at(offset + rise + first), grain,
                                   Index(Seen::kStart));
     }
   }
 };
 
-// Two pieces that alternate in memory move as one array of integers, each of which holds a pair.
+// Two unrolled indices whose elements alternate in memory move as one array of integers, each of
+// which holds a pair.
 template <class T, int Which, class Bits>
 JAXOPS_FN Register<T> of_pair(Bits bits) {
   return decode<T>(bits >> Which * kBits<T>);

@@ -1,4 +1,4 @@
-// One step of a sweep along a row. A sink is whatever takes a term for each element: a running
+// One step of a pass along a row. A sink is whatever takes a term for each element: a running
 // reduction, an output, or the sums of the columns.
 #pragma once
 
@@ -9,7 +9,7 @@ namespace jaxops {
 template <class Sink, int N>
 struct Terms {
   Sink& sink;
-  Lanes<typename Sink::Value, N> lanes;
+  Array<typename Sink::Value, N> elements;
 };
 
 template <int N, class Sink>
@@ -17,7 +17,7 @@ JAXOPS_FN Terms<Sink, N> terms_for(Sink& sink) {
   return {sink};
 }
 
-// Runs a sweep's body on N elements, and hands the terms to their sinks. There is no barrier in it,
+// Runs a pass's body on N elements, and hands the terms to their sinks. There is no barrier in it,
 // so a thread may run it again with care, alone.
 template <class Spec, int N, class... Values>
 struct Visit {
@@ -26,15 +26,15 @@ struct Visit {
     FastPath fast;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      body.template at<Spec::kHasFastPath>(fast, values[i]..., terms.lanes[i]...);
+      body.template at<Spec::kHasFastPath>(fast, values[i]..., terms.elements[i]...);
     }
     if (Spec::kHasFastPath && !__builtin_expect(fast.sure, true)) {
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        body.template at<false>(fast, pinned(values[i])..., terms.lanes[i]...);
+        body.template at<false>(fast, pinned(values[i])..., terms.elements[i]...);
       }
     }
-    (terms.sink.take(p, column, terms.lanes), ...);
+    (terms.sink.take(p, column, terms.elements), ...);
   }
 };
 

@@ -36,8 +36,8 @@ JAXOPS_FN T float_point(T start, T stop, Count i, Count n, FastPath& fast) {
   const f64 reciprocal = 1 / f64(n), estimate = (b - a) * reciprocal;
   const f64 step = fma(fma(-estimate, f64(n), b - a), reciprocal, estimate);
 
-  // The hasty form leaves out the eight points around the middle. Which end is nearer is then the
-  // same for a whole pack, and the compiler sees that.
+  // The fast path leaves out the eight points around the middle. Which end is nearer is then the
+  // same for a whole vector, and the compiler sees that.
   const bool early = Fast ? i / 8 < n / 16 : 2 * i < n;
   const Count nearer = select<Count>(early, 0, n);
   const T point = T(fma(difference(i, nearer), step, select(early, a, b)) * unit);

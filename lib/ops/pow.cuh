@@ -42,14 +42,14 @@ struct Exponent {
 };
 
 // T is the type whose accuracy is asked for, and Base one that holds x exactly. `Constant` says
-// that y is known while compiling, and `Positive` that x is likely to be above 0, so that the hasty
-// form need provide for nothing else.
+// that y is known while compiling, and `Positive` that x is likely to be above 0, so that the fast
+// path need provide for nothing else.
 template <class T, class Base, bool Constant, bool Positive, bool Fast>
 struct Power {
   using F = Register<T>;
   using Bits = typename Exponent<F>::Bits;
   static constexpr bool kShort = kSame<Base, bf16>;
-  using Quick = If<kHalf<T>, HastyHalf<T, !Positive>, HastySingle<kShort, !Positive>>;
+  using Quick = If<kHalf<T>, FastHalf<T, !Positive>, FastSingle<kShort, !Positive>>;
   using Wide = If<kSame<T, f32>, SingleMagnitude<kShort>, DoubleMagnitude>;
   using Magnitude = If<Fast, Quick, If<kHalf<T>, HalfMagnitude<T>, Wide>>;
 
@@ -139,7 +139,7 @@ struct Power {
   }
 };
 
-// float64 has no hasty form.
+// float64 has no fast path.
 template <class T, class Base, bool Constant, bool Positive, bool Fast, class Y>
 JAXOPS_FN auto analyse(Register<T> x, Y y) {
   return Power<T, Base, Constant, Positive, (Fast && !kSame<T, f64>)>(x, y);

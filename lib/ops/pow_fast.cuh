@@ -1,5 +1,6 @@
-// |x|**y in haste: for a base that is normal, and a power far from both ends of the range. With
-// `Zeros`, also for a base of 0, which is too common to be left to the careful form. Each offers:
+// |x|**y on the fast path: for a base that is normal, and a power far from both ends of the range.
+// With `Zeros`, also for a base of 0, which is too common to be left to the complete form. Each
+// offers:
 //   value(fast)      |x|**y
 //   lowered(fast)    |x|**(y - 1)
 //   times_log(fast)  ln|x| * |x|**y
@@ -15,13 +16,13 @@ constexpr f32 kLogOfZero = -0x1p100f;
 
 // The hardware's functions take a base of 0 as it comes.
 template <class T, bool Zeros>
-struct HastyHalf {
+struct FastHalf {
   static constexpr bool kMasks = !Zeros;
 
   f32 y, log2;
   bool zero;
 
-  JAXOPS_FN HastyHalf(f32 base, f32 exponent, f32)
+  JAXOPS_FN FastHalf(f32 base, f32 exponent, f32)
       : y(exponent),
         log2(half_log2<T>(base, hardware::log2_ftz(base))),
         zero(Zeros & (base == 0)) {}
@@ -45,14 +46,14 @@ struct HastyHalf {
 
 // A base of 0 stands aside for 1, and a select restores it.
 template <bool Short, bool Zeros>
-struct HastySingle {
+struct FastSingle {
   static constexpr bool kMasks = true;
 
   bool zero;
   f32 base;
   SingleParts parts;
 
-  JAXOPS_FN HastySingle(f32 x, f32 exponent, f32 exponent_low)
+  JAXOPS_FN FastSingle(f32 x, f32 exponent, f32 exponent_low)
       : zero(Zeros & (x == 0)),
         base(select<f32>(zero, 1, x)),
         parts(log2_of<Short>(base), exponent, exponent_low) {}

@@ -39,7 +39,8 @@ struct HalfMagnitude {
 
   JAXOPS_FN f32 log() const { return log2 * kLn2; }
   JAXOPS_FN f32 value() const {
-    return fabsf(y * log2) < kModerate ? hardware::exp2_ftz(y * log2) : times(1);  // As in haste.
+    // A moderate power is worked out as on the fast path.
+    return fabsf(y * log2) < kModerate ? hardware::exp2_ftz(y * log2) : times(1);
   }
   JAXOPS_FN f32 times(f32 factor) const { return scaled(factor, y); }
   JAXOPS_FN f32 lowered(f32 factor) const { return scaled(factor, y - 1); }

@@ -1,4 +1,4 @@
-// The slopes that a loop carries forwards. jaxops/passes/widening.py says why.
+// The sensitivities that a loop carries forwards. jaxops/passes/widening.py says why.
 #pragma once
 
 #include "kernels/math.cuh"
@@ -13,8 +13,8 @@ JAXOPS_FN bool is_zero(f64 x) {
   return !((u32(bits >> 32) & 0x7fffffff) | u32(bits));
 }
 
-// Doing this at every step would add a third to the work. Once a chunk is enough unless a slope
-// grows by over 2**37 at each of its 16 steps.
+// Doing this at every step would add a third to the work. Once a chunk is enough unless a
+// sensitivity grows by over 2**37 at each of its 16 steps.
 JAXOPS_FN f64 bounded(f64 x, bool starts_chunk) {
   while (starts_chunk && fabs(x) >= 0x1p420 && is_finite(x)) x *= 0x1p-128;
   return x;

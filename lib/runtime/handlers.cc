@@ -79,8 +79,8 @@ ffi::Error Execute(Driver::Stream stream, int32_t device, ffi::RemainingArgs ope
     std::vector<void*> addresses = record.Addresses(operands, results);
     const auto& functions = Functions(record, device, Aligned(addresses));
     void* arguments[] = {addresses.data(), const_cast<int64_t*>(record.geometry.begin())};
-    for (size_t i = 0; i < record.stage_count(); ++i) {
-      const auto [blocks, threads] = record.stage(i);
+    for (size_t i = 0; i < record.grid_count(); ++i) {
+      const auto [blocks, threads] = record.grid(i);
       if (blocks) Driver::Get().Launch(functions.at(i), blocks, threads, stream, arguments);
     }
   });

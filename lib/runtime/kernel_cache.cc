@@ -104,7 +104,7 @@ void Load(const Record& record, int device, Driver::Stream stream) {
   const std::scoped_lock loading(cache.loading);
   if (Loaded(record, device)) return;
   std::vector<std::string> names;
-  for (size_t i = 0; i < record.stage_count(); ++i) names.push_back(record.entry_point(i));
+  for (size_t i = 0; i < record.grid_count(); ++i) names.push_back(record.entry_point(i));
   const Forms<EntryPoints> forms = {driver.Load(stream, cubins[0].get(), names),
                                     driver.Load(stream, cubins[1].get(), names)};
   const std::scoped_lock lock(cache.mutex);

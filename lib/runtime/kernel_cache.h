@@ -26,7 +26,7 @@ void Settle();
 // Makes the kernel ready on the device that `stream` belongs to. It may wait for running kernels.
 void Load(const Record& record, int device, Driver::Stream stream);
 
-// A loaded kernel's entry points, one for each stage. It never waits for NVRTC or the device.
+// A loaded kernel's entry points, one for each launch. It never waits for NVRTC or the device.
 const std::vector<Driver::Function>& Functions(const Record& record, int device, bool aligned);
 
 }  // namespace jaxops

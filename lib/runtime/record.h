@@ -35,7 +35,7 @@ ffi::Error Reporting(Body&& body) noexcept {
   }
 }
 
-struct Stage {
+struct Grid {
   int64_t blocks, threads;
 };
 
@@ -43,7 +43,7 @@ struct Record {
   using Words = ffi::Span<const int64_t>;
 
   std::string_view name, source, digest;
-  Words stages, geometry, buffers;
+  Words stages, geometry, buffers;  // The format calls the grids of the launches `stages`.
   std::optional<uint64_t> checksum;
   std::string assertions;  // To be compiled after the source, if there is no checksum.
 
@@ -68,14 +68,14 @@ struct Record {
     }
   }
 
-  size_t stage_count() const { return stages.size() / 2; }
-  Stage stage(size_t i) const { return {stages[2 * i], stages[2 * i + 1]}; }
+  size_t grid_count() const { return stages.size() / 2; }
+  Grid grid(size_t i) const { return {stages[2 * i], stages[2 * i + 1]}; }
   std::string entry_point(size_t i) const { return std::string(name) + (i ? "_finish" : ""); }
 
   // Refuses attributes that disagree with each other. It hashes each source only once.
   void Verify() const {
-    for (size_t i = 0; i < stage_count(); ++i) {
-      const auto [blocks, threads] = stage(i);
+    for (size_t i = 0; i < grid_count(); ++i) {
+      const auto [blocks, threads] = grid(i);
       if (blocks < (i ? 0 : 1) || blocks > INT32_MAX || threads < 1 || threads > 1024) {
         Refuse("a stage has " + std::to_string(blocks) + " blocks of " + std::to_string(threads) +
                " threads");
@@ -137,8 +137,8 @@ struct Record {
   }
 
   // Every source that was stored without a checksum ends with `using Buffers = ` and then its
-  // stages, each as `__launch_bounds__(threads[, blocks])\nname(`. The compiler knows what those
-  // take.
+  // entry points, each as `__launch_bounds__(threads[, blocks])\nname(`. The compiler knows what
+  // those take.
   std::string Assertions() const {
     std::string claims = "Takes<decltype(" + std::string(name) + "), " +
                          std::to_string(buffers.size() / 2) + ", " +
@@ -147,13 +147,13 @@ struct Record {
         source.substr(std::min(source.rfind("\nusing Buffers = "), source.size()));
     for (size_t i = 0; i < 2; ++i) {
       const size_t entry = ending.find(")\n" + entry_point(i) + "(");
-      if ((entry != ending.npos) != (i < stage_count())) {
+      if ((entry != ending.npos) != (i < grid_count())) {
         Refuse("`name` and `stages` do not list the entry points of `source`");
       }
       if (entry == ending.npos) break;
       const size_t bounds = ending.rfind('(', entry) + 1;
       const auto threads = ending.substr(bounds, ending.find_first_of(",)", bounds) - bounds);
-      claims += " && " + std::string(threads) + " == " + std::to_string(stage(i).threads);
+      claims += " && " + std::string(threads) + " == " + std::to_string(grid(i).threads);
     }
     return "template <class, int, int> constexpr bool Takes = false;\n"
            "template <class B, class G>\n"

@@ -124,8 +124,8 @@ inline void Launch(Cluster all) {
 }
 
 template <class Spec>
-unsigned ClusterSize(const char* stage) {
-  if constexpr (requires { Spec::kCluster; }) return strcmp(stage, "stage0") ? 1 : Spec::kCluster;
+unsigned ClusterSize(const char* grid) {
+  if constexpr (requires { Spec::kCluster; }) return strcmp(grid, "grid0") ? 1 : Spec::kCluster;
   return 1;
 }
 
@@ -137,11 +137,11 @@ void Call(void (*kernel)(Buffers, Geometry), void** arguments) {
 }  // namespace emulator
 
 // Defines a function that takes what cuLaunchKernel takes.
-#define EMULATE(stage, kernel)                                                              \
-  extern "C" [[gnu::visibility("default")]] void stage(unsigned blocks, unsigned threads,   \
-                                                       void** arguments) {                  \
+#define EMULATE(grid, kernel)                                                               \
+  extern "C" [[gnu::visibility("default")]] void grid(unsigned blocks, unsigned threads,    \
+                                                      void** arguments) {                   \
     emulator::Launch({[](void** each) { emulator::Call(kernel, each); }, arguments, blocks, \
-                      threads, emulator::ClusterSize<jaxops::Spec>(#stage)});               \
+                      threads, emulator::ClusterSize<jaxops::Spec>(#grid)});                \
   }
 
 inline void __syncthreads() {

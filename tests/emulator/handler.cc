@@ -32,8 +32,8 @@ const SharedLibrary& Compiled(const Record& record, bool aligned) {
     const std::string draft = path + std::to_string(getpid());  // Other processes share the folder.
     std::ofstream source(draft + ".cc");
     source << (aligned ? "" : "#define JAXOPS_UNALIGNED\n") << record.source << record.assertions;
-    for (size_t i = 0; i < record.stage_count(); ++i) {
-      source << "EMULATE(stage" << i << ", " << record.entry_point(i) << ")\n";
+    for (size_t i = 0; i < record.grid_count(); ++i) {
+      source << "EMULATE(grid" << i << ", " << record.entry_point(i) << ")\n";
     }
     source.close();
     const std::string command = compiler + Quoted(draft + ".cc") + " -o" + Quoted(draft);
@@ -63,9 +63,9 @@ ffi::Error Execute(ffi::RemainingArgs operands, ffi::RemainingRets results,
     std::fenv_t flushing;  // XLA's threads flush subnormals; a GPU does not.
     std::fegetenv(&flushing);
     std::fesetenv(FE_DFL_ENV);
-    for (size_t i = 0; i < record.stage_count(); ++i) {
-      const auto [blocks, threads] = record.stage(i);
-      library.Find<Launch>(i ? "stage1" : "stage0")(blocks, threads, arguments);
+    for (size_t i = 0; i < record.grid_count(); ++i) {
+      const auto [blocks, threads] = record.grid(i);
+      library.Find<Launch>(i ? "grid1" : "grid0")(blocks, threads, arguments);
     }
     std::fesetenv(&flushing);
   });

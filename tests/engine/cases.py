@@ -68,7 +68,7 @@ class Case:
             position = builder.iota(1 << self.position_axis, U64)
             terms.append(apply("T({0} % 7)", position))
         total = apply(" + ".join(f"T({{{i}}})" for i in range(len(terms))), *terms, cost=self.cost)
-        if self.has_fast_path:  # Wrong for one value, so its pack must run again.
+        if self.has_fast_path:  # Wrong for one value, so its vector must run again.
             wrong = "(fast.require({0} != 3), Fast && {0} == 3 ? T(99) : {0})"
             total = apply(wrong, total, has_fast_path=True)
 
@@ -98,7 +98,7 @@ class Case:
     def planning(self):
         with contextlib.ExitStack() as stack:
             if self.tiny_gpu:
-                stack.enter_context(mock.patch.object(estimate, "SECOND_STAGE", 0))
+                stack.enter_context(mock.patch.object(estimate, "SECOND_LAUNCH", 0))
             if self.large:
                 stack.enter_context(mock.patch.object(layout, "LARGE", 0))
             if self.wide_index:

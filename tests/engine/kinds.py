@@ -25,7 +25,7 @@ MASKS = U2, U4, U8
 COSTS = 1, 1, 8, 60, 300, 900, 2000
 SMALL = 2**17  # Elements. Any sum of that many is exact.
 
-LESS_THAN_A_PACK = [
+LESS_THAN_A_VECTOR = [
     Case((1,), BF16, inputs=((),), outputs=((),), reads_mask=U4, writes_mask=U2),
     Case((2, 3), BF16, inputs=((), (0,)), outputs=((),), writes_mask=U2),
     Case((3,), BF16, inputs=((),), outputs=((), (0,)), reads_mask=U2),
@@ -86,7 +86,7 @@ def spec_features(chosen, layout):
             value = {layout.every: "all", last: "last", 0: "none"}.get(value, "some")
         elif name == "threads":
             value = "usual" if value == THREADS else "other"
-        elif name != "lanes" and isinstance(value, int) and value > 1:
+        elif name != "width" and isinstance(value, int) and value > 1:
             value = "several"
         yield name, value
 
@@ -96,25 +96,31 @@ def features(case):
     """The paths through lib/kernels that a case takes."""
     layout, chosen, index_bits = case.planned
     spec = spec_of(chosen)
-    ending = "cut short" if layout.size % spec.lanes else "whole"
+    ending = "cut short" if layout.size % spec.width else "whole"
 
     def access(along):
-        within = along & spec.pack_dims
-        kind = "contiguous" if within == spec.pack_dims else "gathered" if within else "uniform"
+        within = along & spec.vector_dims
+        kind = "contiguous" if within == spec.vector_dims else "gathered" if within else "uniform"
         return kind, "full" if along == layout.every else "broadcast" if along else "scalar"
 
     found = {*itertools.combinations(spec_features(chosen, layout), 2)}
     found.add(("index", index_bits, ending, "fixed", spec.fixed))
     found.add(
-        ("has_fast_path", case.has_fast_path, "in several packs", spec.packs > 1, spec.lanes >= 4)
+        (
+            "has_fast_path",
+            case.has_fast_path,
+            "in several vectors",
+            spec.vectors > 1,
+            spec.width >= 4,
+        )
     )
     for dtype, along in layout.inputs:
         found.add(("reads", access(along), ending))
         found.add(("reads", access(along), "index", index_bits))
-        if spec.packs > 1:
+        if spec.vectors > 1:
             differing = spec.stack_dims or ~spec.shared_dims
-            found.add(("reads", access(along), "once for all packs", not along & differing))
-        found.add(("reads", dtype.name, "in lanes", spec.lanes > 1))
+            found.add(("reads", access(along), "once for all vectors", not along & differing))
+        found.add(("reads", dtype.name, "in vectors", spec.width > 1))
         if spec.run_dims:
             found.add(("reads", access(along), "along the run", bool(along & spec.run_dims)))
         if spec.near_dims and access(along)[0] == "gathered":
@@ -123,16 +129,16 @@ def features(case):
     for verb, mask in ("reads", case.reads_mask), ("writes", case.writes_mask):
         if mask is not None:
             found.add((verb, "mask", bits(mask), ending))
-            found.add((verb, "mask", bits(mask), "pack bits", min(bits(mask) * spec.lanes, 64)))
+            found.add((verb, "mask", bits(mask), "vector bits", min(bits(mask) * spec.width, 64)))
     if case.position_axis is not None:
         found.add(("position", access(layout.merged(1 << case.position_axis))[0], ending))
     if len(layout.sums) < len(layout.outputs):
-        found.add(("writes", ending, "in several packs", spec.packs > 1))
+        found.add(("writes", ending, "in several vectors", spec.vectors > 1))
     if layout.sums:
         found.update(_sum_features(layout, chosen, index_bits))
-        found.add((case.reducer, "two stages", any(chosen.scratch), ending))
+        found.add((case.reducer, "two launches", any(chosen.scratch), ending))
     else:
-        found.add(("blocks", layout.size > THREADS * spec.lanes * spec.packs, ending))
+        found.add(("blocks", layout.size > THREADS * spec.width * spec.vectors, ending))
     return frozenset((chosen.template, *feature) for feature in found)
 
 
@@ -150,7 +156,7 @@ def _sum_features(layout, chosen, index_bits):
     stack = spec.stack_dims
     cut_dims = dims_of(d for d, n in enumerate(tile) if layout.extents[d] % n)
     yield "shares", shares > 1, "steps", size_along(grid, spec.run_dims) > shares
-    yield "threads without a seat", prod(layer) < spec.threads * spec.lanes
+    yield "threads without a seat", prod(layer) < spec.threads * spec.width
     yield (
         "overhangs",
         min((cut_dims & ~stack).bit_count(), 2),
@@ -161,14 +167,14 @@ def _sum_features(layout, chosen, index_bits):
         yield "cut stack", "fixed", spec.fixed, "is the run", bool(stack & spec.run_dims)
         yield "cut stack", "staged", spec.staged, "ragged", spec.ragged
     yield "different sums", min(len({total.along for total in layout.sums}), 2)
-    yield "sums in two stages", tuple(sorted({size > 0 for size in chosen.scratch}))
+    yield "sums in two launches", tuple(sorted({size > 0 for size in chosen.scratch}))
     for (dtype, along), scratch in zip(layout.sums, chosen.scratch, strict=True):
         size = size_along(layout.extents, along)
-        folds = spec.pack_dims == layout.inner(rank - 1) and not along & spec.pack_dims
-        yield "sum", "folds", folds and spec.lanes > 1, "two stages", scratch > 0
-        yield "sum", dtype.name, "two stages", scratch > 0
-        yield "sum", "index", index_bits, "two stages", scratch > 0
-        yield "sum", "rounds", size_along(tile, along) > spec.threads
+        folds = spec.vector_dims == layout.inner(rank - 1) and not along & spec.vector_dims
+        yield "sum", "folds", folds and spec.width > 1, "two launches", scratch > 0
+        yield "sum", dtype.name, "two launches", scratch > 0
+        yield "sum", "index", index_bits, "two launches", scratch > 0
+        yield "sum", "batches", size_along(tile, along) > spec.threads
         if along & stack:
             inside_layer = bool(spec.layer_dims & stack - 1)
             yield "sum keeps the stack", "inside the layer", inside_layer, "folds", folds
@@ -190,7 +196,7 @@ def sweep():
 
 
 def miniature(rng, case):
-    """A small case like this one. Extents keep their remainders, which decide how packs fit."""
+    """A small case like this one. Extents keep their remainders, which decide how vectors fit."""
     space, most = list(case.space), SMALL / 2 ** rng.uniform(0, 5)
     while prod(space) > most:
         (d,) = rng.choices(range(len(space)), [log2(n - 1) for n in space])
@@ -229,7 +235,7 @@ def kinds():
     while missing:
         chosen.append(max(offers, key=lambda case: len(offers[case] & missing)))
         missing -= offers[chosen[-1]]
-    return chosen + LESS_THAN_A_PACK + MANY_SUMS
+    return chosen + LESS_THAN_A_VECTOR + MANY_SUMS
 
 
 def share(number):

@@ -55,8 +55,8 @@ def check(case, launch, aligned, cubin):
     module, function, table = c_void_p(), c_void_p(), np.uint64(addresses)
     arguments = (c_void_p * 2)(table.ctypes.data, attributes["geometry"].ctypes.data)
     cuda("cuModuleLoadData", byref(module), cubin)
-    stages = attributes["stages"].reshape(-1, 2).tolist()
-    for (blocks, threads), suffix in zip(stages, ["", "_finish"], strict=False):
+    grids = attributes["stages"].reshape(-1, 2).tolist()
+    for (blocks, threads), suffix in zip(grids, ["", "_finish"], strict=False):
         cuda("cuModuleGetFunction", byref(function), module, (attributes["name"] + suffix).encode())
         if blocks:
             cuda("cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, 0, None, arguments, None)

@@ -1,8 +1,8 @@
 // Runs one kernel as a program, for the sanitizers. It follows the kernel's source, which defines
-// stage0 and stage1, and is built over the emulator's cuda.h.
+// grid0 and grid1, and is built over the emulator's cuda.h.
 //
 // The standard input is a series of fields, each a 64-bit size in bytes and then the bytes: the
-// stages, the geometry, how far to misalign each buffer, and then every buffer. The buffers go to
+// grids, the geometry, how far to misalign each buffer, and then every buffer. The buffers go to
 // the standard output afterwards. Each has an allocation that ends where it does.
 #include <stdio.h>
 
@@ -29,7 +29,7 @@ Field Read(Word skew = 0) {
 }  // namespace
 
 int main() {
-  const Field stages = Read(), geometry = Read(), skews = Read();
+  const Field grids = Read(), geometry = Read(), skews = Read();
   Buffers addresses;
   constexpr int kCount = sizeof addresses / sizeof(void*);
   Field buffers[kCount];
@@ -39,8 +39,8 @@ int main() {
   }
 
   void* arguments[] = {&addresses, geometry.bytes()};
-  stage0(stages.word(0), stages.word(1), arguments);
-  if (stages.size > 2 * sizeof(Word)) stage1(stages.word(2), stages.word(3), arguments);
+  grid0(grids.word(0), grids.word(1), arguments);
+  if (grids.size > 2 * sizeof(Word)) grid1(grids.word(2), grids.word(3), arguments);
 
   for (const Field& buffer : buffers) fwrite(buffer.bytes(), 1, buffer.size, stdout);
 }

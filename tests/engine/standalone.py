@@ -41,8 +41,8 @@ def _build(attributes, folder, aligned):
     parts = [
         "" if aligned else "#define JAXOPS_UNALIGNED",
         attributes["source"],
-        f"EMULATE(stage0, {name})",
-        f"EMULATE(stage1, {second})",
+        f"EMULATE(grid0, {name})",
+        f"EMULATE(grid1, {second})",
         Path(__file__).with_suffix(".cc").read_text(),
     ]
     source = path.with_suffix(".cc")

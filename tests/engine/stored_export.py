@@ -15,7 +15,7 @@ from jaxops.cuda.call import FORMAT_VERSION
 from tests import emulator
 
 FOLDER = Path(__file__).with_name("exports")
-SHAPE = 40_001, 67  # With a tail, and large enough for a sum in two stages.
+SHAPE = 40_001, 67  # With a tail, and large enough for a sum in two launches.
 
 
 def step(x, low, cotangent):

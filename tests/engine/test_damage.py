@@ -32,7 +32,7 @@ def new():
 
 @functools.cache
 def stored():
-    """The backward kernel of the stored export, which has two stages and no checksum."""
+    """The backward kernel of the stored export, which has two launches and no checksum."""
     with mlir.make_ir_context():
         module = ir.Module.parse(load(1, "cuda").mlir_module())
         operations = (op for f in module.body for op in f.regions[0].blocks[0])
@@ -48,14 +48,14 @@ def stored():
 
 DAMAGE = {
     "no stages": ("stages", lambda words: words[:0]),
-    "one stage of two": ("stages", lambda words: words[:2]),
+    "one launch of two": ("stages", lambda words: words[:2]),
     "stages twice": ("stages", lambda words: np.tile(words, 2)),
     "no blocks": ("stages", lambda words: words * [0, 1, 1, 1]),
     "negative blocks": ("stages", lambda words: words * [1, 1, -1, 1]),
     "2**32 more blocks": ("stages", lambda words: words + np.int64([2**32, 0, 0, 0])),
     "2**32 more threads": ("stages", lambda words: words + np.int64([0, 2**32, 0, 0])),
     "half of the threads": ("stages", lambda words: words // [1, 2, 1, 1]),
-    "half of the second stage's threads": ("stages", lambda words: words // [1, 1, 1, 2]),
+    "half of the second launch's threads": ("stages", lambda words: words // [1, 1, 1, 2]),
     "no geometry": ("geometry", lambda words: words[:0]),
     "short geometry": ("geometry", lambda words: words[:-1]),
     "geometry twice": ("geometry", lambda words: np.tile(words, 2)),
@@ -90,7 +90,7 @@ def test_a_change_to_any_word_of_a_new_call_is_refused(key):
         assert_refused(new(), (key, step.__add__))
 
 
-def test_a_stage_too_many_is_refused_without_a_checksum():
+def test_a_launch_too_many_is_refused_without_a_checksum():
     case = Case((5, 7), F32, inputs=((),), outputs=((),))
     attributes = {key: value for key, value in case.launch.attributes.items() if key != "checksum"}
     call = Call(case.launch._replace(attributes=attributes), case.data())

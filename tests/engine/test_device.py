@@ -37,13 +37,13 @@ def test_a_device_that_runs_no_kernel_does_not_count():
 @pytest.mark.parametrize(
     ("capability", "multiprocessors", "threads"), [(75, 40, 1024), (80, 108, 2048), (89, 128, 1536)]
 )
-def test_walking_blocks_all_run_at_once(capability, multiprocessors, threads):
+def test_persistent_blocks_all_run_at_once(capability, multiprocessors, threads):
     plans = [x.plan for x in planned(0, 100, 2**26, Device.of(capability, multiprocessors))]
-    walking = [plan for plan in plans if plan.occupancy]
-    assert len(walking) > 20
-    for plan in walking:
-        assert plan.stages[0].blocks <= multiprocessors * plan.occupancy
-        assert plan.stages[0].threads * plan.occupancy <= threads
+    persistent = [plan for plan in plans if plan.occupancy]
+    assert len(persistent) > 20
+    for plan in persistent:
+        assert plan.grids[0].blocks <= multiprocessors * plan.occupancy
+        assert plan.grids[0].threads * plan.occupancy <= threads
 
 
 def test_the_emulator_runs_a_plan_with_clusters(emulated_cpu, monkeypatch):

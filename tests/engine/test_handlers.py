@@ -133,7 +133,7 @@ def test_damage_is_refused_before_any_launch(run):
     """
     lines = run(script, nvrtc=None)
     assert lines[0] == "refused"
-    assert lines.count("execute: launch aligned") == 4  # Two stages, in each of two turns.
+    assert lines.count("execute: launch aligned") == 4  # Two launches, in each of two turns.
 
 
 def test_a_call_that_was_verified_when_it_was_compiled_is_not_verified_at_a_run(run):

@@ -43,31 +43,31 @@ def test_a_divisor_divides_everything_below_half_of_the_range(width):
             assert ((n * multiplier >> width) + n) % 2**width >> shift == n // extent
 
 
-def test_a_pack_stays_within_its_dimensions(plans):
+def test_a_vector_stays_within_its_dimensions(plans):
     for layout, chosen in plans:
-        lanes, dims = kinds.spec_of(chosen).lanes, kinds.spec_of(chosen).pack_dims
-        assert lanes.bit_count() == 1
+        width, dims = kinds.spec_of(chosen).width, kinds.spec_of(chosen).vector_dims
+        assert width.bit_count() == 1
         assert dims in map(layout.inner, range(layout.rank))
-        assert dims == layout.every or size_along(layout.extents, dims) % lanes == 0
+        assert dims == layout.every or size_along(layout.extents, dims) % width == 0
 
 
 def test_a_map_covers_its_space_in_whole_bytes(plans):
     for layout, chosen in (pair for pair in plans if not pair[0].sums):
-        spec, ((blocks, threads),) = kinds.spec_of(chosen), chosen.stages
-        block = threads * spec.packs * spec.lanes
+        spec, ((blocks, threads),) = kinds.spec_of(chosen), chosen.grids
+        block = threads * spec.vectors * spec.width
         assert layout.size <= blocks * block < layout.size + 2 * block
-        assert all(spec.lanes * bits(output.dtype) % 8 == 0 for output in layout.outputs)
+        assert all(spec.width * bits(output.dtype) % 8 == 0 for output in layout.outputs)
 
 
-def test_tiles_fit_a_block_cover_the_space_and_begin_at_whole_packs(plans):
+def test_tiles_fit_a_block_cover_the_space_and_begin_at_whole_vectors(plans):
     for layout, chosen in (pair for pair in plans if pair[0].sums):
         spec, (layer, tile, grid, _) = kinds.spec_of(chosen), kinds.boxes(layout, chosen)
-        assert chosen.stages[0].threads == spec.threads in range(32, 1025, 32)
-        assert prod(layer) <= spec.threads * spec.lanes
-        assert prod(tile) == prod(layer) * spec.packs
+        assert chosen.grids[0].threads == spec.threads in range(32, 1025, 32)
+        assert prod(layer) <= spec.threads * spec.width
+        assert prod(tile) == prod(layer) * spec.vectors
         assert grid == tuple(map(ceil_div, layout.extents, tile))
         for d in (d for d in range(layout.rank) if layer[d] < layout.extents[d]):
-            assert layer[d] * prod(layout.extents[d + 1 :]) % spec.lanes == 0
+            assert layer[d] * prod(layout.extents[d + 1 :]) % spec.width == 0
 
 
 def test_small_arrays_share_kernels_and_large_ones_have_their_own():
@@ -81,9 +81,9 @@ def test_small_arrays_share_kernels_and_large_ones_have_their_own():
 
 def test_launches_and_scratch_space_are_within_limits(plans):
     for layout, chosen in plans:
-        assert 0 < chosen.stages[0].blocks <= MOST_BLOCKS
+        assert 0 < chosen.grids[0].blocks <= MOST_BLOCKS
         assert all(size < 2 ** (layout.index_bits - 1) for size in chosen.scratch)
-        assert any(chosen.scratch) == any(stage.blocks for stage in chosen.stages[1:])
+        assert any(chosen.scratch) == any(grid.blocks for grid in chosen.grids[1:])
 
 
 @pytest.mark.parametrize(("size", "width"), [(2**30, 32), (2**31, 64), (2**32 + 1, 64)])

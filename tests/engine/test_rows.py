@@ -56,7 +56,7 @@ def test_a_short_row_of_many_arrays_takes_few_threads():
     x = functools.reduce(scalar.ADD, (builder.load(i, F32, 0b11) for i in range(12)))
     graph = builder.finish([(scalar.SUB(x, builder.reduce(scalar.SUM, 0b10, x)), F32, 0b11)])
     spec = plan_rows(graph, Layout.of(graph), ByRows(0b10), H200).spec
-    assert spec["team"] * spec["blocks"] * spec["lanes"] * spec["packs"] == 64
+    assert spec["group_threads"] * spec["blocks"] * spec["width"] * spec["vectors"] == 64
 
 
 @pytest.mark.gpu

@@ -9,7 +9,7 @@ from tests.engine.cases import Case, edited
 pytestmark = pytest.mark.slow
 
 TAIL = Case((1027,), F32, inputs=((),), outputs=((),))
-TWO_STAGES = Case((20_000, 12), F32, inputs=((),), outputs=((0,),), tiny_gpu=True)
+TWO_LAUNCHES = Case((20_000, 12), F32, inputs=((),), outputs=((0,),), tiny_gpu=True)
 OVERFLOW, WRONG = "heap-buffer-overflow", "Arrays are not equal"
 
 
@@ -47,11 +47,11 @@ def test_the_loops_of_a_random_program_stay_in_bounds(seed, tmp_path):
     [
         pytest.param(TAIL, "at < end &&", "at <= end &&", OVERFLOW, id="tail too long"),
         pytest.param(TAIL, "at < end &&", "at + 1 < end &&", WRONG, id="tail too short"),
-        pytest.param(TWO_STAGES, "p * step < top", "p * step <= top", OVERFLOW, id="tile"),
+        pytest.param(TWO_LAUNCHES, "p * step < top", "p * step <= top", OVERFLOW, id="tile"),
         pytest.param(
-            TWO_STAGES, "step >= length", "step + shares >= length", WRONG, id="run too short"
+            TWO_LAUNCHES, "step >= length", "step + shares >= length", WRONG, id="run too short"
         ),
-        pytest.param(TWO_STAGES, " < parts", " <= parts", OVERFLOW, id="a part too many"),
+        pytest.param(TWO_LAUNCHES, " < parts", " <= parts", OVERFLOW, id="a part too many"),
     ],
 )
 def test_a_planted_off_by_one_is_caught(case, right, wrong, symptom, tmp_path):
@@ -62,7 +62,7 @@ def test_a_planted_off_by_one_is_caught(case, right, wrong, symptom, tmp_path):
         standalone.check(case, tmp_path, launch=launch)
 
 
-@pytest.mark.parametrize("case", [TAIL, TWO_STAGES], ids=["tail", "two stages"])
+@pytest.mark.parametrize("case", [TAIL, TWO_LAUNCHES], ids=["tail", "two launches"])
 def test_the_same_cases_pass_with_nothing_planted(case, tmp_path):
     standalone.check(case, tmp_path)
 

@@ -33,7 +33,7 @@ def test_a_stored_export_runs(version):
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
 @pytest.mark.parametrize("version", VERSIONS)
-def test_a_stored_export_has_a_mask_a_second_stage_and_no_paths(version, platform):
+def test_a_stored_export_has_a_mask_a_second_launch_and_no_paths(version, platform):
     text = load(version, platform).mlir_module()
     assert text.count(f"version = {version} : i64") == 2
     assert "xui2>" in text

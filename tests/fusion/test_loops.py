@@ -75,7 +75,7 @@ def test_a_thread_takes_a_pack(dtype, width):
         jnp.round(uniform(3, 3, width, high=9, dtype=dtype)),
         jnp.array([[1], [2], [4]], dtype),
     )
-    assert "kLanes = 1;" not in hlo.lower(jaxops.fuse(fn), x, scale).as_text()
+    assert "kWidth = 1;" not in hlo.lower(jaxops.fuse(fn), x, scale).as_text()
     assert_same(fn, x, scale, under=forward_only, tolerance=0)
 
 

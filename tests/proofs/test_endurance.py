@@ -14,7 +14,7 @@ import jaxops
 
 pytestmark = pytest.mark.proof
 
-ROWS, COLUMNS = 2**22 + 1, 1027  # More than 2**32 elements, and not a whole number of packs.
+ROWS, COLUMNS = 2**22 + 1, 1027  # More than 2**32 elements, and not a whole number of vectors.
 PERIOD = 7
 
 BINARY = {

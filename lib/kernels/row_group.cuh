@@ -1,9 +1,9 @@
-// The threads that share a row, and how they combine what each has made of its part.
+// A row group: the threads that share a row, and how they combine what each has made of its part.
 //
 // The Spec has:
-//   kTeam      a team's threads in one block: a power of two up to a warp, or else whole warps
-//   kBlocks    the blocks that a team spans, each of which then holds no other
-//   kCluster   kBlocks if they are a cluster, which they must be to combine anything, or else 1
+//   kGroupThreads  a group's threads in one block: a power of two up to a warp, or else whole warps
+//   kBlocks        the blocks that a group spans, each of which then holds no other
+//   kCluster       kBlocks if they are a cluster, as they must be to combine anything, or else 1
 #pragma once
 
 #include "kernels/reducer.cuh"
@@ -11,17 +11,17 @@
 namespace jaxops {
 
 template <class R, class V, int N>
-JAXOPS_FN V reduced(Lanes<V, N> lanes) {
+JAXOPS_FN V reduced(Array<V, N> elements) {
 #pragma unroll
   for (int half = N / 2; half; half /= 2) {
 #pragma unroll
-    for (int i = 0; i < half; ++i) lanes[i] = R::of(lanes[i], lanes[i + half]);
+    for (int i = 0; i < half; ++i) elements[i] = R::of(elements[i], elements[i + half]);
   }
-  return lanes[0];
+  return elements[0];
 }
 
 template <class R, class F, int N>
-JAXOPS_FN F reduced(Lanes<Product<F>, N> terms) {
+JAXOPS_FN F reduced(Array<Product<F>, N> terms) {
   F total = R::template none<F>();
 #pragma unroll
   for (int i = 0; i < N; ++i) total = R::of(total, terms[i]);
@@ -35,8 +35,8 @@ struct Running {
   V state = R::template none<V>();
 
   template <int N>
-  JAXOPS_FN void take(int, u32, const Lanes<Term, N>& lanes) {
-    state = N == 1 ? R::of(state, lanes[0]) : R::of(state, reduced<R>(lanes));
+  JAXOPS_FN void take(int, u32, const Array<Term, N>& elements) {
+    state = N == 1 ? R::of(state, elements[0]) : R::of(state, reduced<R>(elements));
   }
 
   JAXOPS_FN void flush() {}
@@ -45,7 +45,7 @@ struct Running {
   JAXOPS_FN V result() const { return R::of(R::template start<V>(), state); }
 };
 
-// The sum of exp(x - max(x)) * weight, in one sweep: whenever the maximum so far rises, the sum so
+// The sum of exp(x - max(x)) * weight, in one pass: whenever the maximum so far rises, the sum so
 // far is scaled down. The maximum is kept finite, so that an infinite x never meets itself.
 struct SumOfExponentials;
 
@@ -63,14 +63,14 @@ struct Running<SumOfExponentials, f32> {
   }
 
   template <int N>
-  JAXOPS_FN void take(int, u32, const Lanes<Value, N>& terms) {
-    Lanes<f32, N> lanes;
+  JAXOPS_FN void take(int, u32, const Array<Value, N>& terms) {
+    Array<f32, N> elements;
 #pragma unroll
-    for (int i = 0; i < N; ++i) lanes[i] = terms[i].x;
-    const f32 largest = minimum(maximum(state.x, reduced<Extreme<true>>(lanes)), kFinite);
+    for (int i = 0; i < N; ++i) elements[i] = terms[i].x;
+    const f32 largest = minimum(maximum(state.x, reduced<Extreme<true>>(elements)), kFinite);
 #pragma unroll
-    for (int i = 0; i < N; ++i) lanes[i] = at(largest, terms[i]);
-    state = {largest, at(largest, state) + reduced<Plus>(lanes)};
+    for (int i = 0; i < N; ++i) elements[i] = at(largest, terms[i]);
+    state = {largest, at(largest, state) + reduced<Plus>(elements)};
   }
 
   JAXOPS_FN void flush() {}
@@ -84,13 +84,13 @@ struct Running<SumOfExponentials, f32> {
 };
 
 template <class Spec>
-struct Team {
-  static constexpr u32 kWarp = 32, kHere = Spec::kTeam, kSize = kHere * Spec::kBlocks;
-  static constexpr u32 kTeams = Spec::kThreads / kHere, kWarps = kSize / kWarp;
+struct RowGroup {
+  static constexpr u32 kWarp = 32, kHere = Spec::kGroupThreads, kSize = kHere * Spec::kBlocks;
+  static constexpr u32 kGroups = Spec::kThreads / kHere, kWarps = kSize / kWarp;
 
-  u32 turn = 0;  // Rounds alternate between two places in shared memory, so one barrier will do.
+  u32 turn = 0;  // Stages alternate between two places in shared memory, so one barrier will do.
 
-  static JAXOPS_FN u32 team() { return kTeams == 1 ? 0 : threadIdx.x / kHere; }
+  static JAXOPS_FN u32 group() { return kGroups == 1 ? 0 : threadIdx.x / kHere; }
   static JAXOPS_FN u32 rank() { return blockIdx.x % Spec::kBlocks * kHere + threadIdx.x % kHere; }
 
   static JAXOPS_FN u64& mailbox(u32 side) {
@@ -147,13 +147,13 @@ struct Team {
     combine_in_warp<kReaders>(total);
   }
 
-  // Leaves every thread of the team with the same totals, to the bit.
+  // Leaves every thread of the group with the same totals, to the bit.
   template <class... Totals>
   JAXOPS_FN void combine(Totals&... totals) {
     (combine_in_warp<(kHere < kWarp ? kHere : kWarp)>(totals), ...);
     if constexpr (kWarps > 1) {
-      __shared__ u64 memory[2][kTeams][sizeof...(Totals)][kWarps];
-      auto& slots = memory[turn % 2][team()];
+      __shared__ u64 memory[2][kGroups][sizeof...(Totals)][kWarps];
+      auto& slots = memory[turn % 2][group()];
       int written = 0, read = 0;
       (publish(totals, slots[written++]), ...);
       if constexpr (Spec::kCluster > 1) {

@@ -1,4 +1,4 @@
-// Loads and stores of one element, and of a pack: consecutive elements moved as whole vectors.
+// Loads and stores of one element, and of a vector: consecutive elements that move together.
 #pragma once
 
 #include "kernels/types.cuh"
@@ -7,23 +7,23 @@
 namespace jaxops {
 
 template <class T, int N>
-struct Lanes {
-  T lane[N];
+struct Array {
+  T element[N];
 
-  JAXOPS_FN T& operator[](int i) { return lane[i]; }
-  JAXOPS_FN const T& operator[](int i) const { return lane[i]; }
+  JAXOPS_FN T& operator[](int i) { return element[i]; }
+  JAXOPS_FN const T& operator[](int i) const { return element[i]; }
 
-  static JAXOPS_FN Lanes filled(T value) {
-    Lanes lanes;
+  static JAXOPS_FN Array filled(T value) {
+    Array elements;
 #pragma unroll
-    for (int i = 0; i < N; ++i) lanes[i] = value;
-    return lanes;
+    for (int i = 0; i < N; ++i) elements[i] = value;
+    return elements;
   }
 };
 
 // The memory of N elements. Masks fill each byte from its low bits up, as XLA packs them.
 template <class T, int N>
-struct Pack {
+struct Vector {
   static constexpr int kWordBits = kBits<T> == 64 ? 64 : kBits<T> * N < 32 ? kBits<T> * N : 32;
   static constexpr int kPerWord = kWordBits / kBits<T>;
   static constexpr int kWords = N / kPerWord;
@@ -35,7 +35,7 @@ struct Pack {
   };
 
   Words words;
-  int skipped;  // The bits of its byte before a pack of less than a byte.
+  int skipped;  // The bits of its byte before a vector of less than a byte.
 
   JAXOPS_FN Register<T> operator[](int i) const {
     return decode<T>(words.word[i / kPerWord] >> (skipped + i % kPerWord * kBits<T>));
@@ -51,14 +51,14 @@ struct Pack {
     }
   }
 
-  // Where a pack of less than a byte starts in its byte.
+  // Where a vector of less than a byte starts in its byte.
   template <class Index>
   static JAXOPS_FN int first_bit(Index offset) {
     return kWordBits < 8 ? u32(offset) * kBits<T> % 8 : 0;
   }
 
   // Moves most of a `rise`, which is to be added to the offset, into the address. There a constant
-  // becomes part of the instruction, so that packs at fixed distances share their arithmetic.
+  // becomes part of the instruction, so that vectors at fixed distances share their arithmetic.
   template <class Index>
   static JAXOPS_FN void* raise(void* array, Index& offset, Index rise) {
     const Index within_byte = rise % (kBits<T> < 8 ? 8 / kBits<T> : 1);
@@ -67,7 +67,7 @@ struct Pack {
   }
 
   template <class Index>
-  static JAXOPS_FN Pack load(void* array, Index offset, Index rise = 0) {
+  static JAXOPS_FN Vector load(void* array, Index offset, Index rise = 0) {
     array = raise(array, offset, rise);
     Words words;
 #ifdef JAXOPS_UNALIGNED
@@ -78,10 +78,10 @@ struct Pack {
     return {words, first_bit(offset)};
   }
 
-  // The same, from global memory whose neighbouring packs are wanted too. A warp's narrow packs
+  // The same, from global memory whose neighbouring vectors are wanted too. A warp's narrow vectors
   // fill only part of a line, and the next warp would have to ask memory for the rest.
   template <class Index>
-  static JAXOPS_FN Pack stream(void* array, Index offset, Index rise) {
+  static JAXOPS_FN Vector stream(void* array, Index offset, Index rise) {
 #ifndef JAXOPS_UNALIGNED
     if constexpr (kBits<T> >= 8 && (kBytes == 2 || kBytes == 4)) {
       array = raise(array, offset, rise);
@@ -92,21 +92,22 @@ struct Pack {
   }
 
   template <class Index, class Value>
-  static JAXOPS_FN void store(void* array, Index offset, const Lanes<Value, N>& lanes) {
+  static JAXOPS_FN void store(void* array, Index offset, const Array<Value, N>& elements) {
     Words words = {};
     if constexpr ((kHalf<T> || kFloat8<T>) && N > 1) {
 #pragma unroll
       for (int i = 0; i < N; i += 2) {
-        const u32 pair = encode_pair<T>(f32(lanes[i]), f32(lanes[i + 1]));
+        const u32 pair = encode_pair<T>(f32(elements[i]), f32(elements[i + 1]));
         words.word[i / kPerWord] |= pair << i % kPerWord * kBits<T>;
       }
     } else if constexpr (kBits<T> < 8) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) words.word[i / kPerWord] += lanes[i] << i % kPerWord * kBits<T>;
+      for (int i = 0; i < N; ++i)
+        words.word[i / kPerWord] += elements[i] << i % kPerWord * kBits<T>;
     } else {
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        words.word[i / kPerWord] |= Word(encode<T>(Register<T>(lanes[i])))
+        words.word[i / kPerWord] |= Word(encode<T>(Register<T>(elements[i])))
                                     << i % kPerWord * kBits<T>;
       }
     }
