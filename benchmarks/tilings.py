@@ -1,4 +1,4 @@
-"""Times tilings of kernels with sums, and fits the weights of jaxops/cuda/estimate.py to the times.
+"""Times tilings of kernels with sums, and fits the weights of jaxops/cuda/reduce.py to the times.
 
 python -m benchmarks.tilings time   # on an H200; writes benchmarks/tilings.jsonl
 python -m benchmarks.tilings fit    # needs no GPU; rewrites the weights
@@ -21,7 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxops
-from jaxops.cuda import call, estimate, plan, plan_reduce
+from jaxops.cuda import call, plan, reduce
 from jaxops.cuda.device import H200
 from jaxops.cuda.layout import Array, Layout
 from jaxops.cuda.program import Program
@@ -78,17 +78,15 @@ def _graphs(rng: random.Random) -> Iterator[Graph]:
 
 
 def _candidates(rng: random.Random, layout: Layout, cost: int) -> list[Tiling]:
-    ranked = partial(sorted, key=partial(estimate.time, cost=cost, device=H200))
+    ranked = partial(sorted, key=partial(reduce.time, cost=cost, device=H200))
     every = ranked(
-        estimate.in_waves(each, 4, H200)
-        for each in tilings(layout, *plan.limits(layout, cost, H200))
+        reduce.in_waves(each, 4, H200) for each in tilings(layout, *plan.limits(layout, cost, H200))
     )
     likely = [
-        ranked(estimate.in_waves(each, n, H200) for n in estimate.WAVES)[0]
-        for each in every[:LIKELY]
+        ranked(reduce.in_waves(each, n, H200) for n in reduce.WAVES)[0] for each in every[:LIKELY]
     ]
     others = [
-        estimate.in_waves(rng.choice(every[:60]), rng.choice(estimate.WAVES), H200)
+        reduce.in_waves(rng.choice(every[:60]), rng.choice(reduce.WAVES), H200)
         for _ in range(OTHERS)
     ]
     return list({_row(each): each for each in likely + others}.values())
@@ -105,7 +103,7 @@ def measure(path: Path) -> None:
     for graph in itertools.islice(_graphs(rng), KERNELS):
         program = Program(graph, layout := Layout.of(graph))
         kernels.append((layout, graph.cost, chosen := _candidates(rng, layout, graph.cost)))
-        plans = (plan_reduce.plan_of(each, graph.cost) for each in chosen)
+        plans = (reduce.plan_of(each, graph.cost) for each in chosen)
         calls += [call.describe_plan("jaxops_timed", program, each) for each in plans]
 
     times = Stopwatch().times(calls)
@@ -134,7 +132,7 @@ def load(path: Path = DATA) -> list[Kernel]:
 def errors(kernels: Sequence[Kernel]) -> np.ndarray:
     """In the logarithm. Only the ranking matters, so half of a kernel's mean error is excused."""
     each = [
-        np.log([estimate.time(x, cost, H200) for x in xs]) - np.log(us) for cost, xs, us in kernels
+        np.log([reduce.time(x, cost, H200) for x in xs]) - np.log(us) for cost, xs, us in kernels
     ]
     return np.concatenate([error - 0.5 * error.mean() for error in each])
 
@@ -142,7 +140,7 @@ def errors(kernels: Sequence[Kernel]) -> np.ndarray:
 def regret(kernels: Sequence[Kernel]) -> float:
     """The time of the tiling that the estimate ranks first, over the best, as a geometric mean."""
     return geometric_mean(
-        us[np.argmin([estimate.time(x, cost, H200) for x in xs])] / min(us)
+        us[np.argmin([reduce.time(x, cost, H200) for x in xs])] / min(us)
         for cost, xs, us in kernels
     )
 
@@ -150,14 +148,14 @@ def regret(kernels: Sequence[Kernel]) -> float:
 def fit(path: Path) -> None:
     from scipy.optimize import least_squares
 
-    kernels, source = load(path), Path(estimate.__file__)
+    kernels, source = load(path), Path(reduce.__file__)
     names = [
-        name for name, value in vars(estimate).items() if name.isupper() and type(value) is float
+        name for name, value in vars(reduce).items() if name.isupper() and type(value) is float
     ]
-    start = np.array([getattr(estimate, name) for name in names])
+    start = np.array([getattr(reduce, name) for name in names])
 
     def with_weights(steps: np.ndarray) -> Any:
-        return mock.patch.multiple(estimate, **dict(zip(names, start * np.exp(steps), strict=True)))
+        return mock.patch.multiple(reduce, **dict(zip(names, start * np.exp(steps), strict=True)))
 
     def residuals(steps: np.ndarray) -> np.ndarray:
         with with_weights(

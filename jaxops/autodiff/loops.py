@@ -12,7 +12,7 @@ from jax.interpreters import ad
 from jaxops.autodiff import adjoint, sensitivities
 from jaxops.autodiff.operators import moving_among, replacing, zero_tangent
 from jaxops.autodiff.regions import linearised
-from jaxops.cuda.plan_loop import chunk_for
+from jaxops.cuda.loop import chunk_for
 from jaxops.fusion.fusible import BACKWARD_COST
 from jaxops.ir.loop import Role, Yield
 from jaxops.ir.types import DIFFERENTIABLE, register

@@ -14,17 +14,15 @@ import numpy as np
 from jaxops.cuda import runtime
 from jaxops.cuda.device import Device
 from jaxops.cuda.layout import Layout
-from jaxops.cuda.loop_program import LoopProgram
+from jaxops.cuda.loop import LoopProgram, plan_loop
+from jaxops.cuda.map import plan_map
 from jaxops.cuda.plan import Plan
-from jaxops.cuda.plan_loop import plan_loop
-from jaxops.cuda.plan_map import plan_map
-from jaxops.cuda.plan_reduce import plan_reduce
-from jaxops.cuda.plan_rows import ByRows, long_rows, plan_rows
 from jaxops.cuda.program import Program
-from jaxops.cuda.row_program import RowProgram
+from jaxops.cuda.reduce import plan_reduce
+from jaxops.cuda.rows import ByRows, RowProgram, long_rows, plan_rows
 from jaxops.cuda.source import source, trial
 from jaxops.ir.domain import Dims, Shape, shape_along
-from jaxops.ir.graph import Graph, Op, Write
+from jaxops.ir.graph import Graph, Op
 from jaxops.ir.loop import Loop
 from jaxops.ir.types import MASKS, SPELLINGS, U8, DType, register, size_in_bytes
 from jaxops.ir.views import PLAIN, View
@@ -43,9 +41,8 @@ class Call(NamedTuple):
     written: Sequence[View] = ()
 
 
-def plan(graph: Graph, layout: Layout, device: Device, rows: ByRows | None = None) -> Plan:
-    if rows:
-        return plan_rows(graph, layout, rows, device)
+def plan(graph: Graph, layout: Layout, device: Device) -> Plan:
+    """Of a graph that is taken neither by rows nor as a loop."""
     return (plan_reduce if layout.sums else plan_map)(layout, graph.cost, device)
 
 
@@ -54,13 +51,16 @@ def describe(name: str, graph: Graph, device: Device, form: Form = None) -> Call
     if isinstance(form, Loop):
         return _describe_loop(name, graph, device, form)
     layout = Layout.of(graph)
-    rows = form or long_rows(graph, layout)
-    program = RowProgram(graph, layout, rows.dims) if rows else Program(graph, layout)
-    return describe_plan(name, program, plan(graph, layout, device, rows))
+    if rows := form or long_rows(graph, layout):
+        program = RowProgram(graph, layout, rows.dims)
+        return describe_plan(name, program, plan_rows(graph, layout, rows, device))
+    return describe_plan(name, Program(graph, layout), plan(graph, layout, device))
 
 
 def describe_plan(name: str, program: Program, chosen: Plan) -> Call:
     graph = program.graph
+    # The first write of each store tells the shape of its array.
+    stored = [next(writes) for _, writes in groupby(graph.writes, lambda write: write.store)]
 
     def array(dtype: DType, dims: Dims, view: View) -> jax.ShapeDtypeStruct:
         shape = view.shape(shape_along(graph.space, dims))
@@ -68,7 +68,7 @@ def describe_plan(name: str, program: Program, chosen: Plan) -> Call:
             return jax.ShapeDtypeStruct((size_in_bytes(prod(shape), dtype),), U8)
         return jax.ShapeDtypeStruct(shape, dtype if view.pairs_of is None else view.pairs_of)
 
-    results = [array(*write[1:4]) for write in _first_writes(graph)]
+    results = [array(write.dtype, write.dims, write.view) for write in stored]
     totals = [register(graph.nodes[graph.writes[i].node].dtype) for i in program.sums]
     for size, dtype in zip(chosen.scratch, totals, strict=True):
         results.append(jax.ShapeDtypeStruct((size,), dtype))
@@ -76,7 +76,7 @@ def describe_plan(name: str, program: Program, chosen: Plan) -> Call:
     loads = zip(graph.loads.values(), graph.views_read, strict=True)
     operands = [array(load.dtype, load.dims, view) for load, view in loads]
     attributes = _attributes(name, program, chosen, [*operands, *results])
-    return Call(attributes, results, graph.views_read, [x.view for x in _first_writes(graph)])
+    return Call(attributes, results, graph.views_read, [write.view for write in stored])
 
 
 def _describe_loop(name: str, graph: Graph, device: Device, loop: Loop) -> Call:
@@ -94,7 +94,7 @@ def _describe_loop(name: str, graph: Graph, device: Device, loop: Loop) -> Call:
 def _attributes(
     name: str, program: Program, chosen: Plan, buffers: Sequence[jax.ShapeDtypeStruct]
 ) -> dict[str, Any]:
-    text = source(name, program, chosen)
+    text = source(name, program, chosen, len(buffers))
     attributes = {
         "version": np.int64(FORMAT_VERSION),
         "name": name,
@@ -106,11 +106,6 @@ def _attributes(
     }
     attributes["checksum"] = np.int64(runtime.checksum(attributes))
     return attributes
-
-
-def _first_writes(graph: Graph) -> list[Write]:
-    """Of each store."""
-    return [next(writes) for _, writes in groupby(graph.writes, lambda write: write.store)]
 
 
 def _words(numbers: Sequence[Any]) -> np.ndarray:

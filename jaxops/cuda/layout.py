@@ -108,15 +108,12 @@ class Layout:
     @functools.cached_property
     def read(self) -> list[int]:
         """The bits an element of each input that is as large as the space."""
-        return self._full_size_bits(self.inputs)
+        return [bits(dtype) for dtype, along in self.inputs if along == self.every]
 
     @functools.cached_property
     def streams(self) -> list[int]:
         """The same of inputs and outputs together."""
-        return self.read + self._full_size_bits(self.outputs)
-
-    def _full_size_bits(self, arrays: Iterable[Array]) -> list[int]:
-        return [bits(array.dtype) for array in arrays if array.along == self.every]
+        return self.read + [bits(dtype) for dtype, along in self.outputs if along == self.every]
 
     def inner(self, d: int) -> Dims:
         """Dimension `d` and those inside it."""

@@ -4,7 +4,6 @@ Nothing in a kernel is atomic, so the plan alone fixes the order in which a sum 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from jaxops.cuda.device import Device
@@ -20,12 +19,13 @@ FINISH_THREADS, FINISH_BATCH, FEW_BLOCKS = 512, 8, 64
 
 
 class Grid(NamedTuple):
+    """Of one launch."""
+
     blocks: int
     threads: int
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     template: str
     spec: dict[str, int]  # What is compiled in. The template's header describes each member.
     grids: tuple[Grid, ...]
@@ -43,13 +43,12 @@ class Plan:
         ]
         digits = sum((n.bit_length() - 1) << 4 * k for k, n in enumerate(columns))
         words = (digits >> 64 * k & 2**64 - 1 for k in range(len(sums) // 16 + 1))
-        return Plan(
-            self.template,
-            {**self.spec, "finish_threads": FINISH_THREADS, "finish_batch": FINISH_BATCH},
-            (*self.grids, *([Grid(max(blocks) * len(sums), FINISH_THREADS)] if blocks else [])),
-            (*self.geometry, *words),
-            tuple(size * parts if parts > 1 else 0 for size, parts in sums),
-            self.occupancy,
+        second = [Grid(max(blocks) * len(sums), FINISH_THREADS)] if blocks else []
+        return self._replace(
+            spec={**self.spec, "finish_threads": FINISH_THREADS, "finish_batch": FINISH_BATCH},
+            grids=(*self.grids, *second),
+            geometry=(*self.geometry, *words),
+            scratch=tuple(size * parts if parts > 1 else 0 for size, parts in sums),
         )
 
 

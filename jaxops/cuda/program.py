@@ -1,19 +1,22 @@
-"""A graph as C++: the types of its arrays, and a statement for each of its nodes."""
+"""The emitter of map.cuh and reduce.cuh, on which those of rows.cuh and loop.cuh build."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxops.cuda.layout import Layout
 from jaxops.ir.domain import Dims, shape_along
-from jaxops.ir.graph import Constant, Graph, Iota, Load, Op
+from jaxops.ir.graph import Constant, Graph, Iota, Load, Node, Op
 from jaxops.ir.types import BOOL, FLOAT8S, FLOATS, RECORD, register, spell
 from jaxops.ir.views import View
 
+# What an output or a reduction takes at one point: its C++ type, and the nodes that make it.
+Term = tuple[str, Sequence[int]]
+
 
 class Program:
-    """Node n is the variable `vn`.
+    """A graph as C++: the types of its arrays, and a statement for each node. Node n is `vn`.
 
     Attributes:
         inputs: The type in lib/kernels/operand.cuh of each load, in order, and then of each iota.
@@ -31,22 +34,19 @@ class Program:
             numbers[load]: self._input(i, numbers[load])
             for i, load in enumerate(graph.loads.values())
         }
-        self._constant: list[bool] = []
-        self._positive: list[bool] = []
+        self._positive: set[int] = set()
         for n, node in enumerate(graph.nodes):
             if isinstance(node.op, Iota):
                 self.inputs[n] = f"Iota<{spell(node.dtype)}, {layout.merged(node.dims)}>"
-            if isinstance(node.op, Op):
-                hint, positive = node.op.positive, [self._positive[arg] for arg in node.args]
-                self._constant.append(all(self._constant[arg] for arg in node.args))
-                self._positive.append(hint is True or any(positive[i] for i in hint or ()))
-            else:
-                self._constant.append(isinstance(node.op, Constant))
-                self._positive.append(isinstance(node.op, Constant) and bool(node.constant > 0))
+            elif self._is_positive(node):
+                self._positive.add(n)
+        self._varying = graph.descendants([*self.inputs, *graph.reductions])
 
-    @property
-    def buffers(self) -> int:
-        return len(self.layout.inputs) + len(self.graph.stores) + len(self.sums)
+    def _is_positive(self, node: Node) -> bool:
+        if not isinstance(node.op, Op):
+            return isinstance(node.op, Constant) and node.constant > 0
+        hint = node.op.positive
+        return hint is True or any(node.args[i] in self._positive for i in hint or ())
 
     def is_sum(self, n: int) -> bool:
         return n in self.graph.reductions
@@ -90,8 +90,8 @@ class Program:
         names = [f"v{arg}" for arg in node.args]
         hints = {
             "exact": list(map(self._exact_type, node.args)),
-            "constant": [int(self._constant[arg]) for arg in node.args],
-            "positive": [int(self._positive[arg]) for arg in node.args],
+            "constant": [int(arg not in self._varying) for arg in node.args],
+            "positive": [int(arg in self._positive) for arg in node.args],
         }
         return node.op.cuda.format(*names, args=", ".join(names), **hints)
 
@@ -102,24 +102,31 @@ class Program:
         is_narrower = isinstance(node.op, Load) and node.dtype not in FLOAT8S
         return spell(node.dtype) if is_narrower else self.type_of(n)
 
+    def variable(self, n: int) -> str:
+        return f"{self.type_of(n)} v{n}"
+
+    def point_function(
+        self, head: str, inputs: Iterable[str], nodes: Iterable[int], terms: Sequence[Term]
+    ) -> str:
+        """Works these nodes out at one point, and has an output parameter for each term."""
+        parameters, lines = ["FastPath& fast", *inputs], self.statements(nodes)
+        for k, (kind, parts) in enumerate(terms):
+            names = ", ".join(f"v{n}" for n in parts)
+            parameters.append(f"{kind}& out{k}")
+            lines.append(f"out{k} = {names};" if len(parts) == 1 else f"out{k} = {{{names}}};")
+        return function("bool Fast", f"{head}({', '.join(parameters)})", lines)
+
     def body(self) -> str:
         """The function of one point: from the inputs, to what each output stores or reduces."""
-        graph = self.graph
-        written = [write.node for write in graph.writes]
-        terms = [graph.nodes[n].args[0] if self.is_sum(n) else n for n in written]
-        parameters = [
-            "FastPath& fast",
-            *(f"{self.type_of(n)} v{n}" for n in self.inputs),
-            *(f"{self.type_of(n)}& out{i}" for i, n in enumerate(written)),
-        ]
-        lines = self.statements(range(len(graph.nodes)))
-        lines += [f"out{i} = v{n};" for i, n in enumerate(terms)]
-        return function("template <bool Fast>", "static", f"body({', '.join(parameters)})", lines)
+        nodes, inputs = self.graph.nodes, map(self.variable, self.inputs)
+        written = (write.node for write in self.graph.writes)
+        terms = [(self.type_of(n), nodes[n].args[:1] if self.is_sum(n) else (n,)) for n in written]
+        return self.point_function("static JAXOPS_FN void body", inputs, range(len(nodes)), terms)
 
 
-def function(template: str, kind: str, signature: str, lines: Iterable[str]) -> str:
+def function(template: str, signature: str, lines: Iterable[str]) -> str:
     statements = "".join(f"    {line}\n" for line in lines)
-    return f"  {template}\n  {kind} JAXOPS_FN void {signature} {{\n{statements}  }}"
+    return f"  template <{template}>\n  {signature} {{\n{statements}  }}"
 
 
 def _literal(scalar: Any) -> str:

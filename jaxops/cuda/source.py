@@ -19,73 +19,59 @@ _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the headers; an editable install reads them from the checkout.
 HEADERS = _PACKAGE / "include" if (_PACKAGE / "include").is_dir() else _PACKAGE.parent / "lib"
 
-_TEMPLATE = """\
-{headers}
+_FINISH = "Finish<jaxops::Spec, Geometry>"
+# NVRTC only warns of a function that ends, or returns, without its value.
+_MUST_RETURN = "#pragma nv_diag_error 940, 117"
+
+
+def source(name: str, program: Program, plan: Plan, buffers: int) -> str:
+    """The buffers are the operands, then the outputs, then scratch space for each sum."""
+    graph, layout, ops = program.graph, program.layout, program.graph.ops
+    headers = [f"kernels/{plan.template.lower()}.cuh", *["kernels/view.cuh"] * bool(graph.views)]
+
+    occupancy = f", {plan.occupancy}" if plan.occupancy else ""
+    bounds = f"__launch_bounds__({plan.grids[0].threads}{occupancy})"
+    if (cluster := plan.spec.get("cluster", 1)) > 1:
+        bounds += f" __cluster_dims__({cluster}, 1, 1)"
+    entry_points = _entry_point(name, f"{plan.template}<jaxops::Spec>", bounds, plan)
+    if len(plan.grids) > 1:
+        bounds = f"__launch_bounds__({plan.grids[1].threads})"
+        entry_points += _entry_point(f"{name}_finish", _FINISH, bounds, plan)
+        headers.append("kernels/finish.cuh")
+
+    snippets = dict.fromkeys(op.snippet.text for op in ops if op.snippet)
+    prelude = "\n".join([_amalgamate([*headers, *sorted({op.header for op in ops})]), *snippets])
+    return f"""\
+{prelude}
 namespace jaxops {{
 struct Spec {{
   using Index = u{layout.index_bits};
   static constexpr int kRank = {layout.rank};
-  static constexpr bool kHasFastPath = {has_fast_path:d};
-{constants}  using Inputs = List<{inputs}>;
-  using Outputs = List<{outputs}>;
-  using Sums = List<{sums}>;
+  static constexpr bool kHasFastPath = {any(op.has_fast_path for op in ops):d};
+{"".join(_constant(*member) for member in plan.spec.items())}\
+  using Inputs = List<{", ".join(program.inputs.values())}>;
+  using Outputs = List<{", ".join(program.outputs)}>;
+  using Sums = List<{", ".join(program.outputs[i] for i in program.sums)}>;
 
-{body}
+{program.body()}
 }};
 }}
 using Buffers = jaxops::Buffers<{buffers}>;
-using Geometry = jaxops::{template}<jaxops::Spec>::Geometry;
-"""
+using Geometry = jaxops::{plan.template}<jaxops::Spec>::Geometry;
+{entry_points}"""
 
-_ENTRY_POINT = """\
+
+def _entry_point(name: str, kernel: str, bounds: str, plan: Plan) -> str:
+    geometry = "const Geometry& geometry = given"
+    if plan.spec["fixed"]:
+        geometry = f"constexpr Geometry geometry = {{{', '.join(f'{n}u' for n in plan.geometry)}}}"
+    return f"""\
 extern "C" __global__ void {bounds}
 {name}(const Buffers buffers, const Geometry given) {{
   {geometry};
   jaxops::{kernel}{{buffers.at, geometry}}.run();
 }}
 """
-
-# NVRTC only warns of a function that ends, or returns, without its value.
-_MUST_RETURN = "#pragma nv_diag_error 940, 117"
-
-
-def source(name: str, program: Program, plan: Plan) -> str:
-    """The buffers are the operands, then the outputs, then scratch space for each sum."""
-    graph, layout, ops = program.graph, program.layout, program.graph.ops
-    snippets = dict.fromkeys(op.snippet.text for op in ops if op.snippet)
-
-    threads = [grid.threads for grid in plan.grids]
-    bounds = f"__launch_bounds__({threads[0]}{f', {plan.occupancy}' * bool(plan.occupancy)})"
-    if (cluster := plan.spec.get("cluster", 1)) > 1:
-        bounds += f" __cluster_dims__({cluster}, 1, 1)"
-    entry_points = [(name, f"{plan.template}<jaxops::Spec>", bounds)]
-    headers = [f"kernels/{plan.template.lower()}.cuh"]
-    headers += ["kernels/view.cuh"] * bool(graph.views)
-    if len(plan.grids) > 1:
-        bounds = f"__launch_bounds__({threads[1]})"
-        entry_points.append((f"{name}_finish", "Finish<jaxops::Spec, Geometry>", bounds))
-        headers.append("kernels/finish.cuh")
-
-    geometry = "const Geometry& geometry = given"
-    if plan.spec["fixed"]:
-        geometry = f"constexpr Geometry geometry = {{{', '.join(f'{n}u' for n in plan.geometry)}}}"
-
-    text = _TEMPLATE.format(
-        headers="\n".join([_amalgamate([*headers, *sorted({op.header for op in ops})]), *snippets]),
-        layout=layout,
-        constants="".join(_constant(*member) for member in plan.spec.items()),
-        inputs=", ".join(program.inputs.values()),
-        outputs=", ".join(program.outputs),
-        has_fast_path=any(op.has_fast_path for op in ops),
-        sums=", ".join(program.outputs[i] for i in program.sums),
-        body=program.body(),
-        template=plan.template,
-        buffers=program.buffers,
-    )
-    return text + "".join(
-        _ENTRY_POINT.format(name=name, kernel=kernel, bounds=bounds, geometry=geometry)
-        for name, kernel, bounds in entry_points
-    )
 
 
 def trial(op: Op, arity: int, dtype: DType) -> str:

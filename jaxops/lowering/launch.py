@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxops.cuda import call
 from jaxops.cuda.device import Device
-from jaxops.cuda.sweeps import along_row
+from jaxops.cuda.rows import along_row
 from jaxops.ir import scalar
 from jaxops.ir.domain import axes_of, shape_along
 from jaxops.ir.graph import Builder, Graph, Iota, Load, Node, Reduce, Store, Value

@@ -11,8 +11,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from jaxops.cuda.device import Device
-from jaxops.cuda.plan_rows import ByRows, can_plan
-from jaxops.cuda.sweeps import along_row
+from jaxops.cuda.rows import ByRows, along_row, can_plan
 from jaxops.ir import scalar
 from jaxops.ir.domain import Dims, Shape, shape_along
 from jaxops.ir.graph import Graph, Load, Store

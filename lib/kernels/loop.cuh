@@ -13,7 +13,7 @@
 
 namespace jaxops {
 
-// jaxops/cuda/loop.py describes these.
+// jaxops/ir/loop.py describes these.
 enum class Role { kFixed, kScanned, kCarried, kResumed };
 enum class Kind { kLast, kStacked, kSaved };
 

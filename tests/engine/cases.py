@@ -13,7 +13,7 @@ from unittest import mock
 import jax
 import numpy as np
 
-from jaxops.cuda import call, estimate, layout, plan_reduce, runtime
+from jaxops.cuda import call, layout, reduce, runtime
 from jaxops.cuda.device import H200
 from jaxops.cuda.layout import Layout
 from jaxops.ir import scalar
@@ -98,12 +98,12 @@ class Case:
     def planning(self):
         with contextlib.ExitStack() as stack:
             if self.tiny_gpu:
-                stack.enter_context(mock.patch.object(estimate, "SECOND_LAUNCH", 0))
+                stack.enter_context(mock.patch.object(reduce, "SECOND_LAUNCH", 0))
             if self.large:
                 stack.enter_context(mock.patch.object(layout, "LARGE", 0))
             if self.wide_index:
                 stack.enter_context(mock.patch.object(Layout, "index_bits", 64))
-            for cached in plan_reduce.plan_reduce, call.describe:
+            for cached in reduce.plan_reduce, call.describe:
                 cached.cache_clear()
                 stack.callback(cached.cache_clear)
             yield

@@ -11,8 +11,7 @@ import numpy as np
 from jaxops.cuda import call
 from jaxops.cuda.device import H200, Device
 from jaxops.cuda.layout import Layout
-from jaxops.cuda.plan_rows import ByRows, RowGroup, RowPlanner
-from jaxops.cuda.row_program import RowProgram
+from jaxops.cuda.rows import ByRows, RowGroup, RowPlanner, RowProgram
 from jaxops.ir import scalar
 from jaxops.ir.domain import Axes, Shape, dims_of, shape_along
 from jaxops.ir.graph import Builder, Op

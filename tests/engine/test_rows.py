@@ -9,7 +9,7 @@ import pytest
 
 from jaxops.cuda.device import H200, Device, common_to
 from jaxops.cuda.layout import Layout
-from jaxops.cuda.plan_rows import ByRows, can_plan, plan_rows
+from jaxops.cuda.rows import ByRows, can_plan, plan_rows
 from jaxops.ir import scalar
 from jaxops.ir.graph import Builder
 from jaxops.ir.types import BF16, F32, F64

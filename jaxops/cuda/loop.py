@@ -1,13 +1,15 @@
-"""Plans for lib/kernels/loop.cuh."""
+"""The planner and the emitter for lib/kernels/loop.cuh."""
 
 from math import prod
 
 from jaxops.cuda.device import Device
 from jaxops.cuda.layout import WARP, Layout, power_of_two
 from jaxops.cuda.plan import UNROLLED_COST, VECTOR_BITS, Grid, Plan
+from jaxops.cuda.program import Program
 from jaxops.ir.domain import axes_of, ceil_div, long_dims
+from jaxops.ir.graph import Graph
 from jaxops.ir.loop import Loop, Role, Yield
-from jaxops.ir.types import bits, register
+from jaxops.ir.types import bits, register, spell
 
 LONGEST_CHUNK = 16
 CHUNK_REGISTERS = 128  # For a chunk, the one that is loaded meanwhile, and the resumed carries.
@@ -61,3 +63,36 @@ def plan_loop(loop: Loop, layout: Layout, cost: int, device: Device) -> Plan:
     }
     grid = Grid(ceil_div(size // width, threads), threads)
     return Plan("Loop", spec, (grid,), layout.divisors(loop.space))
+
+
+class LoopProgram(Program):
+    """The kernel's buffers are the loop's operands and outputs, and not the graph's."""
+
+    def __init__(self, graph: Graph, loop: Loop) -> None:
+        self.loop, axes = loop, tuple(range(len(loop.space)))
+        super().__init__(graph, Layout(loop.space, (), (), origins=axes))
+        self._yields = [f"Yield<{j}, {self.type_of(x.node)}>" for j, x in enumerate(graph.stores)]
+        self.inputs = {}
+        for i, (role, dtype, dims, following) in enumerate(loop.operands):
+            arguments = [f"Input<{i}, {spell(dtype)}, {dims}>", f"Role::k{role.name.title()}"]
+            arguments += [] if following is None else [self._yields[following]]
+            self.inputs[i] = f"InRole<{', '.join(arguments)}>"
+        self.outputs = []
+        for j, (kind, dtype, source) in enumerate(loop.outputs, len(loop.operands)):
+            of = self._yields[source] if kind is Yield.STACKED else self.inputs[source]
+            array = f"Output<{j}, {spell(dtype)}, {of}::Value>"
+            self.outputs.append(f"OfKind<{array}, Kind::k{kind.name.title()}, {of}>")
+
+    def body(self) -> str:
+        graph, goes_on = self.graph, self.loop.goes_on
+        names = {i: f" v{graph.nodes.index(load)}" for i, load in graph.loads.items()}
+        inputs = ["bool starts_chunk"]
+        for i, operand in enumerate(self.loop.operands):
+            inputs.append(spell(register(operand.dtype)) + names.get(i, ""))
+        terms = [(self.type_of(x.node), [x.node]) for x in graph.stores]
+        return (
+            f"  using Yields = List<{', '.join(self._yields)}>;\n"
+            f"  using GoesOn = {'void' if goes_on is None else self._yields[goes_on]};\n"
+        ) + self.point_function(
+            "static JAXOPS_FN void body", inputs, range(len(graph.nodes)), terms
+        )

@@ -1,8 +1,9 @@
-"""Chooses among tilings by an estimate of their time, in microseconds.
+"""The planner for lib/kernels/reduce.cuh, which serves graphs whose reductions are only stored.
 
-The estimate only ranks them. Each float below is a weight that `python -m benchmarks.tilings fit`
-has fitted to the H200's timings in benchmarks/tilings.jsonl. Another card is taken to have as
-much arithmetic and bandwidth for each of its multiprocessors.
+It chooses among tilings by an estimate of their time in microseconds, which only ranks them. Each
+float below is a weight that `python -m benchmarks.tilings fit` has fitted to the H200's timings in
+benchmarks/tilings.jsonl. Another card is taken to have as much arithmetic and bandwidth for each of
+its multiprocessors.
 """
 
 import functools
@@ -11,7 +12,7 @@ from math import ceil, hypot, log2, prod
 
 from jaxops.cuda.device import H200, Device
 from jaxops.cuda.layout import Layout
-from jaxops.cuda.plan import limits
+from jaxops.cuda.plan import Grid, Plan, limits
 from jaxops.cuda.tiling import SECTOR, Tiling, tilings
 from jaxops.ir.domain import Shape, long_dims, size_along
 
@@ -77,8 +78,7 @@ def is_staged(tiling: Tiling, cost: int) -> bool:
 
 def _instructions(tiling: Tiling, cost: int) -> float:
     """Those of one thread in one job."""
-    layout, vectors = tiling.layout, tiling.vectors
-    streams = layout.streams
+    layout, vectors, streams = tiling.layout, tiling.vectors, tiling.layout.streams
     step = STEP + vectors * sum(MASK_ACCESS if n < 8 else ACCESS for n in streams)
     if tiling.stack and layout.is_large:
         height = size_along(tiling.layer, tiling.stack)
@@ -104,8 +104,7 @@ def _instructions(tiling: Tiling, cost: int) -> float:
 
 def _traffic(tiling: Tiling) -> float:
     """The time that memory alone would take."""
-    layout = tiling.layout
-    streams = layout.streams
+    layout, streams = tiling.layout, tiling.layout.streams
     itemsize = min((n for n in streams if n >= 8), default=32) // 8
 
     def stretch(box: Shape) -> tuple[int, bool]:
@@ -138,15 +137,10 @@ def _registers(tiling: Tiling, cost: int, staged: bool) -> float:
     return total + bool(tiling.run_dims) * sum(tiling.totals(along) for _, along in layout.sums)
 
 
-def _resident_blocks(tiling: Tiling, staged: bool, device: Device) -> int:
-    """Of one multiprocessor."""
-    by_memory = device.blocks_with(tiling.shared_bytes(staged))
-    return min(RESIDENT_THREADS // tiling.threads, by_memory)
-
-
 def time(tiling: Tiling, cost: int, device: Device) -> float:
     staged = is_staged(tiling, cost)
-    blocks = _resident_blocks(tiling, staged, device)
+    by_memory = device.blocks_with(tiling.shared_bytes(staged))
+    blocks = min(RESIDENT_THREADS // tiling.threads, by_memory)  # Of one multiprocessor.
     waves = tiling.jobs / (device.multiprocessors * blocks)
 
     arithmetic = tiling.jobs * tiling.threads * _instructions(tiling, cost) * INSTRUCTION
@@ -169,9 +163,35 @@ def in_waves(tiling: Tiling, waves: int, device: Device) -> Tiling:
     return tiling.in_jobs(waves * device.multiprocessors * (RESIDENT_THREADS // tiling.threads))
 
 
-def choose(layout: Layout, cost: int, device: Device) -> Tiling:
-    """The quickest tiling for a program of this cost."""
+@functools.lru_cache(maxsize=4096)
+def plan_reduce(layout: Layout, cost: int, device: Device) -> Plan:
+    """The plan of the quickest tiling for a program of this cost."""
     key = functools.partial(time, cost=cost, device=device)
     every = (in_waves(each, 4, device) for each in tilings(layout, *limits(layout, cost, device)))
     best = heapq.nsmallest(SHORTLIST, every, key)
-    return min((in_waves(tiling, waves, device) for tiling in best for waves in WAVES), key=key)
+    tried = (in_waves(tiling, waves, device) for tiling in best for waves in WAVES)
+    return plan_of(min(tried, key=key), cost)
+
+
+def plan_of(tiling: Tiling, cost: int) -> Plan:
+    layout = tiling.layout
+    spec = {
+        "fixed": layout.is_large,
+        "threads": tiling.threads,
+        "width": tiling.width,
+        "vectors": tiling.vectors,
+        "vector_dims": tiling.vector_dims,
+        "layer_dims": long_dims(tiling.layer),
+        "stack_dims": tiling.stack,
+        "grid_dims": long_dims(tiling.grid),
+        "run_dims": tiling.run_dims,
+        "cut_dims": tiling.cut_dims,
+        "ragged": tiling.ragged,
+        "staged": is_staged(tiling, cost),
+    }
+    # Left to itself, the compiler gives a long program so many registers that few blocks fit.
+    bounded = cost >= STAGED_COST and len(layout.inputs) + len(layout.outputs) <= 16
+    extents = *layout.extents, *tiling.layer, *tiling.tile, *tiling.grid, tiling.runs
+    grid, geometry = Grid(tiling.jobs, tiling.threads), (*layout.divisors(extents), tiling.shares)
+    occupancy = RESIDENT_THREADS // tiling.threads if bounded else 0
+    return Plan("Reduce", spec, (grid,), geometry, occupancy=occupancy).finished(tiling.sums)

@@ -1,4 +1,4 @@
-"""Plans for lib/kernels/map.cuh, which serves graphs with no reduction."""
+"""The planner for lib/kernels/map.cuh, which serves graphs with no reduction."""
 
 from math import prod
 
