@@ -1,64 +1,163 @@
-"""The results as one Markdown page: the machine, each suite's section, and what went wrong."""
+"""The tables of docs/performance.md, in its order, and a list of what went wrong."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 
-from benchmarks.job import VARIANTS, Record
-from benchmarks.results import Run, merge
-from benchmarks.sections import SECTIONS
-from benchmarks.tables import LISTED, PEERS, Blocks, hides_work, title
+from benchmarks.results import hides_work
+from benchmarks.runner.job import VARIANTS, Record
+from benchmarks.suites import PEERS
+from benchmarks.tables import Case, Column, Figure, Table, cases, labels
+
+BOLD, WHOLE, TENTHS = "**{:.2f}**", "{:.0f}", "{:.1f}"
+# The most notes of one kind that are printed. The saved results have them all.
+LISTED = 8
+LIBRARIES = "Products, convolutions and attention"
+# The names of cuBLAS's and cuDNN's kernels, and of the products that XLA writes in Triton.
+LIBRARY_KERNEL = re.compile("gemm|nvjet|cublas|cutlass|cudnn|xmma|splitK|conv(?!ert)|[dw]grad")
 
 
-def _listing(heading: str, notes: Iterable[tuple[Record, str]]) -> Blocks:
-    lines = [f"- {title(r)}, {VARIANTS[r['variant']][1]}: {note}" for r, note in notes]
-    if lines:
-        yield heading
-        yield from lines[:LISTED]
-        if lines[LISTED:]:
-            yield f"- and {len(lines) - LISTED} more"
+def value(variant: str, key: str = "time_us", unit: float = 1) -> Figure:
+    return lambda case: case[variant][key] / unit
 
 
-def _caveats(records: Sequence[Record]) -> Blocks:
+def ratio(above: str, below: str, key: str = "time_us") -> Figure:
+    return lambda case: case[above][key] / case[below][key]
+
+
+def over_floor(variant: str) -> Figure:
+    return lambda case: case[variant]["time_us"] / case[variant]["floor_us"]
+
+
+def lead(variant: str) -> Figure:
+    """How many times as fast it is as the faster of the peers that were measured."""
+    return lambda case: min(ratio(peer, variant)(case) for peer in case.keys() & PEERS or PEERS)
+
+
+def _owner(kernel: str) -> str:
+    if kernel.startswith("jaxops_"):
+        return "jaxops"
+    return LIBRARIES if LIBRARY_KERNEL.search(kernel) else "XLA's own"
+
+
+def _share(owner: str) -> Column:
+    def milliseconds(case: Case) -> float:
+        return sum(us for x, us in case["fuse-jnp"]["kernels"].items() if _owner(x) == owner) / 1e3
+
+    return Column(owner, milliseconds, TENTHS)
+
+
+def _error(key: str) -> Column:
+    figure = ratio("fuse-jnp", "xla", key)
+    return Column(key.capitalize(), lambda case: figure(case["fuse-jnp"]["errors"]))
+
+
+def _floors(ours: str, *others: str) -> list[Column]:
+    first = Column(VARIANTS[ours][1], over_floor(ours), BOLD)
+    return [first, *(Column(VARIANTS[other][1], over_floor(other)) for other in others)]
+
+
+def _values(variants: Iterable[str], key: str, unit: float = 1, suffix: str = "") -> list[Column]:
+    return [Column(VARIANTS[x][1] + suffix, value(x, key, unit), WHOLE) for x in variants]
+
+
+def _where(*columns: Column, **where: str) -> list[Column]:
+    return [column._replace(where=where) for column in columns]
+
+
+_TIME, _GAIN = value("fuse-jnp"), ratio("xla", "fuse-jnp")
+_FUSED, _OURS = over_floor("fuse-jnp"), over_floor("jaxops")
+_FLOOR = Column("Floor", lambda case: labels(case)["floor_us"], WHOLE)
+_FLOATS, _STEP = ("float32", "bfloat16", "float16"), "Step over the floor"
+
+# The rows.
+_NAMES, _TYPES, _CASES = {"{name}": {}}, {"{dtype}": {}}, {"{name}, {dtype}": {}}
+_TUNED_ON, _HELD_OUT = {"{name}": {"suite": "models"}}, {"{name}, held out": {"suite": "held-out"}}
+_MODELS = _TUNED_ON | {"Geometric mean": {"suite": "models"}} | _HELD_OUT
+_NORMS = {name: {"name": f"{name}, .*"} for name in ("RMSNorm", "LayerNorm", "Softmax")}
+_SIZES = {f"`2**{n}` elements": {"name": f".*, {2**n} elements, .*"} for n in (0, 10, 22)}
+_MAIN = {"14 workloads": {"name": "(?!linspace|.* split).*", "dtype": "float32|bfloat16"}}
+_STEPS = {"{name}": {"mode": "step", "dtype": "|".join(_FLOATS)}}
+_OTHERS = {"{name} {mode}": {"name": "pow (float64|int32)"}, "{name} {dtype}": {"name": "linspace"}}
+_SAVING = {"{name}": {"name": "clip.*|max.*|add rows 1024|pow full"}}
+
+# The columns.
+_MODEL_GAINS = [
+    Column("Times as fast, kernel time", _GAIN),
+    Column("Times as fast, wall time", ratio("xla", "fuse-jnp", "wall_us")),
+    Column("Temporary memory", ratio("fuse-jnp", "xla", "temporary_bytes"), "{:.0%}"),
+    Column("First step's time, cold caches", ratio("fuse-jnp", "xla", "seconds")),
+]
+_SHARES = [_share(owner) for owner in (LIBRARIES, "jaxops", "XLA's own")]
+_ERRORS = [_error("gradients"), _error("loss")]
+_BLOCKS = [*_floors("fuse-jnp", *PEERS), Column("Least lead", lead("fuse-jnp"), summary=min)]
+_WIDTHS = _where(
+    Column("Within 1.5", lambda case: _FUSED(case) <= 1.5, WHOLE, sum),
+    Column("Worst", _FUSED, summary=max),
+    *_floors("fuse-jnp", "xla"),
+    Column("Least lead", _GAIN, summary=min),
+    name=".*, width .*",
+) + _where(Column("Lead on 8 rows of `2**22`", _GAIN), name=".*, 8 rows .*")
+_LOOP_GAIN = Column("Times as fast", _GAIN, "**{:.3g}**")
+_LOOPS = _where(Column("Forward (µs)", _TIME, WHOLE), _LOOP_GAIN, mode="forward")
+_LOOPS += _where(Column("Step (µs)", _TIME, WHOLE), _LOOP_GAIN, Column(_STEP, _FUSED), mode="step")
+_LENGTHS = [
+    Column(f"{n} steps", _GAIN, "{:.3g}", min, {"name": f".* {n} steps"}) for n in (2, 100, 10**5)
+]
+_MEANS = _where(*_floors("jaxops", *PEERS), mode="step")
+_MEANS += _where(Column("Worst forward pass", _OURS, summary=max), mode="forward")
+_OPERATORS = [Column(dtype, _OURS, where={"dtype": dtype}) for dtype in _FLOATS]
+_OPERATORS += [Column(f"Lead, {x}", lead("jaxops"), where={"dtype": x}) for x in _FLOATS]
+_RESIDUALS = _values(("jaxops", "xla"), "residual_bytes", 2**20)
+_USERS = [
+    Column("As a user's operator", value("fuse"), WHOLE),
+    Column("In built-in operations", value("fuse-jnp"), WHOLE),
+]
+_WORST = [Column("Worst", _OURS, TENTHS, max), Column("Least lead", lead("jaxops"), summary=min)]
+
+TABLES = [
+    Table("models|held-out", "Model", _MODELS, _MODEL_GAINS),
+    Table("models|held-out", "Kernel time under `fuse` (ms)", _TUNED_ON | _HELD_OUT, _SHARES),
+    Table("model-accuracy", "Error with `fuse` over that without", _NAMES, _ERRORS),
+    Table("blocks", _STEP, _TYPES, _BLOCKS),
+    Table("widths", _STEP, _NORMS, _WIDTHS),
+    Table("loops", "Loop", _NAMES, _LOOPS),
+    Table("loop-sizes", "Times as fast, at the least", _SIZES, _LENGTHS),
+    Table("operators", _STEP, _MAIN, _MEANS),
+    Table("operators", _STEP, _STEPS, _OPERATORS),
+    Table("operators", "Time (µs)", _OTHERS, [_FLOOR, *_values(("jaxops", *PEERS), "time_us")]),
+    Table("residuals", "Residuals in float32 (MiB)", _SAVING, _RESIDUALS),
+    Table("layers", _STEP, _CASES | {"Geometric mean": {}}, _floors("fuse", "fuse-jnp", *PEERS)),
+    Table("elementwise", "Step (µs)", _CASES, _USERS),
+    Table("barrier", _STEP, _CASES, _floors("jaxops", "jaxops-xla", "fuse", "xla")),
+    Table("broadcast", _STEP, {"Both broadcast": {}}, _floors("jaxops", "xla") + _WORST),
+]
+
+
+def _details(suite: str, records: Sequence[Record]) -> Table:
+    """Each case's time and temporary memory, in the variants that the suite has."""
+    variants = dict.fromkeys(record["variant"] for record in records if record["suite"] == suite)
+    memory = _values([x for x in variants if x != "torch"], "temporary_bytes", 2**20, " (MiB)")
+    columns = [_FLOOR, *_values(variants, "time_us", suffix=" (µs)"), *memory]
+    return Table(suite, f"`{suite}`", {"{name}, {dtype} {mode}": {}}, columns)
+
+
+def _notes(records: Sequence[Record]) -> Iterator[str]:
     ours_first = sorted(records, key=lambda record: record["variant"] in PEERS)
-    yield from _listing(
-        "† Time outside the kernels, which may be a copy:",
-        # A scanned model makes hundreds of launches, and its wall time has its own table.
-        (
-            (r, f"{r['hidden_us']:.0f} µs")
-            for r in ours_first
-            if hides_work(r) and r["suite"] != "memory"
-        ),
-    )
-    yield from _listing(
-        "‡ Further from the reference than rounding explains:",
-        ((r, f"error {r['error']:.1e}") for r in ours_first if not r.get("correct", True)),
-    )
-    yield from _listing(
-        "Failed:", ((r, " ".join(r["failure"].split())[:300]) for r in ours_first if "failure" in r)
-    )
+    for heading, applies, note in (
+        ("Failed", lambda record: "failure" in record, "{failure:.300}"),
+        ("Wrong results", lambda record: not record.get("correct", True), "error {error:.1e}"),
+        ("Time outside the kernels, which may be a copy", hides_work, "{hidden_us:.0f} µs"),
+    ):
+        template = "- {suite}: {name}, {dtype} {mode}, {variant}: " + note
+        lines = [" ".join(template.format_map(x).split()) for x in filter(applies, ours_first)]
+        if lines:
+            yield "\n".join([f"{heading} ({len(lines)}):", *lines[:LISTED]])
 
 
-def describe(run: Run) -> str:
-    versions = ", ".join(f"{name} {version}" for name, version in run.machine["versions"].items())
-    text = f"{run.machine['card']}; {versions}."
-    if run.bytes_per_us:
-        text += f" A plain copy moves {run.bytes_per_us / 1e6:.2f} TB/s."
-    if any(record["suite"] == "widths" for record in run.records):
-        text += f" The widths are drawn from seed {run.seed}."
-    return text + " Shrunken sizes: the figures mean nothing." * run.shrunken
-
-
-def render(runs: Sequence[Run], suites: Sequence[str] = ()) -> str:
-    """The report on the given suites, or on all that the runs measured."""
-    records = merge(runs)
-    blocks = list(dict.fromkeys(map(describe, runs)))
-    blocks += _caveats([record for record in records if record["suite"] == "copy"])
-    for suite, (heading, section) in SECTIONS.items():
-        chosen = [record for record in records if record["suite"] == suite]
-        if chosen and (suite in suites or not suites):
-            blocks += [f"## {heading}", *section(chosen), *_caveats(chosen)]
-    text = previous = ""
-    for block in filter(None, blocks):
-        in_list = block.startswith("- ") and previous.startswith("- ")
-        text += ("\n" if in_list else "\n\n") + block
-        previous = block
-    return text.lstrip()
+def render(records: Sequence[Record], *, details: bool = False) -> str:
+    """A suite that has no table of its own is always printed in detail."""
+    summarised = {suite for table in TABLES for suite in table.suites.split("|")}
+    suites = dict.fromkeys(record["suite"] for record in records if record["suite"] != "copy")
+    tables = TABLES + [_details(x, records) for x in suites if details or x not in summarised]
+    every = cases(records)
+    return "\n\n".join(filter(None, [*(table.render(every) for table in tables), *_notes(records)]))

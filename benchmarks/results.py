@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from benchmarks.job import Record
+from benchmarks.runner.job import LABELS, VARIANTS, Record
 
 # How far a step's wall time may exceed its kernel time, beyond what a single launch shows.
 WALL_ALLOWANCE_US = 45.0
@@ -19,20 +19,18 @@ HOST_BOUND_US = 120.0
 
 def describe_machine() -> dict[str, Any]:
     """The card and the versions, found without starting CUDA in this process."""
-    machine: dict[str, Any] = {"card": "CPU", "gpu_bytes": 0, "versions": {}}
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     query = ["--query-gpu=name,memory.total,driver_version", "--format=csv,noheader,nounits"]
     try:
         answer = subprocess.check_output(["nvidia-smi", f"--id={visible}", *query], text=True)
     except (OSError, subprocess.CalledProcessError):
-        pass
-    else:
-        card, mebibytes, driver = (part.strip() for part in answer.split(","))
-        machine.update(card=card, gpu_bytes=int(mebibytes) * 2**20, versions={"driver": driver})
+        answer = "CPU, 0, none"
+    card, mebibytes, driver = (part.strip() for part in answer.split(","))
+    versions = {"driver": driver}
     for package in ("jaxops", "jax", "torch"):
         for distribution in metadata.distributions(name=package):
-            machine["versions"].setdefault(package, distribution.version)
-    return machine
+            versions.setdefault(package, distribution.version)
+    return {"card": card, "gpu_bytes": int(mebibytes) * 2**20, "versions": versions}
 
 
 @dataclass
@@ -53,38 +51,49 @@ class Run:
         partial.write_text(json.dumps(vars(self)))
         partial.replace(path)
 
-    @property
-    def copy(self) -> Record | None:
-        return next((r for r in self.records if r["suite"] == "copy" and "kernel_us" in r), None)
+    def _copy(self, like: Record) -> Record | None:
+        """The plain copy that was timed as this record was: by its kernels, or by the wall."""
+        copies = (x for x in self.records if x["suite"] == "copy" and "wall_us" in x)
+        return next((x for x in copies if ("kernel_us" in x) == ("kernel_us" in like)), None)
 
-    @property
-    def bytes_per_us(self) -> float | None:
-        copy = self.copy
-        return copy["floor_bytes"] / copy["kernel_us"] if copy else None
+    def derived(self, record: Record) -> Record:
+        """The record with the time that counts, and what follows from this run's plain copy."""
+        if "wall_us" not in record:
+            return record
+        record = record | {"time_us": _time(record)}
+        if "floor_bytes" in record and (copy := self._copy(record)):
+            record["floor_us"] = record["floor_bytes"] / copy["floor_bytes"] * _time(copy)
+            # PyTorch's trace shows its copies; JAX's show only as unexplained wall time.
+            excess_us = record["wall_us"] - _time(record) - (copy["wall_us"] - _time(copy))
+            record["hidden_us"] = record.get("copy_us", excess_us * (_time(record) > HOST_BOUND_US))
+        return record
 
-    def derived(self) -> list[Record]:
-        """The records, with the figures that depend on this run's plain copy."""
-        copy, bandwidth = self.copy, self.bytes_per_us
-        records = [dict(record) for record in self.records]
-        for record in records:
-            if copy and "floor_bytes" in record:
-                record["floor_us"] = record["floor_bytes"] / bandwidth
-                # PyTorch's trace shows its copies; JAX's show only as unexplained wall time.
-                launch_us = copy["wall_us"] - copy["kernel_us"]
-                excess_us = record["wall_us"] - record["kernel_us"] - launch_us
-                telling = record["kernel_us"] > HOST_BOUND_US
-                record["hidden_us"] = record.get("copy_us", excess_us * telling)
-        return records
+    def describe(self) -> str:
+        versions = (f"{name} {version}" for name, version in self.machine["versions"].items())
+        text = f"{self.machine['card']}; {', '.join(versions)}."
+        for record in self.records:
+            if record["suite"] == "copy" and "kernel_us" in record:
+                text += f" A copy moves {record['floor_bytes'] / _time(record) / 1e6:.2f} TB/s."
+        if any(record["suite"] == "widths" for record in self.records):
+            text += f" The widths are drawn from seed {self.seed}."
+        return text + " Shrunken sizes: the figures mean nothing." * self.shrunken
+
+
+def _time(record: Record) -> float:
+    return record.get("kernel_us", record["wall_us"])
 
 
 def merge(runs: Iterable[Run]) -> list[Record]:
     """The records of several runs. Where two measured the same thing, the later one counts."""
-    keys = ("suite", "name", "dtype", "mode", "variant")
-    merged = {tuple(r[key] for key in keys): r for run in runs for r in run.derived()}
+    merged = {tuple(x[key] for key in LABELS): run.derived(x) for run in runs for x in run.records}
     return sorted(merged.values(), key=lambda record: record["order"])
+
+
+def hides_work(record: Record) -> bool:
+    return record.get("hidden_us", 0) > WALL_ALLOWANCE_US
 
 
 def is_fault(record: Record) -> bool:
     """Whether a job failed, or jaxops gave a wrong result. A peer's inaccuracy is only noted."""
-    wrong = not record.get("correct", True) and record["variant"] not in ("xla", "torch")
-    return wrong or "failure" in record
+    is_ours = VARIANTS[record["variant"]][0] == "jaxops"
+    return "failure" in record or (is_ours and not record.get("correct", True))

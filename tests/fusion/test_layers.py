@@ -3,7 +3,8 @@
 import jax
 import pytest
 
-from benchmarks import jax_runner, layers, namespaces
+from benchmarks.runner import jax_runner, namespaces
+from benchmarks.workloads import layers
 from tests import hlo
 
 # These move no data.

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import jaxops
-from benchmarks import loops
+from benchmarks.workloads import loops
 from tests import hlo
 from tests.fusion.checks import (
     abstract,

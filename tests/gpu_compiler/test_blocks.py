@@ -13,7 +13,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from benchmarks import blocks, jax_runner
+from benchmarks.runner import jax_runner
+from benchmarks.workloads import blocks
 from tests import hlo
 from tests.gpu_compiler.compiler import array, compile_for_gpu, gpu_mesh, results_of
 

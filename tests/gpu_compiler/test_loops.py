@@ -5,7 +5,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from benchmarks import jax_runner, loops
+from benchmarks.runner import jax_runner
+from benchmarks.workloads import loops
 from tests import hlo
 from tests.gpu_compiler.compiler import array, compile_for_gpu, gpu_mesh, kernels, results_of
 

@@ -9,7 +9,8 @@ import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from benchmarks import models, training
+from benchmarks.runner import training
+from benchmarks.workloads import models
 from tests import hlo
 from tests.gpu_compiler.compiler import array, compile_for_gpu, gpu_mesh, kernels
 

@@ -4,15 +4,12 @@ Activations have the block's type. Parameters and the arithmetic of a reduction 
 """
 
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from benchmarks.workload import Array, Operand, Ops, Workload
-
-# These slice or regroup an axis, or give float8. The report sums up with and without them.
-WITH_VIEWS_OR_FLOAT8 = frozenset(
-    {"group norm silu", "packed swiglu 11008", "rope 128", "norm rope 128", "rms to fp8 7168"}
-)
 
 GROUPS = 32
 LOGIT_CAP = 30
@@ -153,33 +150,17 @@ def _frozen(operand: Operand) -> Operand:
 
 
 def _block(
-    name: str,
-    function: Callable[..., Array],
-    passes: float,
-    *operands: Operand,
-    results: Iterable[Operand] = (),
-    fixed: tuple[int, ...] = (),
+    name: str, function: Callable[..., Array] | str, passes: float, *operands: Operand, **more: Any
 ) -> Workload:
-    """Unless `results` are given there is one, like the first operand."""
-    first, *others = results or operands[:1]
-    # Rows meet only in blocks with a parameter, which has a shape of its own.
+    # Rows meet only in blocks with a parameter, which has a shape of its own. The others are
+    # checked on a part of their rows, so that the largest fit a worker's share of the GPU.
     shapes = {operand.shape for operand in operands if operand.dtype != "int32"}
-    return Workload(
-        name,
-        function,
-        operands,
-        first,
-        other_results=tuple(others),
-        passes=passes,
-        composite=True,
-        fixed_extents=fixed,
-        checked_every=7 if len(shapes) == 1 else 1,
-    )
+    more["checked_every"] = 7 if len(shapes) == 1 else 1
+    return Workload(name, function, operands, passes=passes, composite=True, **more)
 
 
 def _norms(dtype: str) -> list[Workload]:
-    def x(*shape: int) -> Operand:
-        return _signed(*shape, dtype=dtype)
+    x = partial(_signed, dtype=dtype)
 
     def rms(name: str, *shape: int) -> Workload:
         return _block(name, rms_norm, 5, x(*shape), _weight(shape[-1]))
@@ -196,30 +177,29 @@ def _norms(dtype: str) -> list[Workload]:
         rms("rms 4096", 32768, 4096),
         rms("rms 16384", 8192, 16384),
         rms("rms heads 128", 32768, 32, 128),
-        _block("add rms 4096", add_rms_norm, 8, *summed, results=[stream, stream]),
+        _block("add rms 4096", add_rms_norm, 8, *summed, results=(stream, stream)),
         _block("gated rms 5120", gated_rms_norm, 8, gated, gated, _weight(5120)),
         affine("layer norm 768", layer_norm, 5, 131072, 768),
         affine("layer norm 96", layer_norm, 5, 256, 56, 56, 96),
         affine("layer norm 12288", layer_norm, 5, 8192, 12288),
         _block("adaLN 1152", adaptive_layer_norm, 5, tokens, modulation, modulation),
-        replace(groups, fixed_extents=(320,)),
+        replace(groups, fixed=(320,)),
         affine("batch norm relu", batch_norm_relu, 8, 256, 56, 56, 128),
     ]
 
 
 def _softmaxes_and_losses(dtype: str) -> list[Workload]:
-    def x(*shape: int) -> Operand:
-        return _signed(*shape, dtype=dtype)
+    x = partial(_signed, dtype=dtype)
 
     def loss(name: str, function: Callable[..., Array], rows: int, classes: int) -> Workload:
         labels = Operand((rows,), "int32", 0, classes, whole=True, gradient=False)
-        operands, results = (x(rows, classes), labels), [_signed(rows)]
+        operands, results = (x(rows, classes), labels), (_signed(rows),)
         return _block(name, function, 3, *operands, results=results, fixed=(classes,))
 
-    visible = Operand((96, 1, 1, 384), "bool", zeros=0.1, gradient=False)
+    visible = Operand((96, 1, 1, 384), "bool", 0, 10, whole=True, gradient=False)  # Nine in ten.
     attention = x(96, 8, 384, 384), _signed(1, 8, 384, 384), visible
     logits, vectors = x(2048, 151936), x(65536, 1024)
-    student_and_teacher = logits, _frozen(logits)
+    teacher, losses = _frozen(logits), (_signed(2048),)
     return [
         _block("softmax 8192", softmax, 5, x(16384, 8192)),
         _block("softmax 131072", softmax, 5, x(1024, 131072)),
@@ -227,18 +207,14 @@ def _softmaxes_and_losses(dtype: str) -> list[Workload]:
         loss("cross-entropy 50257", cross_entropy, 8192, 50257),
         loss("cross-entropy 128256", cross_entropy, 4096, 128256),
         loss("capped cross-entropy 256000", capped_cross_entropy, 2048, 256000),
-        _block(
-            "distillation 151936", distillation, 5, *student_and_teacher, results=[_signed(2048)]
-        ),
-        _block("cosine 1024", cosine_similarity, 6, vectors, vectors, results=[_signed(65536)]),
+        _block("distillation 151936", distillation, 5, logits, teacher, results=losses),
+        _block("cosine 1024", cosine_similarity, 6, vectors, vectors, results=(_signed(65536),)),
     ]
 
 
 def _activations(dtype: str) -> list[Workload]:
-    def x(*shape: int) -> Operand:
-        return _signed(*shape, dtype=dtype)
-
-    hidden, packed, half = x(8192, 14336), x(8192, 22016), x(8192, 11008)
+    x = partial(_signed, dtype=dtype)
+    hidden, packed, half = x(8192, 14336), x(8192, 22016), (x(8192, 11008),)
     heads = x(8, 4096, 32, 128)
     angles = [Operand((4096, 1, 64), "float32", -1, 1, gradient=False)] * 2
     parameters = _weight(), _weight(4096), _signed(4096)
@@ -247,9 +223,7 @@ def _activations(dtype: str) -> list[Workload]:
     gated = _frozen(tokens), tokens, _signed(64, 1, 1152)
     return [
         _block("swiglu 14336", swiglu, 8, hidden, hidden),
-        _block(
-            "packed swiglu 11008", packed_swiglu, 4, packed, results=[half], fixed=(22016, 11008)
-        ),
+        _block("packed swiglu 11008", packed_swiglu, 4, packed, results=half, fixed=(22016, 11008)),
         _block("bias gelu 3072", bias_gelu, 5, x(32768, 3072), _signed(3072)),
         _block("rope 128", rope, 4, heads, *angles, fixed=(128, 64)),
         _block("norm rope 128", rms_norm_rope, 5, heads, _weight(128), *angles, fixed=(128, 64)),
@@ -259,31 +233,16 @@ def _activations(dtype: str) -> list[Workload]:
     ]
 
 
-def _without_gradients(dtype: str) -> Workload:
-    """Each is measured only in the type that models run it in."""
+def blocks(dtype: str) -> list[Workload]:
+    """28 of the 29. The two without gradients are measured only in the type that models use."""
+    trained = _norms(dtype) + _softmaxes_and_losses(dtype) + _activations(dtype)
     if dtype == "float32":
         x = _frozen(_signed(2**26))
-        return _block("adamw", adamw, 7, x, x, x, replace(x, normal=False), results=[x, x, x])
-    x = _signed(16384, 7168, dtype=dtype)
-    operands = map(_frozen, (x, _weight(7168)))
-    results = replace(x, dtype=FLOAT8), _weight(16384, 1)
-    return _block("rms to fp8 7168", quantised_rms_norm, 1.5, *operands, results=results)
-
-
-def blocks(dtype: str) -> list[Workload]:
-    """28 of the 29 blocks, at their benchmark shapes."""
-    trained = _norms(dtype) + _softmaxes_and_losses(dtype) + _activations(dtype)
-    return [*trained, _without_gradients(dtype)]
-
-
-def at_shape(label: str, rows: int, width: int) -> list[Workload]:
-    """RMSNorm, LayerNorm and softmax in bfloat16."""
-    x, weight, bias = _signed(rows, width, dtype="bfloat16"), _weight(width), _signed(width)
-    return [
-        _block(f"rms, {label}", rms_norm, 5, x, weight),
-        _block(f"layer norm, {label}", layer_norm, 5, x, weight, bias),
-        _block(f"softmax, {label}", softmax, 5, x),
-    ]
+        moments = x, replace(x, normal=False)
+        return [*trained, _block("adamw", adamw, 7, x, x, *moments, results=(x, x, x))]
+    x, weight = _frozen(_signed(16384, 7168, dtype=dtype)), _frozen(_weight(7168))
+    scaled = replace(x, dtype=FLOAT8), _weight(16384, 1)
+    return [*trained, _block("rms to fp8 7168", quantised_rms_norm, 1.5, x, weight, results=scaled)]
 
 
 def random_widths(seed: int, count: int = 40) -> list[int]:
@@ -295,8 +254,14 @@ def random_widths(seed: int, count: int = 40) -> list[int]:
     return sorted(widths)
 
 
-def softsign(ops: Ops, x: Array) -> Array:
-    return ops.softsign(x)
+def at_many_widths(seed: int) -> Iterator[Workload]:
+    """RMSNorm, LayerNorm and softmax in bfloat16."""
+    shapes = {f"width {width}": (2**26 // width, width) for width in random_widths(seed)}
+    for label, (rows, width) in (shapes | {"8 rows of 2**22": (8, 2**22)}).items():
+        x, weight, bias = _signed(rows, width, dtype="bfloat16"), _weight(width), _signed(width)
+        yield _block(f"RMSNorm, {label}", rms_norm, 5, x, weight)
+        yield _block(f"LayerNorm, {label}", layer_norm, 5, x, weight, bias)
+        yield _block(f"Softmax, {label}", softmax, 5, x)
 
 
 def softsign_rms_norm(ops: Ops, x: Array, weight: Array) -> Array:
@@ -306,6 +271,6 @@ def softsign_rms_norm(ops: Ops, x: Array, weight: Array) -> Array:
 def with_a_users_operator(dtype: str) -> list[Workload]:
     x = _signed(16384, 4096, dtype=dtype)
     return [
-        _block("softsign", softsign, 5, x),
+        _block("softsign", "softsign", 5, x),
         _block("softsign in a norm", softsign_rms_norm, 5, x, _weight(4096)),
     ]

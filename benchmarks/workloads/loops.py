@@ -1,15 +1,16 @@
 """Elementwise loops as their users write them, with their operands."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from benchmarks.workload import Operand
+from benchmarks.workload import Operand, Workload
 
 
 def recurrence(decay: Array, x: Array) -> Array:
@@ -96,47 +97,43 @@ def escape_time(real: Array, imaginary: Array, steps: int = 200) -> Array:
     return jax.vmap(of_point)(real, imaginary)
 
 
-class Loop(NamedTuple):
-    name: str
-    function: Callable[..., Array]
-    operands: tuple[Operand, ...]
-    modes: tuple[str, ...] = ("forward", "step")  # Those that JAX has without `fuse`.
-    passes: tuple[int, ...] = ()  # The floor of each, in multiples of the first operand's bytes.
+# The limit is on the mean error: a spike or an escape that comes a step later is a whole one.
+_loop = partial(Workload, allowed_error=2e-2, takes_ops=False)
 
 
-def _uniform(shape: tuple[int, ...], *ranges: tuple[float, float]) -> tuple[Operand, ...]:
-    return tuple(Operand(shape, "float32", *each) for each in ranges)
+def _uniform(shape: tuple[int, ...], *ranges: Any, gradient: bool = True) -> tuple[Operand, ...]:
+    """Without `fuse`, JAX has no gradient of a `while_loop` to compare with."""
+    return tuple(Operand(shape, "float32", *each, gradient=gradient) for each in ranges)
 
 
 def _sequences(*shape: int) -> tuple[Operand, ...]:
     return Operand(shape, "bfloat16", 0.5, 1), Operand(shape, "bfloat16", -1, 1)
 
 
-MANY, FORWARD = (2**22,), ("forward",)
+MANY = (2**22,)
+_CURRENT_AND_LEAK = _uniform((1000, 128, 1024), (0, 0.5)) + _uniform((1024,), (0.8, 0.99))
+_PLANE = _uniform(MANY, (-2, 1), (-1.5, 1.5), gradient=False)
 LOOPS = [
-    Loop("linear recurrence", recurrence, _sequences(32, 2048, 2560), passes=(3, 8)),
-    Loop("the same, 8 of 8192 steps", recurrence, _sequences(8, 8192, 2560), passes=(3, 8)),
-    Loop(
-        "spiking neurons",
-        neurons,
-        _uniform((1000, 128, 1024), (0, 0.5)) + _uniform((1024,), (0.8, 0.99)),
-        passes=(2, 5),
-    ),
-    Loop("advantages", advantages, _uniform((1024, 8192), *[(0, 1)] * 3), passes=(4, 9)),
-    Loop("100 Euler steps", euler, _uniform(MANY, (-1, 1), (0, 1))),
-    Loop("Kepler's equation", kepler, _uniform(MANY, (0, 6.28), (0, 0.95)), FORWARD),
-    Loop("escape time", escape_time, _uniform(MANY, (-2, 1), (-1.5, 1.5)), FORWARD),
+    _loop("recurrence, 32 x 2048 x 2560", recurrence, _sequences(32, 2048, 2560), passes=8),
+    _loop("recurrence, 8 x 8192 x 2560", recurrence, _sequences(8, 8192, 2560), passes=8),
+    _loop("spiking neurons", neurons, _CURRENT_AND_LEAK, passes=5),
+    _loop("advantages", advantages, _uniform((1024, 8192), *[(0, 1)] * 3), passes=9),
+    _loop("100 Euler steps", euler, _uniform(MANY, (-1, 1), (0, 1)), rereads=True),
+    _loop("Kepler's equation", kepler, _uniform(MANY, (0, 6.28), (0, 0.95), gradient=False)),
+    _loop("escape time", escape_time, _PLANE, (Operand(MANY, "int32"),)),
 ]
-ASSOCIATIVE = LOOPS[0]._replace(name="the same by associative_scan")
+ASSOCIATIVE = replace(
+    LOOPS[0], name="the first, against `associative_scan`", peers={"xla": associative_recurrence}
+)
 
 
-def of_every_size() -> Iterator[Loop]:
+def of_every_size() -> Iterator[Workload]:
     """Each kind of loop, as far as XLA's gradient fits in memory."""
     for size, steps in product((1, 2**10, 2**22), (2, 100, 10**5)):
-        name, inside = f"{size} elements, {steps} steps", _uniform((size,), *[(-0.2, 0.2)] * 2)
-        if size * steps < 2**30:
-            yield Loop(f"recurrence, {name}", recurrence, _sequences(1, steps, size))
-            yield Loop(f"Euler, {name}", partial(euler, steps=steps), inside)
-        else:
-            yield Loop(f"Euler, {name}", partial(euler, steps=steps), inside, FORWARD)
-        yield Loop(f"escape, {name}", partial(escape_time, steps=steps), inside, FORWARD)
+        name, fits = f"{size} elements, {steps} steps", size * steps < 2**30
+        inside = partial(_uniform, (size,), (-0.2, 0.2), (-0.2, 0.2))
+        if fits:
+            yield _loop(f"recurrence, {name}", recurrence, _sequences(1, steps, size))
+        yield _loop(f"Euler, {name}", partial(euler, steps=steps), inside(gradient=fits))
+        escape, counts = partial(escape_time, steps=steps), Operand((size,), "int32")
+        yield _loop(f"escape, {name}", escape, inside(gradient=False), (counts,))

@@ -6,25 +6,13 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from math import ceil
 from statistics import median
 from typing import Any
 
+from benchmarks.runner.job import Record
+
 REPEATS = 15
-
-
-@dataclass(frozen=True)
-class Timing:
-    """Medians over the repeats of one call, in microseconds."""
-
-    kernel_us: float
-    """The sum of the call's kernel times, which leaves out copies and memsets."""
-    wall_us: float
-    """The time to a call, with no profiler recording. JAX's calls are queued back to back."""
-    kernels: dict[str, float]
-    """Each kernel's time, summed over its launches in the call."""
-    launches: int
 
 
 def wall_time(call: Callable[[], object], repeats: int) -> float:
@@ -52,8 +40,21 @@ def queued_time(
     return wall_time(queued, repeats) / calls
 
 
-def summarise(launches: Sequence[tuple[str, float]], repeats: int, wall_us: float) -> Timing:
-    """The timing of `repeats` equal calls, from the name and microseconds of every launch."""
+def steady_time(function: Callable[..., Any], args: Sequence[Any]) -> float:
+    """The wall time of a JAX call that has run before, and may take microseconds or seconds."""
+    once = queued_time(function, args, 1, repeats=1)
+    if once < 1e6:
+        # The first may have waited for memory, which a longer call would hide.
+        once = queued_time(function, args, 1, repeats=1)
+    # A short call is queued for 20 ms at a time.
+    return queued_time(function, args, min(int(2e4 / once), 200)) if once < 1e4 else once
+
+
+def summarise(launches: Sequence[tuple[str, float]], repeats: int, wall_us: float) -> Record:
+    """The timing of `repeats` equal calls, from the name and microseconds of every launch.
+
+    Each figure is a median over the calls. `kernels` has each kernel's part of `kernel_us`.
+    """
     # What most calls do not launch is the profiler's own work, or happens only once.
     counts = Counter(name for name, _ in launches)
     usual = {name: count for name, count in counts.items() if 2 * count >= repeats}
@@ -70,13 +71,14 @@ def summarise(launches: Sequence[tuple[str, float]], repeats: int, wall_us: floa
             call[name] = call.get(name, 0.0) + duration
         calls.append(call)
     kernels = {name: median(call.get(name, 0.0) for call in calls) for name in usual}
-    return Timing(median(sum(call.values()) for call in calls), wall_us, kernels, period)
+    kernel_us = median(sum(call.values()) for call in calls)
+    return {"kernel_us": kernel_us, "wall_us": wall_us, "kernels": kernels, "launches": period}
 
 
-def host_timing(call: Callable[[], object], repeats: int) -> Timing:
+def host_timing(call: Callable[[], object], repeats: int) -> Record:
     """What stands in for a timing on the CPU, which has no kernels to trace."""
     wall_us = wall_time(call, repeats)
-    return Timing(wall_us, wall_us, {}, 0)
+    return summarise([("host", wall_us)], 1, wall_us)
 
 
 class _Repeats:
@@ -96,7 +98,7 @@ class _Repeats:
             self._call()
 
 
-def measure(function: Callable[..., Any], *args: Any, repeats: int = REPEATS) -> Timing:
+def measure(function: Callable[..., Any], *args: Any, repeats: int = REPEATS) -> Record:
     """Times a jitted or compiled JAX function. Nothing else may be running on the GPU."""
     # Imported here so that PyTorch's workers can use the rest of this module without JAX.
     import jax

@@ -1,7 +1,6 @@
 """Compiles, checks and times a workload in JAX."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from functools import cache, partial
 from typing import Any
 
@@ -10,24 +9,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from benchmarks import namespaces, timing
-from benchmarks.job import Job, Measure, Record
-from benchmarks.workload import OPERAND_OFFSET, POOL_SIZE, Array, Operand, Ops, Workload, as_tuple
+from benchmarks.runner import namespaces, timing
+from benchmarks.runner.job import Job, Measure, Record
+from benchmarks.workload import Array, Operand, Ops, Workload, as_tuple
 
 # For programs whose own speed does not matter.
 UNTUNED = {"xla_gpu_autotune_level": 0}
+# A gradient that dies away along a loop ends as noise near float32's smallest number.
+NEGLIGIBLE = 1e-30
 
 
 @cache
 def _random_pool() -> jax.Array:
-    return jax.device_put(np.random.default_rng(0).random(POOL_SIZE, dtype=np.float32))
+    return jax.device_put(np.random.default_rng(0).random(Operand.POOL_SIZE, dtype=np.float32))
 
 
 @partial(jax.jit, static_argnums=1, compiler_options=UNTUNED)
 def _fill(pool: jax.Array, operands: tuple[Operand, ...]) -> list[jax.Array]:
     arrays = []
     for k, operand in enumerate(operands):
-        index = (lax.iota("uint32", operand.size) + k * OPERAND_OFFSET) % POOL_SIZE
+        index = (lax.iota("uint32", operand.size) + k * Operand.OFFSET) % Operand.POOL_SIZE
         uniform = pool.at[index].get(mode="promise_in_bounds")
         arrays.append(operand.values(uniform).astype(operand.dtype).reshape(operand.shape))
     return arrays
@@ -112,22 +113,21 @@ def check(
     return float(np.max(jax.device_get(errors(arguments, results))))
 
 
-def peak_bytes(compiled: jax.stages.Compiled) -> int:
-    """The memory that the compiler sets aside for arguments, results and temporaries."""
-    memory: Any = compiled.memory_analysis()
-    held = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
-    return held - memory.alias_size_in_bytes
+def temporaries(compiled: Any) -> Record:
+    return {"temporary_bytes": compiled.memory_analysis().temp_size_in_bytes}
 
 
-def timed(job: Job) -> Measure:
-    workload = job.workload
-    assert workload is not None
-    x64 = workload.result.dtype == "float64"
+def _abstract(operands: Sequence[Operand]) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in operands]
+
+
+def kernel_time(job: Job) -> Measure:
+    workload, operands = job.workload, job.workload.arguments(job.mode)
+    x64 = workload.dtype == "float64"
     with jax.enable_x64(x64):
         # XLA's autotuner makes arrays of its own, so ours come after it.
-        types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in workload.arguments(job.mode)]
-        compiled = jitted(workload, job.variant, job.mode).lower(*types).compile()
-        arguments = make_arrays(workload.arguments(job.mode))
+        compiled = jitted(workload, job.variant, job.mode).lower(*_abstract(operands)).compile()
+        arguments = make_arrays(operands)
         results = compiled(*arguments)
         for result, declared in zip(results, workload.results, strict=False):
             if result.dtype != declared.dtype:
@@ -139,15 +139,48 @@ def timed(job: Job) -> Measure:
 
     def measure() -> Record:
         with jax.enable_x64(x64):
-            times = timing.measure(compiled, *make_arrays(workload.arguments(job.mode)))
-        return asdict(times) | {
-            "floor_bytes": workload.floor_bytes(job.mode),
-            "peak_bytes": peak_bytes(compiled),
-            "error": error,
-            "correct": error <= workload.tolerance,
-        }
+            times = timing.measure(compiled, *make_arrays(operands))
+        return times | temporaries(compiled) | workload.verdict(error)
 
     return measure
+
+
+@jax.jit
+def _mean_error(*pair: jax.Array) -> jax.Array:
+    return relative_error(*(x.astype("float32") + NEGLIGIBLE for x in pair), mean=True)
+
+
+def wall_time(job: Job) -> Measure:
+    """For loops, which in XLA wait on the host. Any other variant is checked against XLA's.
+
+    Nothing runs before the job's turn: on a shared GPU, each step would wait for a time slice.
+    """
+    workload, operands = job.workload, job.workload.arguments(job.mode)
+    functions = {x: jitted(workload.written_for(x), x, job.mode) for x in (job.variant, "xla")}
+    arguments = make_arrays(operands)
+    compiled = {variant: each.lower(*arguments).compile() for variant, each in functions.items()}
+    for array in arguments:
+        array.delete()
+
+    def measure() -> Record:
+        arguments = make_arrays(operands)
+        results = {variant: each(*arguments) for variant, each in functions.items()}
+        error = float(np.max(list(map(_mean_error, results[job.variant], results["xla"]))))
+        wall_us = timing.steady_time(functions[job.variant], arguments)
+        return {"wall_us": wall_us} | temporaries(compiled[job.variant]) | workload.verdict(error)
+
+    return measure
+
+
+def residuals(job: Job) -> Measure:
+    """The bytes that `jax.vjp` keeps for the backward pass, with masks packed as on a GPU."""
+    function = namespaces.build(job.variant, job.workload.bind)
+    kept = jax.eval_shape(
+        lambda *xs: jax.tree.leaves(linearise(function, job.workload.wanted, *xs)[1]),
+        *_abstract(job.workload.operands),
+    )
+    total = sum(-(-leaf.size * jax.dtypes.itemsize_bits(leaf.dtype) // 8) for leaf in kept)
+    return lambda: {"residual_bytes": total}
 
 
 _negate = jax.jit(jnp.negative)

@@ -1,32 +1,32 @@
 """The worker process: prepares jobs when asked, and measures them when asked again."""
 
-import importlib
 import os
 import signal
 import traceback
 from multiprocessing.connection import Connection
+from pkgutil import resolve_name
 from types import ModuleType
 
-from benchmarks.job import Job, Kind, Measure, Record
+from benchmarks.runner.job import Measure, Process, Record
 
 
-def _configure(kind: Kind, memory_share: float) -> None:
+def _configure(process: Process, memory_share: float) -> None:
     # Without CUDA graphs, every kernel is a launch of its own that the profiler is sure to see,
-    # and no two overlap, so their times add up. A whole model keeps them, as its users do.
-    is_model = kind is Kind.LARGE_COLD
-    flags = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_enable_command_buffer=" * (not is_model)
+    # and no two overlap, so their times add up. Models and loops keep them, as their users do.
+    no_graphs = " --xla_gpu_enable_command_buffer=" * process.is_profiled
+    flags = os.environ.get("XLA_FLAGS", "") + no_graphs
     # JAX refuses to start with both this older name and the newer one set.
     os.environ.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", None)
     os.environ.update(
         XLA_FLAGS=flags.strip(),
         # A share that grows piece by piece may have no piece large enough for a later job.
-        XLA_PYTHON_CLIENT_PREALLOCATE="false" if is_model else "true",
+        XLA_PYTHON_CLIENT_PREALLOCATE="false" if process.is_cold else "true",
         XLA_CLIENT_MEM_FRACTION=f"{memory_share:.4f}",
         TORCHINDUCTOR_COMPILE_THREADS="1",
         TEARDOWN_CUPTI="0",
     )
     os.environ.setdefault("KINETO_LOG_LEVEL", "5")
-    if kind.is_cold:
+    if process.is_cold:
         os.environ.update(CUDA_CACHE_DISABLE="1", JAX_ENABLE_COMPILATION_CACHE="false")
 
 
@@ -42,23 +42,16 @@ def _is_usable(runner: ModuleType) -> bool:
     return True
 
 
-def _prepare(job: Job) -> Measure:
-    module, function = job.task.rsplit(".", 1)
-    return getattr(importlib.import_module(f"benchmarks.{module}"), function)(job)
-
-
-def serve(connection: Connection, kind: Kind, memory_share: float, on_gpu: bool) -> None:
+def serve(connection: Connection, process: Process, memory_share: float, on_gpu: bool) -> None:
     """Replies once on starting and once to each request, always with the GPU left idle.
 
     A reply with "fatal" is the last.
     """
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    _configure(kind, memory_share)
-    # CUPTI takes one subscriber, so a process loads JAX or PyTorch, never both.
-    name = "torch_runner" if kind in (Kind.TORCH, Kind.LARGE_TORCH) else "jax_runner"
+    _configure(process, memory_share)
     try:
-        runner = importlib.import_module(f"benchmarks.{name}")
-        runner.start(on_gpu=on_gpu, profiled=not kind.is_cold, memory_share=memory_share)
+        runner = resolve_name(f"benchmarks.runner.{process.runner}")
+        runner.start(on_gpu=on_gpu, profiled=process.is_profiled, memory_share=memory_share)
     except Exception as error:
         connection.send(_failure(error) | {"fatal": True})
         return
@@ -75,7 +68,7 @@ def serve(connection: Connection, kind: Kind, memory_share: float, on_gpu: bool)
             if job is None:
                 reply = prepared.pop(0)()
             else:
-                prepared.append(_prepare(job))
+                prepared.append(resolve_name(f"benchmarks.runner.{job.method.task}")(job))
                 reply = {}
         except Exception as error:
             reply = _failure(error)

@@ -167,8 +167,14 @@ class ResNet50(Model):
 
 
 class Setup(NamedTuple):
+    name: str
     model: Any  # A `Model`, or what has its `init` and `apply`.
     batch: Operand
+    tiny: tuple[Any, Operand]  # A model and a batch of the same kind that run in next to no time.
+    dtype: str = "bfloat16"
+
+    def shrunk(self) -> "Setup":
+        return self._replace(model=self.tiny[0], batch=self.tiny[1])
 
 
 def random_tokens(rows: int, length: int, words: int) -> Operand:
@@ -179,17 +185,17 @@ def _noise(*shape: int) -> Operand:
     return Operand(shape, "float32", normal=True)
 
 
-FULL = {
-    "GPT-2": Setup(Gpt2(), random_tokens(16, 1024, 50257)),
-    "Qwen3": Setup(Qwen3(), random_tokens(8, 2048, 151936)),
-    "DiT": Setup(DiT(), _noise(128, 256, 16)),
-    "U-Net": Setup(UNet(), _noise(64, 64, 64, 4)),
-    "ResNet-50": Setup(ResNet50(), _noise(128, 224, 224, 3)),
+_TINY = {
+    "GPT-2": (Gpt2(depth=1, width=64, words=96), random_tokens(4, 16, 96)),
+    "Qwen3": (Qwen3(depth=1, width=32, head=32, words=96), random_tokens(4, 16, 96)),
+    "DiT": (DiT(depth=1, width=64), _noise(4, 16, 8)),
+    "U-Net": (UNet(widths=(128,)), _noise(4, 4, 4, 4)),
+    "ResNet-50": (ResNet50(width=8, stages=(1,)), _noise(4, 32, 32, 3)),
 }
-TINY = {
-    "GPT-2": Setup(Gpt2(depth=1, width=64, words=96), random_tokens(4, 16, 96)),
-    "Qwen3": Setup(Qwen3(depth=1, width=32, head=32, words=96), random_tokens(4, 16, 96)),
-    "DiT": Setup(DiT(depth=1, width=64), _noise(4, 16, 8)),
-    "U-Net": Setup(UNet(widths=(128,)), _noise(4, 4, 4, 4)),
-    "ResNet-50": Setup(ResNet50(width=8, stages=(1,)), _noise(4, 32, 32, 3)),
-}
+SETUPS = [
+    Setup("GPT-2", Gpt2(), random_tokens(16, 1024, 50257), _TINY["GPT-2"]),
+    Setup("Qwen3", Qwen3(), random_tokens(8, 2048, 151936), _TINY["Qwen3"]),
+    Setup("DiT", DiT(), _noise(128, 256, 16), _TINY["DiT"]),
+    Setup("U-Net", UNet(), _noise(64, 64, 64, 4), _TINY["U-Net"]),
+    Setup("ResNet-50", ResNet50(), _noise(128, 224, 224, 3), _TINY["ResNet-50"]),
+]

@@ -1,8 +1,4 @@
-"""Layers of public models, each written once over an operator namespace.
-
-`layers("float32")[0].shrunk().bind(ops)` is a small GeM pooling as a function of its operands;
-`benchmarks.namespaces` has the `ops`, and `benchmarks.jax_runner.make_arrays` the operands.
-"""
+"""Layers of public models that have powers and clips, and lone operators."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,9 +12,9 @@ FOCAL_ALPHA = 0.25
 SRGB_TOE = 0.0031308
 
 
-def gem(ops: Ops, x: Array, p: Array, axes: tuple[int, ...] = (-2, -1)) -> Array:
+def gem(ops: Ops, x: Array, p: Array) -> Array:
     """Generalised-mean pooling."""
-    return ops.pow(ops.pow(ops.clip(x, 1e-6, None), p).mean(axes), 1 / p)
+    return ops.pow(ops.pow(ops.clip(x, 1e-6, None), p).mean((-2, -1)), 1 / p)
 
 
 def pcen(ops: Ops, energy: Array, smoothed: Array, a: Array, d: Array, r: Array) -> Array:
@@ -57,11 +53,10 @@ def layers(dtype: str) -> list[Workload]:
     def array(*shape: int) -> Operand:
         return Operand(shape, dtype)
 
-    def layer(
-        name: str, function: Callable[..., Array], result: Operand, *operands: Operand
-    ) -> Workload:
+    def layer(name: str, function: Callable[..., Array], *arrays: Operand) -> Workload:
+        """The first array is the result."""
         rereads = function is not maxout
-        return Workload(name, function, operands, result, rereads=rereads, composite=True)
+        return Workload(name, function, arrays[1:], arrays[:1], rereads=rereads, composite=True)
 
     features, exponent = array(160, 2048, 24, 8), Operand((), dtype, 2.5, 3.5)
     spectrogram, band = array(1024, 1600, 40), array(40)
@@ -96,26 +91,7 @@ def lone_operators(dtype: str) -> list[Workload]:
     """One operator between ordinary operations, all of which XLA would make one kernel."""
     x, bias = Operand((65536, 1024), dtype), Operand((1024,), dtype)
     return [
-        Workload("lone clip", lone_clip, (x,), x, rereads=True, composite=True),
-        Workload("lone add", lone_add, (x, bias), x, rereads=True, composite=True),
-        Workload("lone pow", lone_pow, (x,), x, rereads=True, composite=True),
+        Workload("lone clip", lone_clip, (x,), rereads=True, composite=True),
+        Workload("lone add", lone_add, (x, bias), rereads=True, composite=True),
+        Workload("lone pow", lone_pow, (x,), rereads=True, composite=True),
     ]
-
-
-def scanned_dense(ops: Ops, x: Array, weights: Array) -> Array:
-    # Imported here so that PyTorch's workers can load this module without JAX.
-    from jax import lax
-
-    return lax.scan(lambda h, w: (ops.clip(h @ w, 0.0, 6.0), None), x, weights)[0]
-
-
-def scanned_model() -> Workload:
-    """Sixteen dense layers with a clipped activation, under `scan`."""
-    x = Operand((16384, 1024), "float32")
-    he_limit = (6 / 1024) ** 0.5
-    weights = Operand((16, 1024, 1024), "float32", -he_limit, he_limit)
-    # TF32 products turn about one mask bit in a thousand in each layer, and the gradient's error
-    # goes as the square root of their total.
-    return Workload(
-        "16 scanned layers", scanned_dense, (x, weights), x, composite=True, allowed_error=0.25
-    )

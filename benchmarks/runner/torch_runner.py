@@ -3,7 +3,6 @@
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from functools import reduce
 from math import ceil
 
@@ -12,9 +11,9 @@ from torch.autograd import DeviceType
 from torch.nn import functional
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks import timing
-from benchmarks.job import Job, Measure, Record
-from benchmarks.workload import OPERAND_OFFSET, POOL_SIZE, Array, Operand, Ops, Workload, as_tuple
+from benchmarks.runner import timing
+from benchmarks.runner.job import Job, Measure, Record
+from benchmarks.workload import Array, Operand, Workload, as_tuple, members, namespace
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Tensors = Sequence[torch.Tensor]
@@ -31,28 +30,16 @@ def _linspace(start: float, stop: float, num: int, dtype: str) -> torch.Tensor:
     return torch.linspace(start, stop, num, dtype=getattr(torch, dtype), device=DEVICE)
 
 
-TORCH = Ops(
+TORCH = namespace(
+    **members(torch, "add exp log pow relu round rsqrt sigmoid sin sqrt tanh where"),
     clip=_clip,
     maximum=lambda *xs: reduce(torch.maximum, xs),
-    minimum=lambda *xs: reduce(torch.minimum, xs),
     caffe2_maximum=lambda *xs: reduce(torch.maximum, xs),
-    add=torch.add,
-    pow=torch.pow,
     linspace=_linspace,
-    log=torch.log,
-    round=torch.round,
-    sigmoid=torch.sigmoid,
     stop_gradient=lambda x: x.detach(),
-    where=torch.where,
     cast=lambda x, dtype: x.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype),
-    exp=torch.exp,
     gelu=lambda x: functional.gelu(x, approximate="tanh"),
-    relu=torch.relu,
-    rsqrt=torch.rsqrt,
     silu=functional.silu,
-    sin=torch.sin,
-    sqrt=torch.sqrt,
-    tanh=torch.tanh,
     max=lambda x, axes: x.amax(axes, keepdim=True),
     mean=lambda x, axes: x.mean(axes, keepdim=True),
     concatenate=lambda xs: torch.cat(xs, -1),
@@ -66,11 +53,11 @@ REFERENCE = TORCH._replace(linspace=lambda a, b, num, dtype: _linspace(a, b, num
 
 def make_tensors(operands: Sequence[Operand]) -> list[torch.Tensor]:
     generator = torch.Generator(DEVICE).manual_seed(0)
-    pool = torch.rand(POOL_SIZE, generator=generator, device=DEVICE)
+    pool = torch.rand(Operand.POOL_SIZE, generator=generator, device=DEVICE)
     tensors = []
     for k, operand in enumerate(operands):
-        period = operand.values(pool.roll(-k * OPERAND_OFFSET)).to(getattr(torch, operand.dtype))
-        repeated = period.repeat(ceil(operand.size / POOL_SIZE))
+        period = operand.values(pool.roll(-k * Operand.OFFSET)).to(getattr(torch, operand.dtype))
+        repeated = period.repeat(ceil(operand.size / Operand.POOL_SIZE))
         tensors.append(repeated[: operand.size].reshape(operand.shape).clone())
     return tensors
 
@@ -136,7 +123,7 @@ def _time(function: Callable[[], object], repeats: int = timing.REPEATS) -> Reco
 
     call()
     if DEVICE == "cpu":
-        return asdict(timing.host_timing(call, repeats))
+        return timing.host_timing(call, repeats)
     wall_us = timing.wall_time(call, repeats)
     kernels, copy_us = [], 0.0
     for name, duration in _trace(call, repeats):
@@ -145,33 +132,23 @@ def _time(function: Callable[[], object], repeats: int = timing.REPEATS) -> Reco
         else:
             kernels.append((name, duration))
     # PyTorch's own overhead swamps its wall time, so its copies are taken from the trace instead.
-    return asdict(timing.summarise(kernels, repeats, wall_us)) | {"copy_us": copy_us}
+    return timing.summarise(kernels, repeats, wall_us) | {"copy_us": copy_us}
 
 
-def _compile(workload: Workload) -> Callable[..., Array]:
-    bound = workload.bind(TORCH)
+def kernel_time(job: Job) -> Measure:
+    workload, bound = job.workload, job.workload.bind(TORCH)
 
-    def function(*operands: torch.Tensor) -> Tensors:
+    @torch.compile(fullgraph=True, dynamic=False)
+    def compiled(*operands: torch.Tensor) -> Tensors:
         # Dynamo skips a frame that has no tensor and does not name torch, as linspace's would.
         return tuple([torch.as_tensor(y) for y in as_tuple(bound(*operands))])
 
-    return torch.compile(function, fullgraph=True, dynamic=False)
-
-
-def timed(job: Job) -> Measure:
-    workload = job.workload
-    assert workload is not None
-    compiled = _compile(workload)
     arguments = make_tensors(workload.arguments(job.mode))
     error = check(workload, arguments, run(compiled, workload, arguments))
 
     def measure() -> Record:
         arguments = make_tensors(workload.arguments(job.mode))
-        return _time(lambda: run(compiled, workload, arguments)) | {
-            "floor_bytes": workload.floor_bytes(job.mode),
-            "error": error,
-            "correct": error <= workload.tolerance,
-        }
+        return _time(lambda: run(compiled, workload, arguments)) | workload.verdict(error)
 
     return measure
 

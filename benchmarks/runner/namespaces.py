@@ -9,42 +9,30 @@ import optax
 from jax import lax
 
 import jaxops
-from benchmarks.workload import Array, Ops
+from benchmarks.workload import Array, Ops, members, namespace
 
-JAX_NUMPY = Ops(
-    clip=jnp.clip,
+# The functions that a workload may call. Arithmetic uses Python's operators.
+JAX_NUMPY = namespace(
+    **members(jnp, "add clip exp linspace log negative pow round sin sqrt tanh where"),
+    **members(jax.nn, "gelu log_softmax relu sigmoid silu softmax"),
+    **members(lax, "rsqrt stop_gradient"),
     maximum=lambda *xs: reduce(jnp.maximum, xs),
-    minimum=lambda *xs: reduce(jnp.minimum, xs),
+    # For jaxops it has `ties="all"`. The other libraries have only their own rule.
     caffe2_maximum=lambda *xs: reduce(jnp.maximum, xs),
-    add=jnp.add,
-    pow=jnp.power,
-    linspace=jnp.linspace,
-    log=jnp.log,
-    round=jnp.round,
-    sigmoid=jax.nn.sigmoid,
-    stop_gradient=lax.stop_gradient,
-    where=jnp.where,
     cast=jnp.astype,
-    exp=jnp.exp,
-    gelu=jax.nn.gelu,
-    relu=jax.nn.relu,
-    rsqrt=lax.rsqrt,
-    silu=jax.nn.silu,
-    sin=jnp.sin,
-    sqrt=jnp.sqrt,
-    tanh=jnp.tanh,
+    # For jaxops it is a user's operator.
+    softsign=lambda x: x / (1 + abs(x)),
+    # These take axes, and keep them.
     max=partial(jnp.max, keepdims=True),
     mean=partial(jnp.mean, keepdims=True),
+    # These work along the last axis.
     concatenate=partial(jnp.concatenate, axis=-1),
     cross_entropy=optax.softmax_cross_entropy_with_integer_labels,
-    log_softmax=jax.nn.log_softmax,
     logsumexp=partial(jax.nn.logsumexp, axis=-1),
-    softmax=jax.nn.softmax,
 )
 
-_OPERATORS = {
-    name: getattr(jaxops, name) for name in ("clip", "maximum", "minimum", "add", "pow", "linspace")
-} | {"caffe2_maximum": partial(jaxops.maximum, ties="all")}
+_OPERATORS = members(jaxops, "add clip linspace maximum pow")
+_OPERATORS["caffe2_maximum"] = partial(jaxops.maximum, ties="all")
 _SOFTSIGN = jaxops.elementwise(
     "template <class T> __device__ T softsign(T x) { return x / (1 + fabs(x)); }",
     "softsign",
@@ -67,9 +55,9 @@ def _all_ties(*xs: Array) -> Array:
     return value + sum(jnp.where(x == value, x - lax.stop_gradient(x), 0) for x in xs)
 
 
-def _split_ties(extreme: Callable[..., Array], *xs: Array) -> Array:
+def _split_ties(*xs: Array) -> Array:
     """A reduction shares equally among any number of ties, and nested pairs do not."""
-    return extreme(jnp.stack(jnp.broadcast_arrays(*xs)), axis=0)
+    return jnp.max(jnp.stack(jnp.broadcast_arrays(*xs)), axis=0)
 
 
 def _wide_linspace(start: float, stop: float, num: int, dtype: str) -> Array:
@@ -81,26 +69,20 @@ def _wide_linspace(start: float, stop: float, num: int, dtype: str) -> Array:
 JAX_NUMPY_REFERENCE = JAX_NUMPY._replace(linspace=_wide_linspace)
 JAXOPS_REFERENCE = JAX_NUMPY_REFERENCE._replace(
     clip=_strict_clip,
-    maximum=partial(_split_ties, jnp.max),
-    minimum=partial(_split_ties, jnp.min),
+    maximum=_split_ties,
     caffe2_maximum=_all_ties,
 )
 
-_NAMESPACES = {
-    "jaxops": JAXOPS,
-    "jaxops-xla": JAXOPS_XLA,
-    "fuse": JAXOPS,
-    "fuse-jnp": JAX_NUMPY,
-    "xla": JAX_NUMPY,
-}
+# The other variants run plain `jax.numpy`.
+_WITH_OPERATORS = {"jaxops": JAXOPS, "jaxops-xla": JAXOPS_XLA, "fuse": JAXOPS}
 
 
 def build(variant: str, bind: Callable[[Ops], Callable[..., Array]]) -> Callable[..., Array]:
     """The function that `bind` makes of the variant's namespace, fused if the variant is."""
-    function = bind(_NAMESPACES[variant])
+    function = bind(_WITH_OPERATORS.get(variant, JAX_NUMPY))
     return jaxops.fuse(function) if variant in ("fuse", "fuse-jnp") else function
 
 
 def reference(variant: str) -> Ops:
     """Ordinary JAX operations with the variant's gradients."""
-    return JAX_NUMPY_REFERENCE if _NAMESPACES[variant] is JAX_NUMPY else JAXOPS_REFERENCE
+    return JAXOPS_REFERENCE if variant in _WITH_OPERATORS else JAX_NUMPY_REFERENCE

@@ -2,18 +2,17 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import asdict, replace
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from benchmarks import jax_runner, models, namespaces, timing
-from benchmarks.job import Job, Measure, Record
-from benchmarks.models import Model, Setup
-from benchmarks.workload import Array
+from benchmarks.runner import jax_runner, namespaces, timing
+from benchmarks.runner.job import Job, Measure, Record
+from benchmarks.workload import Array, Operand
+from benchmarks.workloads.models import Model
 
 OPTIMISER = optax.adamw(1e-4)
 STEPS_IN_A_ROW = 10
@@ -49,33 +48,27 @@ def initial_state(model: Model, batch: Array) -> tuple[Any, Any, Any]:
     return params, others, OPTIMISER.init(params)
 
 
-def _arguments(model: Model, batch: Any) -> tuple[Any, ...]:
+def _arguments(model: Model, batch: Operand, parts: int = 3) -> tuple[Any, ...]:
+    """So many parts of the initial state, and then a batch."""
     (data,) = jax_runner.make_arrays([batch])
-    initialise = jax.jit(partial(initial_state, model), compiler_options=jax_runner.UNTUNED)
+    initialise = jax.jit(
+        lambda x: initial_state(model, x)[:parts], compiler_options=jax_runner.UNTUNED
+    )
     return jax.block_until_ready((*initialise(data), data))
 
 
-def _setup(job: Job) -> Setup:
-    return (models.TINY if job.is_shrunk else models.FULL)[job.name]
-
-
-def timed(job: Job, setup: Setup | None = None) -> Measure:
+def timed(job: Job) -> Measure:
     """The first step, whose process has compiled nothing like it, and then later ones."""
-    model, batch = setup or _setup(job)
-    arguments = _arguments(model, batch)
+    model = job.workload.model
+    arguments = _arguments(model, job.workload.batch)
 
     def measure() -> Record:
         start = time.perf_counter()
         compiled = jax.jit(step(model, job.variant)).lower(*arguments).compile()
         loss = float(compiled(*arguments)[-1])
         seconds = time.perf_counter() - start
-        memory: Any = compiled.memory_analysis()
         times = timing.measure(compiled, *arguments, repeats=STEPS_IN_A_ROW)
-        return asdict(times) | {
-            "seconds": seconds,
-            "loss": loss,
-            "temporary_bytes": memory.temp_size_in_bytes,
-        }
+        return times | jax_runner.temporaries(compiled) | {"seconds": seconds, "loss": loss}
 
     return measure
 
@@ -86,28 +79,29 @@ def _distance(actual: Any, expected: Any) -> Array:
     return optax.tree.norm(difference) / optax.tree.norm(expected)
 
 
-def errors(setup: Setup) -> dict[str, dict[str, float]]:
+def accuracy(job: Job) -> Measure:
     """How far each variant's loss and gradients are from those of a float32 run, in norm."""
-    params, others, _, batch = _arguments(*setup)
+    model, (rows, *rest) = job.workload.model, job.workload.batch.shape
+    batch = replace(job.workload.batch, shape=(rows // CHECKED_SHARE, *rest))
+    arguments = _arguments(model, batch, parts=2)
 
-    def run(model: Model, variant: str) -> dict[str, Any]:
+    def compiled(model: Model, variant: str) -> jax.stages.Compiled:
         function = jax.jit(gradients(model, variant), compiler_options=jax_runner.UNTUNED)
-        (loss, _), slopes = function(params, others, batch)
-        return {"loss": loss, "gradients": slopes}
+        return function.lower(*arguments).compile()
 
     with jax.default_matmul_precision("highest"):
-        truth = run(setup.model.clone(dtype="float32"), "xla")
-    return {
-        variant: {key: float(_distance(x, truth[key])) for key, x in results.items()}
-        for variant in ("xla", "fuse-jnp")
-        for results in [run(setup.model, variant)]
-    }
+        exact = compiled(model.clone(dtype="float32"), "xla")
+    programs = {variant: compiled(model, variant) for variant in ("xla", job.variant)}
 
+    def measure() -> Record:
+        (true_loss, _), true_slopes = exact(*arguments)
+        errors = {}
+        for variant, program in programs.items():
+            (loss, _), slopes = program(*arguments)
+            distances = _distance(loss, true_loss), _distance(slopes, true_slopes)
+            errors[variant] = dict(zip(("loss", "gradients"), map(float, distances), strict=True))
+        # Only the gradients decide: one number, such as the loss, may be nearly right by chance.
+        error, allowed = errors[job.variant]["gradients"], ACCURACY * errors["xla"]["gradients"]
+        return {"errors": errors, "error": error, "correct": error <= allowed}
 
-def accuracy(job: Job) -> Measure:
-    """Only the gradients decide: one number, such as the loss, may be nearly right by chance."""
-    model, batch = _setup(job)
-    shape = (batch.shape[0] // CHECKED_SHARE, *batch.shape[1:])
-    found = errors(Setup(model, replace(batch, shape=shape)))
-    error, allowed = found[job.variant]["gradients"], ACCURACY * found["xla"]["gradients"]
-    return lambda: {"errors": found, "error": error, "correct": error <= allowed}
+    return measure

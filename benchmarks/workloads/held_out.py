@@ -10,10 +10,8 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from benchmarks import training
-from benchmarks.job import Job, Measure
-from benchmarks.models import Setup, attention, random_tokens, rotated
 from benchmarks.workload import Array
+from benchmarks.workloads.models import Setup, attention, random_tokens, rotated
 
 DTYPE = jnp.bfloat16
 
@@ -115,19 +113,13 @@ class AsLinen(NamedTuple):
         return variables["params"](batch), {}
 
 
-def _setup(kind: Any, depth: int, width: int, head: int, words: int, *shape: int) -> Setup:
-    return Setup(AsLinen(partial(kind, depth, width, head, words)), random_tokens(*shape, words))
+def _setup(name: str, kind: Any, sizes: tuple[int, ...], rows: int, length: int) -> Setup:
+    """`sizes` are the depth, the width, a head's width and the number of words."""
+    tiny = AsLinen(partial(kind, 1, 32, 16, 96)), random_tokens(4, 16, 96)
+    return Setup(name, AsLinen(partial(kind, *sizes)), random_tokens(rows, length, sizes[-1]), tiny)
 
 
-FULL = {
-    "Gemma 2 in NNX": _setup(Gemma, 6, 1152, 128, 64000, 16, 1024),
-    "BERT in Equinox": _setup(Bert, 6, 768, 64, 30528, 32, 512),
-}
-TINY = {
-    "Gemma 2 in NNX": _setup(Gemma, 1, 32, 16, 96, 4, 16),
-    "BERT in Equinox": _setup(Bert, 1, 32, 16, 96, 4, 16),
-}
-
-
-def timed(job: Job) -> Measure:
-    return training.timed(job, (TINY if job.is_shrunk else FULL)[job.name])
+SETUPS = [
+    _setup("Gemma 2 in NNX", Gemma, (6, 1152, 128, 64000), 16, 1024),
+    _setup("BERT in Equinox", Bert, (6, 768, 64, 30528), 32, 512),
+]
