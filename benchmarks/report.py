@@ -46,9 +46,8 @@ def _share(owner: str) -> Column:
     return Column(owner, milliseconds, TENTHS)
 
 
-def _error(key: str) -> Column:
-    figure = ratio("fuse-jnp", "xla", key)
-    return Column(key.capitalize(), lambda case: figure(case["fuse-jnp"]["errors"]))
+def _error(key: str) -> Figure:
+    return lambda case: ratio("fuse-jnp", "xla", key)(case["fuse-jnp"]["errors"])
 
 
 def _floors(ours: str, *others: str) -> list[Column]:
@@ -71,24 +70,25 @@ _FLOATS, _STEP = ("float32", "bfloat16", "float16"), "Step over the floor"
 
 # The rows.
 _NAMES, _TYPES, _CASES = {"{name}": {}}, {"{dtype}": {}}, {"{name}, {dtype}": {}}
-_TUNED_ON, _HELD_OUT = {"{name}": {"suite": "models"}}, {"{name}, held out": {"suite": "held-out"}}
-_MODELS = _TUNED_ON | {"Geometric mean": {"suite": "models"}} | _HELD_OUT
+_TUNED_ON, _HELD_OUT = {"suite": "models|model-accuracy"}, {"suite": "held-out"}
+_MODELS = {"{name}": _TUNED_ON, "{name}, held out": _HELD_OUT}
+_WITH_MEAN = {"{name}": _TUNED_ON, "Geometric mean": _TUNED_ON} | _MODELS
 _NORMS = {name: {"name": f"{name}, .*"} for name in ("RMSNorm", "LayerNorm", "Softmax")}
 _SIZES = {f"`2**{n}` elements": {"name": f".*, {2**n} elements, .*"} for n in (0, 10, 22)}
 _MAIN = {"14 workloads": {"name": "(?!linspace|.* split).*", "dtype": "float32|bfloat16"}}
 _STEPS = {"{name}": {"mode": "step", "dtype": "|".join(_FLOATS)}}
 _OTHERS = {"{name} {mode}": {"name": "pow (float64|int32)"}, "{name} {dtype}": {"name": "linspace"}}
-_SAVING = {"{name}": {"name": "clip.*|max.*|add rows 1024|pow full"}}
 
 # The columns.
 _MODEL_GAINS = [
-    Column("Times as fast, kernel time", _GAIN),
-    Column("Times as fast, wall time", ratio("xla", "fuse-jnp", "wall_us")),
+    Column("Lead, kernel time", _GAIN),
+    Column("Lead, wall time", ratio("xla", "fuse-jnp", "wall_us")),
     Column("Temporary memory", ratio("fuse-jnp", "xla", "temporary_bytes"), "{:.0%}"),
-    Column("First step's time, cold caches", ratio("fuse-jnp", "xla", "seconds")),
+    Column("First step's time", ratio("fuse-jnp", "xla", "seconds")),
+    Column("Gradients' error", _error("gradients")),
+    Column("Loss's error", _error("loss")),
 ]
 _SHARES = [_share(owner) for owner in (LIBRARIES, "jaxops", "XLA's own")]
-_ERRORS = [_error("gradients"), _error("loss")]
 _BLOCKS = [*_floors("fuse-jnp", *PEERS), Column("Least lead", lead("fuse-jnp"), summary=min)]
 _WIDTHS = _where(
     Column("Within 1.5", lambda case: _FUSED(case) <= 1.5, WHOLE, sum),
@@ -97,7 +97,7 @@ _WIDTHS = _where(
     Column("Least lead", _GAIN, summary=min),
     name=".*, width .*",
 ) + _where(Column("Lead on 8 rows of `2**22`", _GAIN), name=".*, 8 rows .*")
-_LOOP_GAIN = Column("Times as fast", _GAIN, "**{:.3g}**")
+_LOOP_GAIN = Column("Lead", _GAIN, "**{:.3g}**")
 _LOOPS = _where(Column("Forward (µs)", _TIME, WHOLE), _LOOP_GAIN, mode="forward")
 _LOOPS += _where(Column("Step (µs)", _TIME, WHOLE), _LOOP_GAIN, Column(_STEP, _FUSED), mode="step")
 _LENGTHS = [
@@ -107,7 +107,7 @@ _MEANS = _where(*_floors("jaxops", *PEERS), mode="step")
 _MEANS += _where(Column("Worst forward pass", _OURS, summary=max), mode="forward")
 _OPERATORS = [Column(dtype, _OURS, where={"dtype": dtype}) for dtype in _FLOATS]
 _OPERATORS += [Column(f"Lead, {x}", lead("jaxops"), where={"dtype": x}) for x in _FLOATS]
-_RESIDUALS = _values(("jaxops", "xla"), "residual_bytes", 2**20)
+_OPERATORS += _values(("jaxops", "xla"), "residual_bytes", 2**20, ", residuals (MiB)")
 _USERS = [
     Column("As a user's operator", value("fuse"), WHOLE),
     Column("In built-in operations", value("fuse-jnp"), WHOLE),
@@ -115,17 +115,15 @@ _USERS = [
 _WORST = [Column("Worst", _OURS, TENTHS, max), Column("Least lead", lead("jaxops"), summary=min)]
 
 TABLES = [
-    Table("models|held-out", "Model", _MODELS, _MODEL_GAINS),
-    Table("models|held-out", "Kernel time under `fuse` (ms)", _TUNED_ON | _HELD_OUT, _SHARES),
-    Table("model-accuracy", "Error with `fuse` over that without", _NAMES, _ERRORS),
+    Table("models|held-out|model-accuracy", "Model", _WITH_MEAN, _MODEL_GAINS),
+    Table("models|held-out", "Kernel time under `fuse` (ms)", _MODELS, _SHARES),
     Table("blocks", _STEP, _TYPES, _BLOCKS),
     Table("widths", _STEP, _NORMS, _WIDTHS),
     Table("loops", "Loop", _NAMES, _LOOPS),
-    Table("loop-sizes", "Times as fast, at the least", _SIZES, _LENGTHS),
+    Table("loop-sizes", "Least lead", _SIZES, _LENGTHS),
     Table("operators", _STEP, _MAIN, _MEANS),
-    Table("operators", _STEP, _STEPS, _OPERATORS),
+    Table("operators|residuals", _STEP, _STEPS, _OPERATORS),
     Table("operators", "Time (µs)", _OTHERS, [_FLOOR, *_values(("jaxops", *PEERS), "time_us")]),
-    Table("residuals", "Residuals in float32 (MiB)", _SAVING, _RESIDUALS),
     Table("layers", _STEP, _CASES | {"Geometric mean": {}}, _floors("fuse", "fuse-jnp", *PEERS)),
     Table("elementwise", "Step (µs)", _CASES, _USERS),
     Table("barrier", _STEP, _CASES, _floors("jaxops", "jaxops-xla", "fuse", "xla")),

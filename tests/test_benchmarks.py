@@ -1,30 +1,26 @@
 """What can be checked of the benchmark without a GPU."""
 
 import os
+import re
+import signal
+import subprocess
+import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from benchmarks import (
-    blocks,
-    jax_runner,
-    layers,
-    loop_times,
-    loops,
-    namespaces,
-    operators,
-    pool,
-    report,
-    suites,
-    timing,
-)
+from benchmarks import report, suites
 from benchmarks.results import Run, is_fault, merge
+from benchmarks.runner import jax_runner, job, namespaces, pool, timing
 from benchmarks.workload import Operand, as_tuple
+from benchmarks.workloads import blocks, layers, loops, operators
 
+ROOT = Path(__file__).parents[1]
 H200_BYTES_PER_US = 4.26e6
 
 # The floors in float32, in microseconds on an H200, worked out from the shapes alone.
@@ -63,7 +59,13 @@ BLOCK_FLOORS = [
 
 
 def catalogue():
-    return [suites.copy(), *suites.catalogue()]
+    jobs = suites.catalogue(suites.SUITES)
+    return suites.copies(jobs) + jobs
+
+
+def small_copy():
+    copy = suites.copies(suites.catalogue(["blocks"]))[0]
+    return replace(copy, workload=copy.workload.shrunk())
 
 
 def named(workloads, name):
@@ -90,14 +92,24 @@ def test_floors_count_each_needed_array_once(dtype, scale):
 
 
 def test_every_job_has_its_own_labels():
-    labels = [tuple(job.labels().values()) for job in catalogue()]
+    labels = [tuple(each.record()[key] for key in job.LABELS) for each in catalogue()]
     assert len(set(labels)) == len(labels)
 
 
+def test_listing_the_jobs_starts_no_backend():
+    """The parent would otherwise take the GPU's memory from its workers."""
+    code = "from benchmarks import __main__, suites; suites.catalogue(suites.SUITES)"
+    environment = os.environ | {"JAX_PLATFORMS": "nonexistent"}
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=environment, check=True)
+
+
 def test_declared_results_are_the_real_ones():
-    assert len(operators.patterns()) == 100
-    for workload in {job.workload for job in catalogue() if job.suite != "widths"} - {None}:
-        with jax.enable_x64(workload.result.dtype == "float64"):
+    timed = (job.KERNEL_TIME, job.WALL_TIME)
+    for each in catalogue():
+        if each.method not in timed or each.variant != "xla" or each.suite == "widths":
+            continue
+        workload = each.workload
+        with jax.enable_x64(workload.dtype == "float64"):
             operands = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in workload.operands]
             results = as_tuple(jax.eval_shape(workload.bind(namespaces.JAX_NUMPY), *operands))
         assert [(y.shape, y.dtype) for y in results] == [
@@ -105,11 +117,21 @@ def test_declared_results_are_the_real_ones():
         ]
 
 
+def test_plain_jax_has_a_pytorch_peer_only_where_one_is_written():
+    def functions(workload):
+        jobs = suites._jobs([workload], ("fuse-jnp", "xla", "torch"))
+        return {each.variant: each.workload.bind(None) for each in jobs}
+
+    plain = {"fuse-jnp": loops.recurrence, "xla": loops.recurrence}
+    assert functions(loops.LOOPS[0]) == plain
+    assert functions(replace(loops.LOOPS[0], peers={"torch": max})) == plain | {"torch": max}
+    assert functions(loops.ASSOCIATIVE) == plain | {"xla": loops.associative_recurrence}
+
+
 def test_a_blocks_floor_is_its_passes_over_the_first_operand():
     floors = [x.floor_bytes(x.mode) / H200_BYTES_PER_US for x in blocks.blocks("bfloat16")]
     assert floors == pytest.approx(BLOCK_FLOORS, abs=1)
-    names = {job.name for job in catalogue() if job.suite == "blocks"}
-    assert (len(names), len(names - blocks.WITH_VIEWS_OR_FLOAT8)) == (29, 24)
+    assert len({each.workload.name for each in suites.catalogue(["blocks"])}) == 29
 
 
 def test_widths_follow_the_seed_and_half_are_odd():
@@ -117,7 +139,7 @@ def test_widths_follow_the_seed_and_half_are_odd():
         widths = blocks.random_widths(seed)
         assert (len(set(widths)), sum(width % 2 for width in widths)) == (40, 20)
         assert 16 <= widths[0] < 128 < 8192 < widths[-1] <= 65536
-    names = [{job.name for job in suites.catalogue(seed)} for seed in (0, 1)]
+    names = [{x.workload.name for x in suites.catalogue(["widths"], seed)} for seed in (0, 1)]
     assert names[0] != names[1]
 
 
@@ -136,38 +158,36 @@ def test_a_blocks_check_passes_its_results_and_no_others(workload):
         jax_runner.check(workload, namespaces.JAX_NUMPY, arguments, [*results, last * factor])
         for factor in (1, 1.25)
     )
-    assert right <= workload.tolerance < wrong
+    assert workload.verdict(right)["correct"] and not workload.verdict(wrong)["correct"]
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("every_region")
-@pytest.mark.parametrize("name", suites.MODELS)
-def test_a_fused_model_is_as_near_to_float32_as_the_plain_one(name):
+@pytest.mark.parametrize("name", ["GPT-2", "Qwen3", "DiT", "U-Net", "ResNet-50"])
+def test_a_fused_model_is_as_near_to_float32_as_the_plain_one(name, monkeypatch):
     pytest.importorskip("flax")
-    from benchmarks import models, training
+    from benchmarks.runner import training
+    from benchmarks.workloads import models
 
-    assert tuple(models.TINY) == tuple(models.FULL) == suites.MODELS
-    plain, fused = training.errors(models.TINY[name]).values()
+    monkeypatch.setattr(training, "CHECKED_SHARE", 1)
+    setup = named(models.SETUPS, name).shrunk()
+    record = training.accuracy(job.Job(setup, "step", "fuse-jnp", job.TRAINING_ACCURACY))()
+    plain, fused = record["errors"]["xla"], record["errors"]["fuse-jnp"]
     assert 0 < fused["gradients"] <= training.ACCURACY * plain["gradients"]
     assert fused["loss"] <= max(training.ACCURACY * plain["loss"], 2**-9)
 
 
 def test_add_leaves_out_only_the_gradient_that_is_the_cotangent():
     assert named(operators.table("float32"), "add rows 3").wanted == (1,)
-    adds = [workload for workload in operators.patterns() if workload.function is operators.add]
-    mixed = [workload for workload in adds if workload.operands[0].dtype != workload.result.dtype]
-    assert mixed
-    assert {workload.wanted for workload in mixed} == {(0, 1)}
+    narrow, wide = Operand((4, 4), "bfloat16"), Operand((4,), "float32")
+    assert operators.elementwise("mixed", "add", narrow, wide).wanted == (0, 1)
 
 
-def test_awkward_data_is_what_it_claims():
-    _, zeros, negative = (workload.shrunk(4096) for workload in operators.awkward_data("float32"))
-    bases, _ = map(np.asarray, jax_runner.make_arrays(zeros.operands))
-    assert np.mean(bases == 0) == pytest.approx(0.5, abs=0.05)
-    assert 0.5 <= bases[bases != 0].min() < bases.max() <= 2
-    bases, exponents = map(np.asarray, jax_runner.make_arrays(negative.operands))
-    assert bases.max() < 0
-    assert set(exponents) == {1, 2, 3, 4}
+def test_residuals_count_a_mask_by_its_bits():
+    jobs = [x for x in suites.catalogue(["residuals"]) if x.workload.name == "clip scalar"]
+    sizes = {each.variant: jax_runner.residuals(each)()["residual_bytes"] for each in jobs}
+    assert sizes["jaxops"] == pytest.approx(2**26 * 2 / 8, rel=1e-3)
+    assert sizes["xla"] >= 2**26 * 4
 
 
 @pytest.mark.parametrize(
@@ -195,7 +215,7 @@ def test_the_check_follows_each_librarys_rule_for_ties(name):
         jax_runner.check(workload, namespaces.reference(variant), arguments, results)
         for variant in ("jaxops", "xla")
     )
-    assert own <= workload.tolerance < other
+    assert workload.verdict(own)["correct"] and not workload.verdict(other)["correct"]
 
 
 @pytest.mark.parametrize("wrong", [1.01, np.nan, np.inf])
@@ -208,7 +228,7 @@ def test_one_wrong_element_is_an_error(wrong):
 def test_kernel_time_is_the_median_of_each_calls_sum():
     launches = [("map", 10.0), ("sum", 1.0), ("sum", 2.0)] * 5
     launches[6] = ("map", 500.0)
-    expected = timing.Timing(13.0, 40.0, {"map": 10.0, "sum": 3.0}, 3)
+    expected = {"kernel_us": 13, "wall_us": 40, "kernels": {"map": 10, "sum": 3}, "launches": 3}
     assert timing.summarise(launches, 5, 40.0) == expected
     assert timing.summarise([("once", 9.0), *launches[1:]], 5, 40.0) == expected
     with pytest.raises(RuntimeError, match="no kernel"):
@@ -217,36 +237,61 @@ def test_kernel_time_is_the_median_of_each_calls_sum():
 
 def invented_run():
     """Every job, with jaxops at its floor, XLA at twice that and torch.compile at three times."""
+    kernels = {
+        "nvjet_tst_256x128_64x4_1x2_h_bz_coopA_NNT": 1000,
+        "gemm_fusion_dot_12": 1000,
+        "cudnn_generated_fort_native_sdpa_sm90_flash_fprop": 1000,
+        "jaxops_fused_backward": 2000,
+        "loop_convert_fusion_3": 500,
+    }
     records = []
-    for order, job in enumerate(catalogue()):
-        slowdown = 1 if job.suite == "copy" else {"xla": 2, "torch": 3}.get(job.variant, 1)
-        record = {"order": order, "seconds": 0.5, "residual_bytes": 2**24, "peak_bytes": 2**30}
-        errors = {"loss": 1e-4, "gradients": 1e-2}
-        record.update(temporary_bytes=2**30, errors=dict.fromkeys(("fuse-jnp", "xla"), errors))
-        if job.task.endswith(".timed"):
-            floor_bytes = job.workload.floor_bytes(job.mode) if job.workload else 2**30
-            kernel_us = slowdown * floor_bytes / H200_BYTES_PER_US
-            record.update(floor_bytes=floor_bytes, kernel_us=kernel_us, wall_us=kernel_us + 20)
-        records.append(job.labels() | record)
+    for each in catalogue():
+        record = each.record()
+        slowdown = 1 if each.suite == "copy" else {"xla": 2, "torch": 3}.get(each.variant, 1)
+        us = slowdown * record.get("floor_bytes", 2**30) / H200_BYTES_PER_US
+        if each.method is job.RESIDUALS:
+            record["residual_bytes"] = slowdown * 2**24
+        elif each.method is job.TRAINING_ACCURACY:
+            errors = {"fuse-jnp": {"loss": 3, "gradients": 1}, "xla": {"loss": 2, "gradients": 4}}
+            record["errors"] = errors
+        elif each.method is job.WALL_TIME:
+            record.update(wall_us=10 * us, temporary_bytes=slowdown * 2**20)
+        else:
+            record.update(kernel_us=us, wall_us=us + 20, kernels=kernels, seconds=slowdown)
+            record.update(temporary_bytes=slowdown * 2**20)
+        records.append(record)
     return Run({"card": "Invented card", "versions": {"jax": "0"}}, records=records)
 
 
-def test_report_sums_up_every_suite():
-    text = report.render([invented_run()])
-    assert text.count("\n## ") == len(suites.SUITES)
-    assert "| max 4 | 630 / **630** (1.00) / 1260 / 1890 |" in text
-    assert (
-        "Geometric mean of 32 float32 and bfloat16 steps, jaxops: 1.00 times the floor, "
-        "2.00 times as fast as XLA, 3.00 times as fast as torch.compile."
-    ) in text
-    assert "100 of 100 steps are within 1.5 times the floor" in text
-    assert "| rms 4096 | 315 | 315 | 630 | 945 | 1.00 | 0.50 |" in text
-    assert "| float32, no views or float8 | 24 | 1.00 | 2.00 | 3.00 | 0.50 |" in text
-    assert "40 of 40 softmax steps are within 1.5 times the floor" in text
-    assert "21 of 21 steps on long rows or small arrays" in text
-    assert "| Qwen3 | 0.25 | 0.50 | 0.50 |" in text
-    assert "| DiT | 1.0e-02 | 1.0e-02 |" in text
-    assert not set(text) & set("†‡")
+def test_each_table_sums_up_its_own_cases():
+    lines = report.render(merge([invented_run()])).splitlines()
+    assert {
+        "| Qwen3 | 2.00 | 1.93 | 50% | 0.50 | 0.25 | 1.50 |",
+        "| BERT in Equinox, held out | 2.00 | 1.93 | 50% | 0.50 | - | - |",
+        "| DiT | 3.0 | 2.0 | 0.5 |",
+        "| bfloat16 | **1.00** | 2.00 | 3.00 | 2.00 |",
+        "| Softmax | 40 | 1.00 | **1.00** | 2.00 | 2.00 | 2.00 |",
+        "| recurrence, 32 x 2048 x 2560 | 2363 | **2** | 6301 | **2** | 1.00 |",
+        "| `2**10` elements | 2 | 2 | 2 |",
+        "| max 4 split | 1.00 | 1.00 | 1.00 | 2.00 | 2.00 | 2.00 | 16 | 32 |",
+        "| pow int32 forward | 189 | 189 | 378 | 567 |",
+    } <= set(lines)
+    assert all(line.startswith("|") for line in lines if line)
+
+
+def test_the_page_has_the_printers_tables_in_their_order():
+    def outline(text):
+        """Each table's header, and the names of its rows."""
+        tables = [table.splitlines() for table in re.findall(r"(?m)(?:^\|.*\n?)+", text)]
+        return [(header, [row.split("|")[1] for row in rows]) for header, _, *rows in tables]
+
+    page = (ROOT / "docs/performance.md").read_text()
+    assert outline(page) == outline(report.render(merge([invented_run()])))
+
+
+def test_a_suite_without_a_table_is_printed_in_detail():
+    records = [x | {"suite": "new"} for x in merge([invented_run()]) if x["suite"] == "blocks"]
+    assert "| rms 4096, bfloat16 step | 315 | 315 | 630 | 945 | 1 | 2 |" in report.render(records)
 
 
 def test_report_shows_hidden_copies_wrong_results_and_failures():
@@ -254,34 +299,59 @@ def test_report_shows_hidden_copies_wrong_results_and_failures():
     slow, wrong, failed = [record for record in run.records if record["variant"] == "jaxops"][:3]
     slow["wall_us"] += 63
     wrong.update(correct=False, error=0.5)
+    del failed["kernel_us"], failed["wall_us"]
     failed["failure"] = "the worker died"
-    text = report.render([run], ["operators"])
-    assert "| clip scalar | 126 / **126†**" in text
-    assert "| clip scalar | 252 / **252‡**" in text
-    assert "- clip per-channel, float32 forward, jaxops: the worker died" in text
+    text = report.render(merge([run]))
+    assert "- operators: clip scalar, float32 step, jaxops: 63 µs" in text
+    assert "- operators: clip per-channel, float32 step, jaxops: error 5.0e-01" in text
+    assert "- operators: max 2, float32 step, jaxops: the worker died" in text
+    assert "| max 2 | - | 1.00 | 1.00 | - | 2.00 |" in text
     assert sum(map(is_fault, run.records)) == 2
 
 
 def test_later_runs_replace_earlier_ones_and_keep_their_own_floor():
     first, second = invented_run(), invented_run()
-    second.records = second.records[:2]
+    second.records = second.records[:3]
     second.records[0]["kernel_us"] *= 2
     merged = merge([first, second])
     assert len(merged) == len(first.records)
-    assert [round(record["floor_us"]) for record in merged[1:3]] == [252, 126]
+    floors = [round(record["floor_us"]) for record in merged if record["suite"] == "blocks"]
+    assert floors[:2] == [1260, 630]
 
 
-def test_saved_results_give_the_tables_and_the_chart_again(tmp_path, capsys):
+def test_two_saved_halves_give_the_tables_and_the_chart_again(tmp_path, capsys):
     pytest.importorskip("matplotlib")
     pytest.importorskip("tqdm")
     from benchmarks.__main__ import main
 
-    run, saved, chart = invented_run(), tmp_path / "run.json", tmp_path / "chart.png"
-    del run.records[20:]
-    run.save(saved)
-    assert main(["--from-json", str(saved), "--chart", str(chart)]) == 0
-    assert capsys.readouterr().out.strip() == report.render([run])
+    run, halves, chart = (
+        invented_run(),
+        [tmp_path / "a.json", tmp_path / "b.json"],
+        tmp_path / "c.png",
+    )
+    for path, has_models in zip(halves, (False, True), strict=True):
+        records = [x for x in run.records if ("floor_bytes" not in x) == has_models]
+        replace(run, records=records).save(path)
+    assert main(["--from-json", *map(str, halves), "--chart", str(chart)]) == 0
+    assert capsys.readouterr().out.strip().endswith(report.render(merge([run])))
     assert chart.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_a_run_that_is_told_to_stop_has_saved_its_results_and_reports_them(tmp_path):
+    pytest.importorskip("tqdm")
+    saved = tmp_path / "run.json"
+    command = [sys.executable, "-m", "benchmarks", "elementwise", "models", "--smoke"]
+    command += ["--workers", "1", "--json", str(saved)]
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    with subprocess.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE) as process:
+        while process.poll() is None and not (saved.exists() and Run.load(saved).records[2:]):
+            time.sleep(0.1)
+        process.send_signal(signal.SIGTERM)
+        text = process.communicate(timeout=60)[0].decode()
+    assert process.returncode == 1
+    assert "| softsign, float32 |" in text
+    assert "ResNet-50" not in text
 
 
 class RunsWhenUnpickled:
@@ -295,15 +365,16 @@ class RunsWhenUnpickled:
 @pytest.mark.slow
 def test_a_job_that_fails_crashes_or_hangs_does_not_stop_the_others(monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    good = suites.shrunk(suites.copy())
+    good, method = small_copy(), job.KERNEL_TIME
+    hanging = RunsWhenUnpickled(time.sleep, 600)
     jobs = [
         good,
-        replace(good, name="fails", task="probes.missing"),
-        replace(good, name="crashes", workload=RunsWhenUnpickled(os._exit, 3)),
-        replace(good, name="hangs", workload=RunsWhenUnpickled(time.sleep, 600), patience=0.01),
+        replace(good, suite="fails", method=replace(method, task="jax_runner:missing")),
+        replace(good, suite="crashes", workload=RunsWhenUnpickled(os._exit, 3)),
+        replace(good, suite="hangs", workload=hanging, method=replace(method, patience=0.01)),
     ]
     outcomes = list(pool.run(jobs, pool.Limits(workers=1, gpu_bytes=0, seconds=60)))
-    replies = {job.name: reply for job, reply in outcomes}
+    replies = {each.suite: reply for each, reply in outcomes}
     assert len(outcomes) == len(jobs)
     assert replies["copy"]["correct"]
     assert "AttributeError" in replies["fails"]["failure"]
@@ -315,14 +386,38 @@ def test_a_job_that_fails_crashes_or_hangs_does_not_stop_the_others(monkeypatch)
 def test_workers_that_cannot_start_fail_every_job_with_the_reason(monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     limits = pool.Limits(workers=1, gpu_bytes=2**36, seconds=60)
-    failures = [reply["failure"] for _, reply in pool.run([suites.copy()] * 3, limits)]
+    failures = [reply["failure"] for _, reply in pool.run([small_copy()] * 3, limits)]
     assert len(failures) == 3
     assert all("JAX finds no GPU" in failure for failure in failures)
 
 
-def test_a_loops_times_say_if_its_results_differ():
-    loop = loops.LOOPS[0]
-    loop = loop._replace(operands=tuple(x.shrunk(4, ()) for x in loop.operands), modes=("forward",))
-    ((same, *_),) = loop_times.rows(loop, 1e3, loops.associative_recurrence)
-    ((other, *_),) = loop_times.rows(loop, 1e3, lambda decay, x: decay)
-    assert "DIFFERS" not in same and "DIFFERS" in other
+def needs_the_whole_gpu(x):
+    if float(os.environ["XLA_CLIENT_MEM_FRACTION"]) < 0.5:
+        raise MemoryError("Out of memory")
+    return -x
+
+
+@pytest.mark.slow
+def test_a_job_that_runs_out_of_memory_gets_the_whole_gpu(monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    copy = small_copy()
+    workload = replace(copy.workload, function=needs_the_whole_gpu, takes_ops=False)
+    limits = pool.Limits(workers=2, gpu_bytes=0, seconds=60)
+    ((_, reply),) = pool.run([replace(copy, workload=workload)], limits)
+    assert reply["correct"]
+
+
+def test_on_an_h200_every_model_starts_in_one_round():
+    limits = pool.Limits(workers=16, gpu_bytes=143771 * 2**20, seconds=90)
+    models = [each for each in catalogue() if each.method.process.is_cold]
+    assert limits.share(job.TRAINING_TIME.process)[0] >= len(models) > 0
+
+
+@pytest.mark.parametrize("mode", ["forward", "step"])
+def test_a_loops_record_says_if_its_results_differ(mode):
+    def is_correct(peer):
+        workload = replace(loops.LOOPS[0].shrunk(4), peers={"xla": peer})
+        return jax_runner.wall_time(job.Job(workload, mode, "fuse-jnp", job.WALL_TIME))()["correct"]
+
+    assert is_correct(loops.associative_recurrence)
+    assert not is_correct(lambda decay, x: decay * x)

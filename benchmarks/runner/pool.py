@@ -33,6 +33,8 @@ class Limits:
 
     def share(self, process: Process) -> tuple[int, float]:
         """How many such workers run at once, and the share of the GPU's memory for each."""
+        if math.isinf(process.gpu_bytes):
+            return 1, 0.9
         fitting = int(0.95 * self.gpu_bytes / (process.gpu_bytes + CONTEXT_BYTES))
         most = max(fitting, 1) if self.gpu_bytes else self.workers
         if process.is_cold:
