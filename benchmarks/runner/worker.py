@@ -3,6 +3,7 @@
 import os
 import signal
 import traceback
+from importlib import import_module
 from multiprocessing.connection import Connection
 from pkgutil import resolve_name
 from types import ModuleType
@@ -50,7 +51,7 @@ def serve(connection: Connection, process: Process, memory_share: float, on_gpu:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     _configure(process, memory_share)
     try:
-        runner = resolve_name(f"benchmarks.runner.{process.runner}")
+        runner = import_module(f"benchmarks.runner.{process.runner}")
         runner.start(on_gpu=on_gpu, profiled=process.is_profiled, memory_share=memory_share)
     except Exception as error:
         connection.send(_failure(error) | {"fatal": True})
