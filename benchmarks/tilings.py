@@ -70,11 +70,9 @@ def _graphs(rng: random.Random) -> Iterator[Graph]:
         result, pullback = jax.eval_shape(partial(jax.vjp, function), *operands)
         for each in flat.flatten(jax.make_jaxpr(lambda f, g: f(g))(pullback, result)).equations:
             if each.eqn.primitive in PRIMITIVES:
-                graph = each.eqn.params["call"].graph([var.aval for var in each.inputs])
-                _, parts = stages.split(graph, graph.space, H200)
-                yield from (
-                    part.graph for part in parts if part.is_kernel and part.graph.reductions
-                )
+                graph = each.params["fusion"].graph([var.aval for var in each.inputs])
+                _, split = stages.split(graph, graph.space, H200)
+                yield from (x.graph for x in split if x.domain and x.domain.reduced)
 
 
 def _candidates(rng: random.Random, layout: Layout, cost: int) -> list[Tiling]:

@@ -16,10 +16,13 @@ import jax
 
 from jaxops.api import programs
 from jaxops.fusion import profit
+from jaxops.ir.verifier import verify
+from jaxops.passes import pipeline
 from jaxops.translate import limits
 from tests import emulator
 
 gc.set_threshold(50_000)  # Tracing makes many objects, and little garbage with cycles.
+pipeline.OBSERVERS.append(lambda _, graph: verify(graph))
 
 GPU = jax.default_backend() == "gpu"
 

@@ -115,14 +115,15 @@ def _launches_of(eqn: JaxprEqn, repeats: int) -> Iterator[Launch]:
             remarks,
         )
 
-    if loop := fusion.loop(operands):
+    whole = fusion.graph(operands)
+    if loop := whole.loop:
         sides: Any = eqn.invars, eqn.outvars
         reads, writes = ([(x.aval.dtype, x.aval.shape) for x in side] for side in sides)
-        counted, stops = f"{loop.space[loop.time.axis]} steps", "steps until each element stops"
+        counted, stops = f"{whole.space[loop.time.axis]} steps", "steps until each element stops"
         yield launch(reads, writes, (), (f"takes {counted if loop.goes_on is None else stops}",))
         return
-    _, parts = stages.split(fusion.graph(operands), fusion.space.shape, common_to(jax.devices()))
-    for graph in (part.graph for part in parts if part.is_kernel):
+    _, steps = stages.split(whole, fusion.space.shape, common_to(jax.devices()))
+    for graph in (each.graph for each in steps if each.domain):
         loads = zip(graph.loads.values(), graph.views_read, strict=True)
         reads = [_seen(graph, load.dtype, load.dims, view) for load, view in loads]
         writes = [_seen(graph, *write[1:4]) for write in graph.writes]

@@ -16,7 +16,8 @@ from jaxops.autodiff.operators import replacing
 from jaxops.ir.graph import Builder, Graph, Load, Op, UnsupportedError, Value
 from jaxops.ir.types import DType, register
 from jaxops.jaxpr import flat
-from jaxops.passes import precision
+from jaxops.passes import pipeline
+from jaxops.passes.facts import Facts
 from jaxops.translate.translate import translate
 
 
@@ -87,7 +88,8 @@ class Formulas:
         except UnsupportedError as reason:
             raise UnsupportedError(f"in the derivative of {self.label}, {reason}") from None
         stores = tuple(store._replace(dtype=self.dtype) for store in graph.stores)
-        return precision.settle(replace(graph, stores=stores), [0], is_recomputed=False)
+        facts = Facts(linear=[0], is_formula=True)
+        return pipeline.run(pipeline.Phase.ARITHMETIC, replace(graph, stores=stores), facts)
 
     def _gradient(self, i: int, *arrays: Array) -> Array:
         """Of operand `i`, from the cotangent and the operands."""

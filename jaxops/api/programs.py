@@ -14,9 +14,10 @@ from jax.extend.backend import register_backend_cache
 from jax.extend.core import Var, jaxpr_as_fun
 
 from jaxops.fusion import bodies, rewrite
+from jaxops.ir.domain import is_large
 from jaxops.jaxpr import compat, flat, sources
 from jaxops.jaxpr.fingerprint import Fingerprint, IncomparableError, fingerprint
-from jaxops.translate.region import as_dead_code, is_large
+from jaxops.translate.region import as_dead_code
 
 CAPACITY = 2**10  # Programs.
 PATIENCE = 10  # A function's layers differ in a few ways, and the steps of a loop in many.

@@ -74,6 +74,6 @@ def _summed_at_each_step(fusion: LoopFusion, values: dict[Var, Any], var: Var) -
     step, space = fusion.step, fusion.space
     shapes = {x: getattr(values[x], "aval", values[x]).shape for x in step.in_role(Role.SCANNED)}
     size = prod(space.shape) * var.aval.dtype.itemsize
-    is_large = jax.export.is_symbolic_dim(size) or size > limits.TERM_BYTES
+    is_costly = jax.export.is_symbolic_dim(size) or size > limits.TERM_BYTES
     has_as_large = step.stacked or space.shape in shapes.values()
-    return space.broadcast_axes(shapes[var]) if is_large and not has_as_large else ()
+    return space.broadcast_axes(shapes[var]) if is_costly and not has_as_large else ()

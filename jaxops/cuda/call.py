@@ -2,9 +2,11 @@
 
 import functools
 import hashlib
+import os
 from collections.abc import Sequence
 from itertools import groupby
 from math import prod
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -19,22 +21,20 @@ from jaxops.cuda.map import plan_map
 from jaxops.cuda.plan import Plan
 from jaxops.cuda.program import Program
 from jaxops.cuda.reduce import plan_reduce
-from jaxops.cuda.rows import ByRows, RowProgram, long_rows, plan_rows
+from jaxops.cuda.rows import RowProgram, long_rows, plan_rows
 from jaxops.cuda.source import source, trial
-from jaxops.ir.domain import Dims, Shape, shape_along
+from jaxops.ir.domain import Dims, Domain, Shape, shape_along
 from jaxops.ir.graph import Graph, Op
-from jaxops.ir.loop import Loop
+from jaxops.ir.printer import show
 from jaxops.ir.types import MASKS, SPELLINGS, U8, DType, register, size_in_bytes
 from jaxops.ir.views import PLAIN, View
 
 # The version of the attributes below. lib/runtime/record.h reads this one and all before it.
 FORMAT_VERSION = 1
 
-# Asks for a template that the graph alone does not imply.
-Form = ByRows | Loop | None
-
 
 class Call(NamedTuple):
+    plan: Plan
     attributes: dict[str, Any]
     results: list[jax.ShapeDtypeStruct]  # The kernel's outputs, and then its scratch space.
     read: Sequence[View] = ()
@@ -47,13 +47,14 @@ def plan(graph: Graph, layout: Layout, device: Device) -> Plan:
 
 
 @functools.lru_cache(maxsize=1024)
-def describe(name: str, graph: Graph, device: Device, form: Form = None) -> Call:
-    if isinstance(form, Loop):
-        return _describe_loop(name, graph, device, form)
+def describe(name: str, graph: Graph, device: Device, domain: Domain) -> Call:
+    """The domain chooses the template."""
+    if domain.sequential:
+        return _describe_loop(name, LoopProgram(graph), device)
     layout = Layout.of(graph)
-    if rows := form or long_rows(graph, layout):
-        program = RowProgram(graph, layout, rows.dims)
-        return describe_plan(name, program, plan_rows(graph, layout, rows, device))
+    if row := domain.row or long_rows(graph, layout):
+        program = RowProgram(graph, layout, row)
+        return describe_plan(name, program, plan_rows(graph, layout, row, device))
     return describe_plan(name, Program(graph, layout), plan(graph, layout, device))
 
 
@@ -76,19 +77,19 @@ def describe_plan(name: str, program: Program, chosen: Plan) -> Call:
     loads = zip(graph.loads.values(), graph.views_read, strict=True)
     operands = [array(load.dtype, load.dims, view) for load, view in loads]
     attributes = _attributes(name, program, chosen, [*operands, *results])
-    return Call(attributes, results, graph.views_read, [write.view for write in stored])
+    return Call(chosen, attributes, results, graph.views_read, [write.view for write in stored])
 
 
-def _describe_loop(name: str, graph: Graph, device: Device, loop: Loop) -> Call:
-    program, shape = LoopProgram(graph, loop), functools.partial(loop.time.shape, loop.space)
+def _describe_loop(name: str, program: LoopProgram, device: Device) -> Call:
+    shape = functools.partial(program.loop.time.shape, program.layout.extents)
     operands = [
-        jax.ShapeDtypeStruct(shape_along(shape(role), dims), dtype)
-        for role, dtype, dims, _ in loop.operands
+        jax.ShapeDtypeStruct(shape_along(shape(role), load.dims), load.dtype)
+        for role, load in program.operands
     ]
-    results = [jax.ShapeDtypeStruct(shape(kind), dtype) for kind, dtype, _ in loop.outputs]
-    chosen = plan_loop(loop, program.layout, graph.cost, device)
+    results = [jax.ShapeDtypeStruct(shape(each.kind), dtype) for each, dtype in program.results]
+    chosen = plan_loop(program, device)
     attributes = _attributes(name, program, chosen, [*operands, *results])
-    return Call(attributes, results, [PLAIN] * len(operands), [PLAIN] * len(results))
+    return Call(chosen, attributes, results, [PLAIN] * len(operands), [PLAIN] * len(results))
 
 
 def _attributes(
@@ -116,8 +117,8 @@ def launch(
     name: str,
     graph: Graph,
     device: Device,
+    domain: Domain,
     operands: Sequence[jax.Array],
-    form: Form = None,
     overwrites: tuple[tuple[int, int], ...] = (),
     prefetch: bool = False,
 ) -> list[jax.Array]:
@@ -131,21 +132,30 @@ def launch(
             of the program.
     """
     runtime.require_handlers()
-    for op, args, dtype, _ in graph.nodes:
+    for op, args, dtype, _ in (graph.loop.body if graph.loop else graph).nodes:
         if isinstance(op, Op) and op.snippet:
             runtime.require_to_compile(op.name, trial(op, len(args), register(dtype)), device)
+    chosen, attributes, *_ = describe(name, graph, device, domain)
     if prefetch:
-        attributes = describe(name, graph, device, form).attributes
         runtime.prefetch(attributes["digest"], attributes["source"], device)
-    return _custom_call(name, graph, device, form, overwrites, *operands)
+    if folder := os.environ.get("JAXOPS_DUMP"):
+        _dump(Path(folder), show(graph, domain), chosen, attributes)
+    return _custom_call(name, graph, device, domain, overwrites, *operands)
+
+
+def _dump(folder: Path, graph: str, chosen: Plan, attributes: dict[str, Any]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    stem = f"{attributes['name']}_{int(attributes['checksum']) % 2**32:08x}"
+    for suffix, text in {"graph": graph, "plan": str(chosen), "cu": attributes["source"]}.items():
+        (folder / f"{stem}.{suffix}").write_text(f"{text}\n")
 
 
 # As a function of the module, a kernel's source stands there once, however often it is launched.
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
 def _custom_call(
-    name: str, graph: Graph, device: Device, form: Form, overwrites: Any, *operands: jax.Array
+    name: str, graph: Graph, device: Device, domain: Domain, overwrites: Any, *operands: jax.Array
 ) -> list[jax.Array]:
-    attributes, results, read, written = describe(name, graph, device, form)
+    _, attributes, results, read, written = describe(name, graph, device, domain)
     # Inside shard_map, the results vary over the same mesh axes as the operands.
     if operands and (like := jax.typeof(operands[0])).manual_axis_type.varying:
         results = [like.update(shape=r.shape, dtype=r.dtype, weak_type=False) for r in results]

@@ -13,7 +13,7 @@ from jaxops.ir.domain import Axes, Dims, Shape, axes_of, dims_of
 from jaxops.ir.graph import Graph
 from jaxops.ir.types import DType, bits, register
 
-LARGE = 2**24  # Elements. Below this, constant extents would save only a few microseconds.
+SPECIALISED = 2**24  # Elements. Below this, constant extents would save only a few microseconds.
 WARP = 32
 THREADS = 256  # To a block, unless another number fits a large array's tiles better.
 
@@ -40,7 +40,7 @@ class Layout:
     @classmethod
     def of(cls, graph: Graph) -> Layout:
         """Two dimensions merge if no node and no store tells them apart."""
-        sets = {dims for node in graph.nodes for dims in (node.dims, node.domain)}
+        sets = {dims for node in graph.nodes for dims in (node.dims, node.visited)}
         sets |= {store.dims for store in graph.stores}
         extents: list[int] = []
         origins: list[int] = []
@@ -77,9 +77,9 @@ class Layout:
         return prod(self.extents)
 
     @property
-    def is_large(self) -> bool:
+    def is_specialised(self) -> bool:
         """Whether it pays to compile a kernel for these very extents."""
-        return self.size >= LARGE
+        return self.size >= SPECIALISED
 
     @property
     def every(self) -> Dims:

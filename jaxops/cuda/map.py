@@ -61,7 +61,7 @@ def plan_map(layout: Layout, cost: int, device: Device) -> Plan:
     inner_sizes = [prod(layout.extents[d:]) for d in range(layout.rank)]
     holds_vector = max((d for d, n in enumerate(inner_sizes) if n >= width), default=0)
     spec = {
-        "fixed": layout.is_large and busy,
+        "fixed": layout.is_specialised and busy,
         "threads": threads,
         "width": width,
         "vectors": vectors,

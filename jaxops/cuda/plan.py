@@ -3,6 +3,7 @@
 Nothing in a kernel is atomic, so the plan alone fixes the order in which a sum adds.
 """
 
+import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -32,6 +33,11 @@ class Plan(NamedTuple):
     geometry: tuple[int, ...]  # The words of the template's `Geometry`.
     scratch: tuple[int, ...] = ()  # The elements that each sum needs for its parts.
     occupancy: int = 0  # The blocks that must fit a multiprocessor. 0 leaves it to the compiler.
+
+    def __str__(self) -> str:
+        grids = " then ".join(f"{blocks} blocks of {threads}" for blocks, threads in self.grids)
+        spec = " ".join(f"{key}={value:d}" for key, value in self.spec.items())
+        return f"{self.template} on {grids}\n{textwrap.fill(spec, 96)}"
 
     def finished(self, sums: Sequence[tuple[int, int]]) -> "Plan":
         """With the second launch for sums of so many elements, each in so many parts."""

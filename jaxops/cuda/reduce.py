@@ -80,11 +80,11 @@ def _instructions(tiling: Tiling, cost: int) -> float:
     """Those of one thread in one job."""
     layout, vectors, streams = tiling.layout, tiling.vectors, tiling.layout.streams
     step = STEP + vectors * sum(MASK_ACCESS if n < 8 else ACCESS for n in streams)
-    if tiling.stack and layout.is_large:
+    if tiling.stack and layout.is_specialised:
         height = size_along(tiling.layer, tiling.stack)
         whole_in_last_tile = size_along(layout.extents, tiling.stack) % (height * vectors) // height
         step += CUT_ACCESS * len(streams) * (-whole_in_last_tile % vectors)
-    elif not layout.is_large:
+    elif not layout.is_specialised:
         step += FREE_ACCESS * len(streams) * vectors + FREE_STEP * layout.rank
     step += vectors * tiling.width * (COST * cost + len(streams))
 
@@ -94,7 +94,7 @@ def _instructions(tiling: Tiling, cost: int) -> float:
         dropped = (layer_dims & ~along).bit_count()
         job += (TOTAL + TOTAL_DIMENSION * dropped) * tiling.totals(along)
         job += ELEMENT * size_along(tiling.tile, along) / tiling.threads
-    if not layout.is_large:
+    if not layout.is_specialised:
         job *= 1 + FREE_JOB * layout.rank
     for along in layout.broadcasts:
         each = LONG_SMALL_VALUE if cost >= LONG_PROGRAM else SMALL_VALUE
@@ -125,7 +125,7 @@ def _registers(tiling: Tiling, cost: int, staged: bool) -> float:
     layout, long = tiling.layout, cost >= LONG_PROGRAM
     words = sum(max(tiling.width * n / 32, 1) for n in layout.read)
     total = words * (1 if staged else tiling.vectors)
-    if not layout.is_large:
+    if not layout.is_specialised:
         total += FREE_ADDRESS * tiling.vectors * len(layout.streams)
     if long:
         at_once = min(max(tiling.width, 4), tiling.width * tiling.vectors)
@@ -176,7 +176,7 @@ def plan_reduce(layout: Layout, cost: int, device: Device) -> Plan:
 def plan_of(tiling: Tiling, cost: int) -> Plan:
     layout = tiling.layout
     spec = {
-        "fixed": layout.is_large,
+        "fixed": layout.is_specialised,
         "threads": tiling.threads,
         "width": tiling.width,
         "vectors": tiling.vectors,

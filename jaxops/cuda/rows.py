@@ -30,12 +30,6 @@ LONGEST_ROW = 2**30  # Columns are counted in 32 bits.
 USUAL_ELEMENTS = 32  # Of a thread.
 
 
-class ByRows(NamedTuple):
-    """Asks for this template."""
-
-    dims: Dims  # Those of the graph that make a row: its innermost.
-
-
 class RowPass(NamedTuple):
     reductions: list[int]  # Along the row, by node.
     writes: list[int]  # Of whole arrays and of sums of columns, by their place in the graph.
@@ -53,7 +47,7 @@ def between_passes(graph: Graph, row: Dims) -> set[int]:
 def row_passes(graph: Graph, row: Dims) -> dict[int, RowPass]:
     """The pass over a row for each stage of its reductions. Each thing is done at the earliest."""
     found: dict[int, RowPass] = defaultdict(lambda: RowPass([], []))
-    stages = graph.rounds(along_row(graph, row))
+    stages = graph.stages(along_row(graph, row))
     for n in along_row(graph, row):
         found[stages[n] - 1].reductions.append(n)
     for i, write in enumerate(graph.writes):
@@ -100,19 +94,19 @@ class RowGroup(NamedTuple):
 
 
 class RowPlanner:
-    def __init__(self, graph: Graph, layout: Layout, rows: ByRows, device: Device) -> None:
+    def __init__(self, graph: Graph, layout: Layout, row: Dims, device: Device) -> None:
         self.layout, self.device = layout, device
         self.clusters = CLUSTERS if device.has_clusters else ()
-        self.row = layout.merged(rows.dims)
+        self.row = layout.merged(row)
         self.row_length = size_along(layout.extents, self.row)
         self.rows = layout.size // self.row_length
         self.columns = [along for _, along in layout.sums if along & self.row]  # Their sums.
         self.run = layout.every & ~self.row & ~(self.columns[0] if self.columns else 0)
         self.run_length = size_along(layout.extents, self.run)
-        self.passes = len(row_passes(graph, rows.dims))
+        self.passes = len(row_passes(graph, row))
         self.weights = sum(bool(along & self.row) for along in layout.broadcasts)
-        self.cost, self.exchanged = graph.cost, len(along_row(graph, rows.dims))
-        self.repeated_cost = repeated_cost(graph, rows.dims)
+        self.cost, self.exchanged = graph.cost, len(along_row(graph, row))
+        self.repeated_cost = repeated_cost(graph, row)
         self.widest = VECTOR_BITS // max([16, *layout.streams])
         self.aligned = gcd(self.widest, layout.extents[-1])
 
@@ -271,24 +265,24 @@ class RowPlanner:
         return Plan("Rows", spec, (grid,), geometry, occupancy=group.occupancy).finished(sums)
 
 
-def long_rows(graph: Graph, layout: Layout) -> ByRows | None:
+def long_rows(graph: Graph, layout: Layout) -> Dims:
     """With no reduction, rows still pay if they are long and several inputs are broadcast: a
     thread then finds its row once, and not for each vector or element."""
     last, row_length = layout.inner(layout.rank - 1), layout.extents[-1]
     gathers = row_length % 8 != 0 and any(along & last for along in layout.broadcasts)
-    is_long = 4096 <= row_length < LONGEST_ROW and layout.rank > 1 and layout.is_large
+    is_long = 4096 <= row_length < LONGEST_ROW and layout.rank > 1 and layout.is_specialised
     suits = len(layout.broadcasts) >= 3 and min(layout.streams, default=0) >= 16
     if is_long and suits and not layout.sums and not gathers:
-        return ByRows(graph.every >> layout.origins[-1] << layout.origins[-1])
-    return None
+        return graph.every >> layout.origins[-1] << layout.origins[-1]
+    return 0
 
 
-def can_plan(graph: Graph, rows: ByRows, device: Device) -> bool:
-    return RowPlanner(graph, Layout.of(graph), rows, device).choose() is not None
+def can_plan(graph: Graph, row: Dims, device: Device) -> bool:
+    return RowPlanner(graph, Layout.of(graph), row, device).choose() is not None
 
 
-def plan_rows(graph: Graph, layout: Layout, rows: ByRows, device: Device) -> Plan:
-    planner = RowPlanner(graph, layout, rows, device)
+def plan_rows(graph: Graph, layout: Layout, row: Dims, device: Device) -> Plan:
+    planner = RowPlanner(graph, layout, row, device)
     group = planner.choose()
     assert group is not None
     return planner.plan(group)
@@ -308,7 +302,7 @@ class RowProgram(Program):
     def body(self) -> str:
         """A function for each pass, of one point, and then the function of a row."""
         graph, between = self.graph, self._between
-        by_stage, ready = row_passes(graph, self.row), graph.rounds(along_row(graph, self.row))
+        by_stage, ready = row_passes(graph, self.row), graph.stages(along_row(graph, self.row))
         bodies = []
         lines = ["[[maybe_unused]] constexpr bool Fast = false;", "[[maybe_unused]] FastPath fast;"]
         for n in sorted(between & self.inputs.keys()):

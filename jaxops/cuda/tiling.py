@@ -24,7 +24,9 @@ class Tiling:
     def __init__(self, layout: Layout, layer: Shape, width: int, vectors: int, stack: Dims) -> None:
         self.layout, self.layer, self.stack = layout, layer, stack
         self.width, self.vectors, self.vector_dims = width, vectors, layout.vector_dims(width)
-        self.threads = ceil_div(prod(layer), width * WARP) * WARP if layout.is_large else THREADS
+        self.threads = (
+            ceil_div(prod(layer), width * WARP) * WARP if layout.is_specialised else THREADS
+        )
 
         self.tile = tuple(n * vectors if stack >> d & 1 else n for d, n in enumerate(layer))
         self.grid = tuple(map(ceil_div, layout.extents, self.tile))
@@ -49,7 +51,7 @@ class Tiling:
 
     @property
     def cut_dims(self) -> Dims:
-        if self.layout.is_large:
+        if self.layout.is_specialised:
             return dims_of(d for d, n in enumerate(self.tile) if self.layout.extents[d] % n)
         # Erring on the safe side lets one kernel serve more shapes.
         return long_dims(self.tile) & long_dims(self.grid) | self.stack | self.ragged
@@ -123,7 +125,7 @@ def _layers_of_width(layout: Layout, width: int) -> list[Shape]:
     def of_size(threads: int) -> Iterator[Shape]:
         return itertools.islice(_layers(layout.extents, threads * width, width, least), LAYERS)
 
-    if not layout.is_large:
+    if not layout.is_specialised:
         return list(of_size(THREADS))
     layers = [layer for threads in BLOCK_SIZES for layer in of_size(threads)]
     return list(dict.fromkeys(layers or of_size(MOST_THREADS)))

@@ -9,9 +9,9 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import mlir
 
+from jaxops.ir.domain import is_large
 from jaxops.jaxpr import flat, sources
 from jaxops.jaxpr.flat import Equation
-from jaxops.translate.region import is_large
 
 LEFT_TO_XLA = Primitive("jaxops_left_to_xla")
 LEFT_TO_XLA.multiple_results = True

@@ -5,13 +5,13 @@ from collections.abc import Collection, Sequence
 
 from jaxops.fusion.fusible import FusibleOp, FusibleOps
 from jaxops.fusion.region import Region
+from jaxops.ir.domain import is_large
 from jaxops.ir.types import BOOL, FLOATS
 from jaxops.ir.views import View, Window
 from jaxops.jaxpr import compat, flat
 from jaxops.jaxpr.flat import Equation, Var
 from jaxops.translate.placed import Placed
 from jaxops.translate.primitives import Kind, is_a, rule_of
-from jaxops.translate.region import is_large
 
 EPILOGUE_COST = 8  # A bias, a cast and a ReLU.
 NARROWEST = 4  # The fewest elements that a view may let a kernel move at a time.

@@ -7,15 +7,15 @@ the rank of the space, with extent 1 along the others, unless a view of it says 
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxops.cuda.snippet import Snippet
-from jaxops.ir.domain import Dims, Shape, long_dims
+from jaxops.ir.domain import Dims, Domain, Shape, long_dims, union
+from jaxops.ir.loop import Loop, Result
 from jaxops.ir.types import RECORD, DType, register
 from jaxops.ir.views import PLAIN, View
 
@@ -59,7 +59,7 @@ class Op:
 
     def __call__(self, *args: Value, dtype: DType | None = None) -> Value:
         """The result has the first argument's type unless `dtype` says otherwise."""
-        dims = functools.reduce(operator.or_, (arg.dims for arg in args))
+        dims = union(arg.dims for arg in args)
         return args[0].builder.emit(self, args, args[0].dtype if dtype is None else dtype, dims)
 
 
@@ -116,13 +116,13 @@ class Join:
 
 
 class Node(NamedTuple):
-    op: Op | Load | Constant | Iota | Reduce | Join
+    op: Op | Load | Constant | Iota | Reduce | Join | Loop | Result
     args: tuple[int, ...]  # Earlier nodes, by number.
     dtype: DType  # Nominal: the value is held in `register(dtype)`, and not rounded.
     dims: Dims
 
     @property
-    def domain(self) -> Dims:
+    def visited(self) -> Dims:
         """The dimensions that computing it visits."""
         return self.dims | self.op.over if isinstance(self.op, Reduce) else self.dims
 
@@ -168,6 +168,19 @@ class Graph:
         return long_dims(self.space)
 
     @functools.cached_property
+    def domain(self) -> Domain:
+        """That of a kernel that holds all of it."""
+        visited = union(node.visited for node in self.nodes) | union(x.dims for x in self.stores)
+        reduced = union(op.over for op in self.reductions.values())
+        sequential = 1 << self.loop.time.axis if self.loop else 0
+        windowed = union(1 << window.dimension for view in self.views for window in view.windows)
+        return Domain(visited & ~reduced & ~sequential, reduced, sequential, windowed & ~self.every)
+
+    @functools.cached_property
+    def loop(self) -> Loop | None:
+        return next((node.op for node in self.nodes if isinstance(node.op, Loop)), None)
+
+    @functools.cached_property
     def ops(self) -> list[Op]:
         return [node.op for node in self.nodes if isinstance(node.op, Op)]
 
@@ -177,7 +190,7 @@ class Graph:
 
     @functools.cached_property
     def loads(self) -> dict[int, Node]:
-        """By the number of their operands, which `cut` makes distinct."""
+        """By the number of their operands, which `subgraph` makes distinct."""
         loads = {node.op.operand: node for node in self.nodes if isinstance(node.op, Load)}
         return dict(sorted(loads.items()))
 
@@ -186,8 +199,8 @@ class Graph:
         writes = []
         for j, (n, dtype, dims) in enumerate(self.stores):
             op, args, _, _ = self.nodes[n]
-            pieces = zip(args, op.views, strict=True) if isinstance(op, Join) else [(n, PLAIN)]
-            writes += [Write(piece, dtype, dims, view, j) for piece, view in pieces]
+            parts = zip(args, op.views, strict=True) if isinstance(op, Join) else [(n, PLAIN)]
+            writes += [Write(part, dtype, dims, view, j) for part, view in parts]
         return writes
 
     @property
@@ -226,12 +239,12 @@ class Graph:
                 reached.update(self.nodes[n].args)
         return reached
 
-    def rounds(self, barriers: Container[int]) -> list[int]:
+    def stages(self, barriers: Container[int]) -> list[int]:
         """For each node, the most of these reductions that lie on a path to it, itself included."""
-        rounds: list[int] = []
+        stages: list[int] = []
         for n, node in enumerate(self.nodes):
-            rounds.append(max((rounds[arg] for arg in node.args), default=0) + (n in barriers))
-        return rounds
+            stages.append(max((stages[arg] for arg in node.args), default=0) + (n in barriers))
+        return stages
 
     def rewritten(self, rule: Replacement, space: Shape | None = None) -> Graph:
         """The graph with each node replaced by what `rule` returns for it, unless that is None.
@@ -243,9 +256,16 @@ class Graph:
         return builder.finish([(values[n], dtype, dims) for n, dtype, dims in self.stores])
 
     def resized(self, space: Shape) -> Graph:
-        return self.rewritten(lambda *_: None, space)
+        def rule(builder: Builder, n: int, args: Sequence[Value]) -> Value | None:
+            op, _, dtype, dims = self.nodes[n]
+            if not isinstance(op, Loop):
+                return None
+            body = op.body.resized(op.time.along(space, 1))
+            return builder.emit(replace(op, body=body), args, dtype, dims)
 
-    def cut(self, stores: Sequence[Store], given: dict[int, Store]) -> Graph:
+        return self.rewritten(rule, space)
+
+    def subgraph(self, stores: Sequence[Store], given: dict[int, Store]) -> Graph:
         """The part that leads from the given nodes to these stores.
 
         It loads each of those nodes from the array given, as the operand of that node's number.
@@ -301,9 +321,9 @@ class Builder:
     def load(self, operand: int, dtype: DType, dims: Dims, view: View = PLAIN) -> Value:
         return self.emit(Load(operand, view), (), dtype, dims)
 
-    def join(self, pieces: dict[View, Value]) -> Value:
-        dims = functools.reduce(operator.or_, (piece.dims for piece in pieces.values()))
-        return self.emit(Join(tuple(pieces)), list(pieces.values()), RECORD, dims)
+    def join(self, parts: dict[View, Value]) -> Value:
+        dims = union(part.dims for part in parts.values())
+        return self.emit(Join(tuple(parts)), list(parts.values()), RECORD, dims)
 
     def constant(self, value: Any, dtype: DType) -> Value:
         bits = np.asarray(value).astype(register(dtype)).tobytes()
@@ -317,7 +337,7 @@ class Builder:
     ) -> Value:
         if not over & self.every:
             return args[0]
-        dims = functools.reduce(operator.or_, (arg.dims for arg in args))
+        dims = union(arg.dims for arg in args)
         op = Reduce(reducer, over & self.every, (over if across is None else across) & self.every)
         return self.emit(op, args, args[0].dtype, dims & ~over)
 
@@ -340,7 +360,7 @@ class Builder:
                 return self.iota(node.dims, node.dtype)
             case Join(views):
                 return self.join(dict(zip(views, args, strict=True)))
-        return self.emit(node.op, (), node.dtype, node.dims)
+        return self.emit(node.op, args, node.dtype, node.dims)
 
     def copy_all(self, graph: Graph, rule: Replacement = lambda *_: None) -> list[Value]:
         values: list[Value] = []

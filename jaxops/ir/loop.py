@@ -1,14 +1,19 @@
-"""How the graph of one step makes a loop. That graph's space has extent 1 along time."""
+"""A loop in a graph: a node whose subgraph is one step, and a node for each of its results."""
+
+from __future__ import annotations
 
 import enum
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
-from jaxops.ir.domain import Dims, Shape, ceil_div
-from jaxops.ir.types import DType
+from jaxops.ir.domain import Shape, ceil_div
+
+if TYPE_CHECKING:
+    from jaxops.ir.graph import Graph
 
 
 class Role(enum.Enum):
-    """Of an operand."""
+    """Of an argument."""
 
     FIXED = enum.auto()  # The same at every step.
     SCANNED = enum.auto()  # It has an element for each step.
@@ -17,24 +22,11 @@ class Role(enum.Enum):
 
 
 class Yield(enum.Enum):
-    """Of an output."""
+    """Of a result."""
 
     LAST = enum.auto()  # A carry after the last step.
     STACKED = enum.auto()  # A value at each step.
     SAVED = enum.auto()  # A carry at the start of each chunk of steps.
-
-
-class LoopOperand(NamedTuple):
-    role: Role
-    dtype: DType
-    dims: Dims
-    next: int | None  # The graph's store that a carry becomes.
-
-
-class LoopOutput(NamedTuple):
-    kind: Yield
-    dtype: DType
-    source: int  # The graph's store if it is stacked, or else the carry's operand.
 
 
 class Timeline(NamedTuple):
@@ -52,9 +44,20 @@ class Timeline(NamedTuple):
         return space if of in (Yield.STACKED, Role.SCANNED) else self.along(space, 1)
 
 
-class Loop(NamedTuple):
-    space: Shape
+@dataclass(frozen=True)
+class Loop:
+    """Its arguments are loads, and its results are only stored."""
+
+    body: Graph  # Its operands are the arguments at one step, so it has extent 1 along time.
     time: Timeline
-    operands: tuple[LoopOperand, ...]
-    outputs: tuple[LoopOutput, ...]
-    goes_on: int | None  # The graph's store that is false when an element stops, if any does.
+    roles: tuple[Role, ...]
+    nexts: tuple[int | None, ...]  # For each argument that is a carry, the store that it becomes.
+    goes_on: int | None  # The store that is false when an element stops, if any does.
+
+
+@dataclass(frozen=True)
+class Result:
+    """Of the loop that is its argument."""
+
+    kind: Yield
+    source: int  # The body's store if it is stacked, or else the carry's place among the arguments.

@@ -9,13 +9,13 @@ from typing import NamedTuple
 from jaxops.ir.domain import Axes, Dims, Shape
 from jaxops.ir.types import DType
 
-WIDEST_PACK = 32  # In elements.
+WIDEST_VECTOR = 32  # In elements.
 
 
 class Window(NamedTuple):
     """The array is longer than the space along a dimension, which runs over a part of it.
 
-    Where the space has extent 1, that part is one of the array's *pieces*.
+    Where the space has extent 1, the dimension is unrolled, and that part is one index of it.
     """
 
     dimension: int
@@ -33,7 +33,7 @@ class View:
     """
     Attributes:
         order: The array's axes as memory has them, the outermost first, unless they are in order.
-        pairs_of: The array's type, if a kernel moves its two innermost pieces as one integer.
+        pairs_of: The array's type, if a kernel moves its two innermost indices as one integer.
     """
 
     windows: tuple[Window, ...] = ()
@@ -55,7 +55,7 @@ class View:
         return tuple(lengths.get(d, n) for d, n in enumerate(box))
 
     def of_pairs(self, box: Shape, dtype: DType) -> tuple[View, int] | None:
-        """For one of two pieces that alternate in memory: the view of both, and which it is."""
+        """For one of two indices that alternate in memory: the view of both, and which it is."""
         shape = self.shape(box)
         d = next((d for d in reversed(self.order or range(len(box))) if shape[d] != 1), None)
         inner = next((each for each in self.windows if each[:2] == (d, 2)), None)
@@ -81,11 +81,11 @@ class View:
         return sum(window.start * steps[window.dimension] for window in self.windows), strides
 
     def grain(self, box: Shape) -> int:
-        """How many of the box's consecutive elements are always one aligned pack in memory."""
+        """How many of the box's consecutive elements are always one aligned vector in memory."""
         start, strides = self.strides(box)
         if not strides or abs(strides[0].step) != 1:
             return 1
-        return gcd(WIDEST_PACK, start, strides[0].extent, *(step for _, step in strides[1:]))
+        return gcd(WIDEST_VECTOR, start, strides[0].extent, *(step for _, step in strides[1:]))
 
 
 PLAIN = View()

@@ -14,7 +14,6 @@ from jax.extend.core import Primitive
 
 from jaxops.ir.domain import Shape
 from jaxops.ir.graph import Graph
-from jaxops.ir.loop import Loop
 from jaxops.ir.types import U8, DType
 from jaxops.jaxpr.fingerprint import Signed
 from jaxops.lowering.space import Space
@@ -63,10 +62,6 @@ class Fusion(Signed, abc.ABC):
     @property
     def has_operator(self) -> bool:
         return True
-
-    def loop(self, operands: Sequence[Any]) -> Loop | None:
-        """What repeats the graph, if that is one step."""
-        return None
 
     def without_rules(self, *operands: Array) -> list[Array]:
         """Runs it in a form with no custom rule, which could refer to anything of the user's."""

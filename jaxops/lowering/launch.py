@@ -11,15 +11,13 @@ from jax import Array, lax
 
 from jaxops.cuda import call
 from jaxops.cuda.device import Device
-from jaxops.cuda.rows import along_row
 from jaxops.ir import scalar
 from jaxops.ir.domain import axes_of, shape_along
 from jaxops.ir.graph import Builder, Graph, Iota, Load, Node, Reduce, Store, Value
-from jaxops.ir.loop import Loop
 from jaxops.ir.types import MASKS, U64, register
 from jaxops.lowering import xla
 from jaxops.lowering.space import Space, names_of
-from jaxops.passes import stages
+from jaxops.passes.stages import Stage, array_of, split
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,6 @@ class Launcher:
     spent: frozenset[int] = frozenset()  # Operands that nothing is likely to read afterwards.
     # Whether devices exchange 16-bit totals in float32, as operators promise, and not as XLA does.
     sends_wide: bool = True
-    loop: Loop | None = None
 
     def __call__(
         self, graph: Graph, space: Space, operands: Sequence[Array], mesh: Any = None
@@ -38,30 +35,27 @@ class Launcher:
         """With a `mesh`, the operands and the results are this device's shards."""
         shard = space.shard(mesh)
         with jax.enable_x64(True):  # Scratch space and coordinates may need it.
-            if self.loop:
-                loop = self.loop._replace(space=shard.shape)
-                return call.launch(self.name, graph, self.device, operands, loop, (), self.prefetch)
             graph, operands = _counting_from_shard(graph, space, shard, operands)
-            graph, parts = stages.split(graph, shard.shape, self.device)
+            graph, stages = split(graph, shard.shape, self.device)
             arrays = {
-                stages.array_of(graph, n): operands[node.op.operand]
+                array_of(graph, n): operands[node.op.operand]
                 for n, node in enumerate(graph.nodes)
                 if isinstance(node.op, Load)
             }
             loads = [node.op for node in graph.nodes if isinstance(node.op, Load)]
             plain = set(map(Load, self.spent - {load.operand for load in loads if load.view}))
             spent = {each for each in arrays if graph.nodes[each.node].op in plain}
-            for part in parts:
-                given = [arrays[each] for each in part.operands]
+            for stage in stages:
+                given = [arrays[each] for each in stage.operands]
                 results = self._run(
-                    part, space, shard, given, spent if part is parts[-1] else set()
+                    stage, space, shard, given, spent if stage is stages[-1] else set()
                 )
-                arrays.update(zip(part.results, results, strict=True))
+                arrays.update(zip(stage.results, results, strict=True))
         return [arrays[store] for store in graph.stores]
 
     def _run(
         self,
-        part: stages.Part,
+        stage: Stage,
         space: Space,
         shard: Space,
         operands: Sequence[Array],
@@ -77,8 +71,8 @@ class Launcher:
             sent = total if self.sends_wide else total.astype(node.dtype)
             return node.op.reducer.across(sent, across(node)).astype(total.dtype)
 
-        graph = part.graph
-        if not part.is_kernel:
+        graph = stage.graph
+        if (domain := stage.domain) is None:
             return xla.evaluate(
                 graph, shard, dict(zip(graph.loads, operands, strict=True)), conclude
             )
@@ -89,12 +83,10 @@ class Launcher:
             store._replace(dtype=register(store.dtype)) if across(node) else store
             for store, node in zip(graph.stores, nodes, strict=True)
         )
-        local = replace(graph, stores=stores).resized(shard.shape)
-        overwrites = (
-            () if along_row(graph, part.rows.dims if part.rows else 0) else _overwrites(part, spent)
-        )
+        local = replace(graph, stores=stores).resized(domain.extents(shard.shape))
+        overwrites = () if domain.row or domain.sequential else _overwrites(stage, spent)
         values = call.launch(
-            self.name, local, self.device, operands, part.rows, overwrites, self.prefetch
+            self.name, local, self.device, domain, operands, overwrites, self.prefetch
         )
         return [
             jnp.reshape(value, shard.mask_shape(dtype))
@@ -106,14 +98,14 @@ class Launcher:
         ]
 
 
-def _overwrites(part: stages.Part, spent: set[Store]) -> tuple[tuple[int, int], ...]:
+def _overwrites(stage: Stage, spent: set[Store]) -> tuple[tuple[int, int], ...]:
     """A thread reads an element before it writes that one, and no other thread reads it."""
     pairs = (
         (i, j)
-        for i, operand in enumerate(part.operands)
-        for j, result in enumerate(part.results)
-        if operand in spent and operand[1:] == result[1:] == (result.dtype, part.graph.every)
-        if not part.graph.view_of(part.graph.stores[j].node)
+        for i, operand in enumerate(stage.operands)
+        for j, result in enumerate(stage.results)
+        if operand in spent and operand[1:] == result[1:] == (result.dtype, stage.graph.every)
+        if not stage.graph.view_of(stage.graph.stores[j].node)
     )
     return tuple(islice(pairs, 1))
 

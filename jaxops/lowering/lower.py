@@ -120,8 +120,7 @@ def with_kernels(ctx: Any, *values: Any, fusion: Fusion, spent: frozenset[int]) 
     if in_shard_map:
         devices //= prod(context.mesh.shape[name] for name in context.manual_axes)
     soon = devices == 1 and "cuda" in ctx.module_context.platforms and not for_export
-    loop = fusion.loop(ctx.avals_in)
-    launch = Launcher(fusion.primitive.name, target(ctx), soon, spent, fusion.has_operator, loop)
+    launch = Launcher(fusion.primitive.name, target(ctx), soon, spent, fusion.has_operator)
 
     if devices in (1, prod(mesh.shape[name] for name in mesh.explicit_axes)):
         packed = [ctx.avals_in[i] for i, _ in fusion.masks_read]

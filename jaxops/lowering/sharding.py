@@ -59,7 +59,7 @@ def automatic(launch: Launcher, devices: int, fusion: Fusion, operands: Sequence
     graph, space, count = fusion.graph(operands), fusion.space, len(operands)
     viewed = [d for view in graph.views for d in axes_of(view.unsharded)]
     outer = min(viewed, default=len(space.shape))
-    shardable = graph.every & dims_of(range(outer))  # A step's graph lacks its loop's time.
+    shardable = graph.every & ~graph.domain.sequential & dims_of(range(outer))
     in_shapes, stored = [x.shape for x in operands], _output_shapes(fusion, operands)
     out_shapes, spares = stored, []
     if viewed and fusion.implementation is None:

@@ -42,18 +42,18 @@ def evaluate(
                     (axis,) = axes_of(node.dims)
                     value = lax.broadcasted_iota(dtype, dimension=axis, **placed(node.dims))
                 case Reduce(reducer, over):
-                    terms = [jnp.broadcast_to(arg, **placed(node.domain)) for arg in args]
+                    terms = [jnp.broadcast_to(arg, **placed(node.visited)) for arg in args]
                     value = conclude(node, reducer.xla(*terms, axes_of(over)))
                 case _:
                     value = node.constant
             values.append(value)
 
         # By way of the register, so that float64 rounds to 16 bits as it does in a kernel.
-        pieces: list[dict[View, Array]] = [{} for _ in graph.stores]
+        parts: list[dict[View, Array]] = [{} for _ in graph.stores]
         for n, dtype, dims, view, store in graph.writes:
-            piece = jnp.broadcast_to(values[n], **placed(dims))
-            pieces[store][view] = piece.astype(register(dtype)).astype(dtype)
-        return list(map(_joined, pieces))
+            part = jnp.broadcast_to(values[n], **placed(dims))
+            parts[store][view] = part.astype(register(dtype)).astype(dtype)
+        return list(map(_joined, parts))
 
 
 def _through(view: View, array: Array, space: Shape) -> Array:
@@ -62,10 +62,10 @@ def _through(view: View, array: Array, space: Shape) -> Array:
     return lax.rev(array, axes_of(view.flipped)) if view.flipped else array
 
 
-def _joined(pieces: dict[View, Array]) -> Array:
-    """The pieces come in row-major order."""
-    arrays = list(pieces.values())
-    for windows in reversed(list(zip(*(view.windows for view in pieces), strict=True))):
+def _joined(parts: dict[View, Array]) -> Array:
+    """The parts come in row-major order."""
+    arrays = list(parts.values())
+    for windows in reversed(list(zip(*(view.windows for view in parts), strict=True))):
         (d, length, start), count = windows[0], len(set(windows))
         arrays = [lax.concatenate(arrays[i : i + count], d) for i in range(0, len(arrays), count)]
         if missing := length - arrays[0].shape[d]:

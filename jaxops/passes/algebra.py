@@ -10,6 +10,7 @@ from jaxops.ir import scalar
 from jaxops.ir.domain import Dims, size_along
 from jaxops.ir.graph import Builder, Graph, Load, Op, Reduce, Value
 from jaxops.ir.types import BOOL, F32, FLOATS, register
+from jaxops.passes.facts import Facts
 
 FMA = Op("", "fma({args})", lambda a, b, c: lax.add(lax.mul(a, b), c))
 
@@ -24,10 +25,10 @@ class _NotASumError(Exception):
     pass
 
 
-def in_fewer_rounds(graph: Graph, linear: Collection[int]) -> Graph:
+def in_fewer_stages(graph: Graph, facts: Facts) -> Graph:
     """sum(a + k * b) = sum(a) + k * sum(b), where only the k, which is one number a row, has to
     wait for an earlier sum. The derivative of a variance about a mean is such a sum."""
-    moving = linear_nodes(graph, linear)
+    moving = linear_nodes(graph, facts.linear)
 
     @functools.cache
     def waits(builder: Builder, n: int) -> int:
@@ -60,9 +61,9 @@ def in_fewer_rounds(graph: Graph, linear: Collection[int]) -> Graph:
     return graph.rewritten(rule) if len(graph.reductions) > 1 and is_concrete else graph
 
 
-def with_reciprocals(graph: Graph, linear: Collection[int]) -> Graph:
+def with_reciprocals(graph: Graph, facts: Facts) -> Graph:
     """A row is multiplied by the reciprocal of its statistic, which is worked out once."""
-    moving = linear_nodes(graph, linear)
+    moving = linear_nodes(graph, facts.linear)
 
     def rule(builder: Builder, n: int, args: Sequence[Value]) -> Value | None:
         op, operands, dtype, dims = graph.nodes[n]
@@ -83,9 +84,9 @@ def with_reciprocals(graph: Graph, linear: Collection[int]) -> Graph:
     return graph.rewritten(rule)
 
 
-def without_repeated_terms(graph: Graph, linear: Collection[int]) -> Graph:
+def without_repeated_terms(graph: Graph, facts: Facts) -> Graph:
     """a + x * k + k * x = a + x * (k + k), where k is small. The derivative of x * x is such."""
-    moving = linear_nodes(graph, linear)
+    moving = linear_nodes(graph, facts.linear)
 
     def factors(x: Value) -> list[Value]:
         return sorted(x.args, key=lambda y: y.dims) if x.node.op is scalar.MUL else []
@@ -103,9 +104,9 @@ def without_repeated_terms(graph: Graph, linear: Collection[int]) -> Graph:
     return graph.rewritten(rule)
 
 
-def with_multiply_adds(graph: Graph, linear: Collection[int]) -> Graph:
-    """The compiler makes none itself, lest a value that two passes compute differ between them."""
-    moving = linear_nodes(graph, linear)
+def with_multiply_adds(graph: Graph, facts: Facts) -> Graph:
+    """The compiler makes none itself, lest a value that two kernels compute differ between them."""
+    moving = linear_nodes(graph, facts.linear)
     uses = Counter(arg for node in graph.nodes for arg in node.args)
 
     def products(n: int) -> Iterator[int]:

@@ -10,6 +10,7 @@ from jaxops.ir.domain import Dims, axes_of, size_along
 from jaxops.ir.graph import Builder, Graph, Join, Load, Op, Value
 from jaxops.ir.types import DType, spell
 from jaxops.ir.views import PLAIN, View
+from jaxops.passes.facts import Facts
 
 _HEADER = "kernels/view.cuh"
 
@@ -32,7 +33,9 @@ def _pair_type(dtype: DType) -> DType:
     return np.dtype(f"u{2 * dtype.itemsize}")
 
 
-def paired(graph: Graph) -> Graph:
+def paired(graph: Graph, _: Facts) -> Graph:
+    """Two unrolled indices that alternate in memory move as one wider integer."""
+
     def of_pairs(view: View, dtype: DType, dims: Dims) -> tuple[View, int] | None:
         return view.of_pairs(graph.space, dtype) if dims == graph.every != 0 else None
 
@@ -46,21 +49,21 @@ def paired(graph: Graph) -> Graph:
     def store(value: Value, dtype: DType, dims: Dims) -> tuple[Value, DType, Dims]:
         views: Sequence[View] = value.node.op.views if isinstance(value.node.op, Join) else ()
         pairs: dict[View, list[Value]] = {}
-        for view, piece in zip(views, value.args, strict=False):
+        for view, part in zip(views, value.args, strict=False):
             if pair := of_pairs(view, dtype, dims):
-                pairs.setdefault(pair[0], []).append(piece)
+                pairs.setdefault(pair[0], []).append(part)
         if not pairs or 2 * len(pairs) != len(views):
             return value, dtype, dims
         wide = _pair_type(dtype)
-        pieces = {view: _as_pair(dtype)(*both, dtype=wide) for view, both in pairs.items()}
-        return value.builder.join(pieces), wide, dims
+        parts = {view: _as_pair(dtype)(*both, dtype=wide) for view, both in pairs.items()}
+        return value.builder.join(parts), wide, dims
 
     builder = Builder(graph.space)
     values = builder.copy_all(graph, load)
     return builder.finish([store(values[n], dtype, dims) for n, dtype, dims in graph.stores])
 
 
-def _copying_views(graph: Graph) -> Graph:
+def copying_views(graph: Graph, _: Facts) -> Graph:
     """A store of what a view sees must not be taken for the operand that it is a view of."""
     builder = Builder(graph.space)
     values = builder.copy_all(graph)
@@ -72,17 +75,18 @@ def _copying_views(graph: Graph) -> Graph:
     return builder.finish([(stored(n), dtype, dims) for n, dtype, dims in graph.stores])
 
 
-PACK = 8  # Of 16-bit elements.
+VECTOR = 8  # Of 16-bit elements.
 SMALLER = 64  # What XLA handles stays this many times smaller than the space.
 
 
 def mergeable(graph: Graph) -> Dims:
-    """The two, if a reduction between rounds tells them apart. XLA has work to do there anyway."""
+    """The two innermost dimensions, if together they take wider vectors, and a reduction between
+    stages tells them apart. XLA has work to do there anyway."""
     *_, outer, inner = 0, 0, *(1 << d for d in axes_of(graph.every))
     both, used = outer | inner, {arg for node in graph.nodes for arg in node.args}
     if graph.views or not used.intersection(_separating(graph, both)):
         return 0
-    helps = gcd(PACK, size_along(graph.space, both)) > gcd(PACK, size_along(graph.space, inner))
+    helps = gcd(VECTOR, size_along(graph.space, both)) > gcd(VECTOR, size_along(graph.space, inner))
     return both if helps else 0
 
 
@@ -90,14 +94,15 @@ def _separating(graph: Graph, both: Dims) -> list[int]:
     return [
         n
         for n, op in graph.reductions.items()
-        if graph.nodes[n].domain == graph.every
+        if graph.nodes[n].visited == graph.every
         and 0 != op.over & both != both
         and size_along(graph.space, op.over & ~both) >= SMALLER
     ]
 
 
-def reducing_last(graph: Graph, both: Dims) -> Graph:
-    separating = _separating(graph, both)
+def reducing_last(graph: Graph, facts: Facts) -> Graph:
+    """What would tell the merged dimensions apart is left for XLA to finish."""
+    separating = _separating(graph, both := facts.merged)
 
     def rule(builder: Builder, n: int, args: Sequence[Value]) -> Value | None:
         if n not in separating:

@@ -2,10 +2,10 @@
 
 Left alone, a 16-bit value stays in float32, which is nearer the truth. But a step function makes a
 whole step of the last bit, so all that leads to one is rounded after each operation, as JAX does.
-That depends on nothing that comes later, so every pass takes the same side.
+That depends on nothing that comes later, so every fusion takes the same side.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from jaxops.ir.graph import Builder, Graph, Join, Node, Op, Reduce, Value
 from jaxops.ir.types import F32, HALVES, DType, register
 from jaxops.passes import rows
 from jaxops.passes.algebra import linear_nodes
+from jaxops.passes.facts import Facts
 
 # An error in an argument of these is no larger in the result than rounding the argument would be.
 _LINEAR = {
@@ -27,22 +28,18 @@ _LINEAR = {
 }
 
 
-def settle(
-    graph: Graph, linear: Collection[int], is_recomputed: bool, is_repeated: bool = False
-) -> Graph:
-    """`linear` are the operands that are tangents or cotangents.
-
-    A pass that loads a row's statistics must recompute just the values that those came from,
-    though it cannot see what decided anything. So if it `is_recomputed`, every primal is rounded.
-    In the step of a loop, which `is_repeated`, any of them may decide something in a later step.
-    """
+def settle(graph: Graph, facts: Facts) -> Graph:
+    """A fusion that loads a row's statistics, or resumes a loop, must recompute just the values
+    that those came from, though it cannot see what decided anything. So there every primal is
+    rounded. In the step of a loop, any of them may also decide something in a later step."""
+    is_recomputed = facts.has_statistics or facts.is_step
     nodes = graph.nodes
     exact = graph.ancestors(arg for node in nodes if _decides(node) for arg in node.args)
-    moving = linear_nodes(graph, linear)
+    moving = linear_nodes(graph, facts.linear)
     primal = set(range(len(nodes))) - moving if is_recomputed else set()
     # An approximate exponential errs in proportion to its argument, and few count but the largest.
     approximate = _hidden_by_rounding(graph) | rows.shifted_exponentials(graph).keys()
-    approximate -= exact | primal if is_repeated else exact
+    approximate -= exact | primal if facts.is_step else exact
 
     def rule(builder: Builder, n: int, args: Sequence[Value]) -> Value:
         node = nodes[n]
@@ -89,8 +86,8 @@ def _rounding_once(graph: Graph) -> Graph:
 
     def unrounded(x: Value, dtype: DType) -> Value:
         if isinstance(op := x.node.op, Join):
-            pieces = (unrounded(piece, dtype) for piece in x.args)
-            return x.builder.join(dict(zip(op.views, pieces, strict=True)))
+            parts = (unrounded(part, dtype) for part in x.args)
+            return x.builder.join(dict(zip(op.views, parts, strict=True)))
         is_redundant = scalar.is_rounding(op, dtype) and register(x.args[0].dtype) == F32
         return x.args[0] if is_redundant else x
 

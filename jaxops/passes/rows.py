@@ -1,4 +1,4 @@
-"""Rewrites that let one kernel take a graph row by row, where it would need several rounds."""
+"""Rewrites that let one kernel take a graph row by row, where it would need several stages."""
 
 import functools
 import operator
@@ -8,10 +8,11 @@ from jaxops.ir import scalar
 from jaxops.ir.domain import Dims, size_along
 from jaxops.ir.graph import Builder, Graph, Reducer, Value
 from jaxops.ir.types import BF16, F32, MASKS
+from jaxops.passes.facts import Facts
 
 # A sum of columns over fewer rows than this would write more than the kernel reads.
 FEWEST_SUMMED_ROWS = 8
-# In a shorter row the rounds are cheaper than the running maximum that would merge them.
+# In a shorter row the stages are cheaper than the running maximum that would merge them.
 LONG_ROW = 2**14
 
 
@@ -29,28 +30,34 @@ def row_dims(graph: Graph) -> Dims:
     """The innermost dimensions, if a reduction over just those meets the whole space again."""
     if any(each.dtype in MASKS for each in graph.stores):
         return 0
-    whole = [arg for node in graph.nodes if node.domain == graph.every for arg in node.args]
+    whole = [arg for node in graph.nodes if node.visited == graph.every for arg in node.args]
     used = graph.ancestors([*whole, *(n for n, _, dims in graph.stores if dims == graph.every)])
     for n, reduction in graph.reductions.items():
         over = reduction.over
         is_innermost = graph.every & ~over < over & -over
-        if is_innermost and n in used and graph.nodes[n].domain == graph.every:
-            return over
+        if is_innermost and n in used and graph.nodes[n].visited == graph.every:
+            return 0 if _other_reductions(graph, over)[1] is None else over
     return 0
 
 
-def arranged(graph: Graph, row: Dims) -> Graph | None:
-    """With every reduction of the whole space along the row, or else over one set of the other
-    dimensions. XLA finishes what that leaves. None if there is no such set."""
+def _other_reductions(graph: Graph, row: Dims) -> tuple[dict[int, Dims], Dims | None]:
+    """Those of the whole space that are not along the row, and the dimensions that all sums of
+    columns among them run over: None if those are too few."""
     others = {
         n: op.over
         for n, op in graph.reductions.items()
-        if graph.nodes[n].domain == graph.every and op.over != row
+        if graph.nodes[n].visited == graph.every and op.over != row
     }
     of_columns = [over & ~row for over in others.values() if over & row != row]
     run = functools.reduce(operator.and_, of_columns, graph.every)
-    if of_columns and size_along(graph.space, run) < FEWEST_SUMMED_ROWS:
-        return None
+    return others, None if of_columns and size_along(graph.space, run) < FEWEST_SUMMED_ROWS else run
+
+
+def by_rows_and_columns(graph: Graph, facts: Facts) -> Graph:
+    """With every reduction of the whole space along the row, or else over one set of the other
+    dimensions. XLA finishes what that leaves."""
+    others, run = _other_reductions(graph, row := facts.row)
+    assert run is not None
 
     def rule(builder: Builder, n: int, args: Sequence[Value]) -> Value | None:
         if n not in others:
@@ -59,8 +66,7 @@ def arranged(graph: Graph, row: Dims) -> Graph | None:
         op, dtype = graph.reductions[n], graph.nodes[n].dtype
         return builder.reduce_in_two(op, first, term._replace(dtype=dtype))
 
-    graph = graph.rewritten(rule)
-    return _with_running_maxima(graph, row) if size_along(graph.space, row) >= LONG_ROW else graph
+    return graph.rewritten(rule)
 
 
 def shifted_exponentials(graph: Graph) -> dict[int, int]:
@@ -78,11 +84,13 @@ def shifted_exponentials(graph: Graph) -> dict[int, int]:
     return found
 
 
-def _with_running_maxima(graph: Graph, row: Dims) -> Graph:
+def with_online_softmax(graph: Graph, facts: Facts) -> Graph:
     """sum(exp(x - shift) * weight) = sum(exp(x - max(x)) * weight) * exp(max(x) - shift).
 
-    The sum on the right needs no round of its own. Its exponentials are rough, so those must be.
+    The sum on the right needs no stage of its own. It is approximate, so the left must be too.
     """
+    if size_along(graph.space, row := facts.row) < LONG_ROW:
+        return graph
     shifted = {
         n: m
         for n, m in shifted_exponentials(graph).items()
@@ -107,7 +115,7 @@ def _with_running_maxima(graph: Graph, row: Dims) -> Graph:
     def rule(builder: Builder, n: int, args: Sequence[Value]) -> Value:
         node = graph.nodes[n]
         op = graph.reductions.get(n)
-        is_kernels = op and (op.reducer, op.over, node.domain) == (scalar.SUM, row, graph.every)
+        is_kernels = op and (op.reducer, op.over, node.visited) == (scalar.SUM, row, graph.every)
         value = merged(builder, node.args[0]) if is_kernels else None
         copies.append(value or builder.copy(node, args))
         return copies[-1]

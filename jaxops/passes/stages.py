@@ -1,53 +1,58 @@
-"""Splits any graph into kernels, one for each round of reductions, and XLA's work between them.
+"""Splits any graph into stages: kernels, and XLA's work between them.
 
-What visits the whole space is a kernel's. The results of reductions are small, so XLA does the
-work on them, and the next kernel loads what it needs. A reduction along rows that fit on the chip
-ends no round: its kernel goes on.
+Large values are a kernel's, and a reduction ends it. The results of reductions are small, so XLA
+does the work on them, and the next kernel loads what it needs. A reduction along rows that fit on
+the chip ends nothing: its kernel goes on.
 """
 
 import functools
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import product
 from typing import NamedTuple
 
 from jaxops.cuda.device import Device
-from jaxops.cuda.rows import ByRows, along_row, can_plan
+from jaxops.cuda.rows import along_row, can_plan
 from jaxops.ir import scalar
-from jaxops.ir.domain import Dims, Shape, shape_along
+from jaxops.ir.domain import Dims, Domain, Shape, is_large, shape_along
 from jaxops.ir.graph import Graph, Load, Store
 from jaxops.ir.types import RECORD, register
-from jaxops.passes import layout, rows
-from jaxops.passes.layout import _copying_views
+from jaxops.passes import layout, pipeline, rows
+from jaxops.passes.facts import Facts
 
 
-class Part(NamedTuple):
+class Stage(NamedTuple):
     """Operands and results are named by the `Store` of the whole graph that would write them."""
 
     graph: Graph
     operands: tuple[Store, ...]  # One for each load.
     results: tuple[Store, ...]
-    is_kernel: bool
-    rows: ByRows | None = None
+    domain: Domain | None  # None if it is XLA's.
 
 
 @functools.lru_cache(maxsize=1024)
-def split(graph: Graph, shard: Shape, device: Device) -> tuple[Graph, list[Part]]:
-    """An equal graph, and its parts in the order in which they run, on a shard of this shape."""
-    graph = layout.paired(_copying_views(graph)) if graph.views else graph
+def split(graph: Graph, shard: Shape, device: Device) -> tuple[Graph, list[Stage]]:
+    """An equal graph, and its stages in the order in which they run, on a shard of this shape."""
+
+    def staged(facts: Facts) -> tuple[Graph, list[Stage]]:
+        prepared = pipeline.run(pipeline.Phase.KERNELS, graph, facts)
+        return prepared, _stages(prepared, facts.row, facts.merged)
+
     row = rows.row_dims(graph)
-    is_local = shape_along(shard, row) == shape_along(graph.space, row)
-    if row and is_local and (arranged := rows.arranged(graph, row)):
-        parts = [
-            part._replace(rows=ByRows(row))
-            if part.is_kernel and along_row(part.graph, row)
-            else part
-            for part in _parts(arranged, row)
-        ]
-        if all(can_plan(x.graph.resized(shard), x.rows, device) for x in parts if x.rows):
-            return arranged, parts
-    if both := layout.mergeable(graph):
-        graph = layout.reducing_last(graph, both)
-    return graph, _parts(graph, 0, both)
+    if row and shape_along(shard, row) == shape_along(graph.space, row):
+        prepared, stages = staged(Facts(row=row))
+        by_rows = (each.graph for each in stages if each.domain and each.domain.row)
+        if all(can_plan(each.resized(shard), row, device) for each in by_rows):
+            return prepared, stages
+    return staged(Facts(merged=layout.mergeable(graph)))
+
+
+def _large_domains(graph: Graph) -> set[Dims]:
+    """What kernels run over: of the sets of dimensions that the graph visits, each that lies in
+    no other. Whoever made the graph has asked for the whole space, and any other must be large."""
+    visited = {node.visited for node in graph.nodes} | {store.dims for store in graph.stores}
+    outermost = (a for a in visited if not any(a != b == a | b for b in visited))
+    return {x for x in outermost if x == graph.every or is_large(shape_along(graph.space, x))}
 
 
 def array_of(graph: Graph, n: int) -> Store:
@@ -56,76 +61,83 @@ def array_of(graph: Graph, n: int) -> Store:
     return Store(n, node.dtype if isinstance(node.op, Load) else register(node.dtype), node.dims)
 
 
-def _stored(graph: Graph) -> dict[int, Store]:
-    """The nodes that a whole result of the graph holds without loss."""
+def _stored(graph: Graph, dims: Dims) -> dict[int, Store]:
+    """The nodes that a result of the graph with these dimensions holds without loss."""
     found = {}
-    for store in (each for each in graph.stores if each.dims == graph.every):
-        for n, (op, args, dtype, dims) in enumerate(graph.nodes):
+    for store in (each for each in graph.stores if each.dims == dims):
+        for n, (op, args, dtype, along) in enumerate(graph.nodes):
             is_itself = n == store.node and register(dtype) == dtype
             is_rounded = args == (store.node,) and scalar.is_rounding(op, dtype)
-            if (is_itself or is_rounded) and (dtype, dims) == store[1:]:
+            if (is_itself or is_rounded) and (dtype, along) == store[1:]:
                 found[n] = store
     return found
 
 
-def _bytes_read(part: Part) -> int:
-    return sum(each.dtype.itemsize for each in part.operands if each.dims == part.graph.every)
-
-
-def _parts(graph: Graph, row: Dims, merged: Dims = 0) -> list[Part]:
+def _stages(graph: Graph, row: Dims, merged: Dims) -> list[Stage]:
     """A store that equals an operand needs none."""
+    if graph.loop:
+        arguments = (array_of(graph, graph.nodes.index(load)) for load in graph.loads.values())
+        return [Stage(graph, tuple(arguments), graph.stores, graph.domain)]
+    large = _large_domains(graph)
     loads = {n for n, node in enumerate(graph.nodes) if isinstance(node.op, Load)}
-    heavy = {n for n, node in enumerate(graph.nodes) if node.domain == graph.every} - loads
-    barriers = graph.reductions.keys() - heavy.intersection(along_row(graph, row))
-    ready = graph.rounds(barriers)
+    # The nodes that kernels make, each with the dimensions of its kernel.
+    heavy = {
+        n: x.visited for n, x in enumerate(graph.nodes) if x.visited in large and n not in loads
+    }
+    barriers = graph.reductions.keys() - (heavy.keys() & along_row(graph, row))
+    ready = graph.stages(barriers)
 
-    within: set[int] = set()  # What a kernel makes, or needs to have made, in the same round.
+    within: set[int] = set()  # What a kernel makes, or needs to have made, in the same stage.
     for n, node in enumerate(graph.nodes):
         if n not in barriers and (n in heavy or not within.isdisjoint(node.args)):
             within.add(n)
             if node.dims == graph.every & ~row and node.dtype != RECORD:
-                heavy.add(n)
+                heavy[n] = graph.every
     late = (n for n, node in enumerate(graph.nodes) if ready[n] and node.dtype != RECORD)
     passed = loads | set(late) - within
 
-    kernels: dict[int, dict[Store, None]] = defaultdict(dict)
+    kernels: dict[tuple[int, Dims], dict[Store, None]] = defaultdict(dict)  # By turn and domain.
 
-    def part(results: Iterable[Store], given: dict[int, Store], is_kernel: bool) -> Part:
-        results = tuple(results)
-        cut = graph.cut(results, given)
-        return Part(cut, tuple(given[n] for n in cut.loads), results, is_kernel)
+    def stage(results: Iterable[Store], given: dict[int, Store]) -> Stage:
+        part = graph.subgraph(results := tuple(results), given)
+        return Stage(part, tuple(given[n] for n in part.loads), results, None)
 
-    def kernel_of(turn: int) -> Part:
+    def kernel_of(turn: int, dims: Dims) -> Stage:
         """It reads what an earlier kernel has written, if that spares it larger operands."""
         given = {n: array_of(graph, n) for n in passed if ready[n] <= turn}
         for n, array in given.items():
             given[n] = array._replace(dims=layout.repeated(graph, array.dims, merged))
-        written = {n: x for n, x in _stored(graph).items() if ready[n] < turn} if turn else {}
+        written = {n: x for n, x in _stored(graph, dims).items() if ready[n] < turn} if turn else {}
         choices = [given, written | given] if written else [given]
-        return min((part(kernels[turn], each, True) for each in choices), key=_bytes_read)
+        best = min(
+            (stage(kernels[turn, dims], each) for each in choices),
+            key=lambda each: sum(x.dtype.itemsize for x in each.operands if x.dims == dims),
+        )
+        held = row if along_row(best.graph, row) else 0
+        return best._replace(domain=best.graph.domain._replace(row=held))
 
-    def provide(arrays: Iterable[Store]) -> list[Part]:
-        """Asks kernels for the arrays that are theirs, and returns XLA's part for the rest."""
+    def provide(arrays: Iterable[Store]) -> list[Stage]:
+        """Asks kernels for the arrays that are theirs, and returns XLA's stage for the rest."""
         rest = []
         for array in dict.fromkeys(arrays):
             n = array.node
             if n in loads and array == array_of(graph, n):
                 continue
-            if array.dims == graph.every:
-                kernels[ready[n]][array] = None
+            if array.dims in large:
+                kernels[ready[n], array.dims][array] = None
             elif n in heavy and array.dims == graph.nodes[n].dims:
-                kernels[ready[n] - (n in barriers)][array] = None
+                kernels[ready[n] - (n in barriers), heavy[n]][array] = None
             else:
                 rest.append(array)
         if not rest:
             return []
-        by_xla = part(rest, {n: array_of(graph, n) for n in loads | heavy}, False)
+        by_xla = stage(rest, {n: array_of(graph, n) for n in loads | heavy.keys()})
         provide(by_xla.operands)
         return [by_xla]
 
-    parts = provide(graph.stores)
-    for turn in reversed(range(max(ready, default=0) + 1)):
-        if kernels[turn]:
-            kernel = kernel_of(turn)
-            parts = [*provide(kernel.operands), kernel, *parts]
-    return parts
+    stages = provide(graph.stores)
+    for turn, dims in sorted(product(range(max(ready, default=0) + 1), large), reverse=True):
+        if kernels[turn, dims]:
+            kernel = kernel_of(turn, dims)
+            stages = [*provide(kernel.operands), kernel, *stages]
+    return stages

@@ -1,11 +1,11 @@
-"""Arithmetic on slopes that go forwards, which must give what walking back would have given.
+"""Arithmetic on forward sensitivities, which must give what the adjoint would have given.
 
-A slope is the ratio of two cotangents, so it may overflow or underflow float32 where neither of
-them does. It is therefore held in float64. The primal values that multiply it keep their types.
+A sensitivity is the ratio of two cotangents, so it may overflow or underflow float32 where neither
+of them does. It is therefore held in float64. The primal values that multiply it keep their types.
 """
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array
@@ -14,21 +14,21 @@ from jaxops.ir import scalar
 from jaxops.ir.graph import Builder, Graph, Load, Op, Value
 from jaxops.ir.types import BOOL, DIFFERENTIABLE, F64
 from jaxops.passes.algebra import linear_nodes
+from jaxops.passes.facts import Facts
 
 
 def _bounded(x: Array) -> Array:
     return jnp.where(jnp.abs(x) >= 2.0**420, x * 2.0**-128, x)
 
 
-# A chaotic stretch would overflow even float64, and an infinite slope could never decay again.
+# A chaotic stretch would overflow even float64, and an infinite value could never decay again.
 # What this leaves is at least 2**292, which still overflows float32 times any cotangent but 0.
 BOUNDED = Op("", "sensitivity::bounded({0}, starts_chunk)", _bounded, "ops/sensitivity.cuh", cost=2)
 IS_ZERO = Op("", "sensitivity::is_zero({0})", lambda x: x == 0, "ops/sensitivity.cuh")
 
 
-def in_float64(graph: Graph, slopes: Collection[int]) -> Graph:
-    """`slopes` are the operands that are slopes, or the cotangents that meet them."""
-    nodes, moving = graph.nodes, linear_nodes(graph, slopes)
+def in_float64(graph: Graph, facts: Facts) -> Graph:
+    nodes, moving = graph.nodes, linear_nodes(graph, facts.sensitivities)
 
     def rule(builder: Builder, n: int, args: Sequence[Value]) -> Value | None:
         op, operands, dtype, _ = nodes[n]

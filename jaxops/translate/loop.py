@@ -15,8 +15,8 @@ from jax.core import ShapedArray
 
 from jaxops.ir.domain import Axes, Dims, long_dims
 from jaxops.ir.graph import Builder, Graph, Load, UnsupportedError, Value
-from jaxops.ir.loop import Loop, LoopOperand, LoopOutput, Role, Timeline, Yield
-from jaxops.ir.types import Type, register
+from jaxops.ir.loop import Loop, Result, Role, Timeline, Yield
+from jaxops.ir.types import RECORD, Type, register
 from jaxops.jaxpr.flat import Var
 from jaxops.lowering import xla
 from jaxops.lowering.fusion import Fusion
@@ -62,33 +62,46 @@ class LoopFusion(Fusion):
         return bool(self.step.stacked or self.step.in_role(Role.SCANNED) or self.time.chunk)
 
     @functools.cached_property
-    def _graph(self) -> Graph:
-        return self.step.graph(self.time.along(self.space.shape, 1))
+    def _loop(self) -> Loop:
+        step, carries = self.step, list(self.step.nexts)
+        return Loop(
+            step.graph(self.time.along(self.space.shape, 1)),
+            self.time,
+            tuple(step.roles.values()),
+            tuple(carries.index(var) if var in carries else None for var in step.roles),
+            len(step.yields) - 1 if step.goes_on else None,
+        )
 
-    def graph(self, operands: Sequence[Any] = ()) -> Graph:
+    @property
+    def _results(self) -> list[Result]:
+        inputs, yields = list(self.step.roles), self.step.yields
+        return [
+            Result(kind, (yields if kind is Yield.STACKED else inputs).index(var))
+            for kind, var, _ in self.step.wanted
+        ]
+
+    def graph(self, operands: Sequence[Any]) -> Graph:
         if len(self.space.shape) == 1 and not self._has_streams:
             raise UnsupportedError("it has only scalars, so it might be part of a reducer")
         if len(self.step.roles) + len(self.step.wanted) > limits.BUFFERS:
             raise UnsupportedError("it would not fit in one kernel")
         if any(each.summed for each in self.step.wanted):
             raise UnsupportedError("it sums at each step what would be too large to store")
-        return self._graph
+        builder = Builder(self.space.shape)
+        loads = [builder.load(i, x.dtype, long_dims(x.shape)) for i, x in enumerate(operands)]
+        loop, stores = builder.emit(self._loop, loads, RECORD, builder.every), []
+        for result, (kind, var, _) in zip(self._results, self.step.wanted, strict=True):
+            dims, dtype = long_dims(self.time.shape(self.space.shape, kind)), var.aval.dtype
+            stores.append((builder.emit(result, [loop], dtype, dims), dtype, dims))
+        return builder.finish(stores)
 
     @property
     def signature(self) -> Hashable:
         step = self.step
-        number = {var: n for n, var in enumerate([*step.yields, *step.roles])}
-        wanted = ((kind, number[var], var.aval, summed) for kind, var, summed in step.wanted)
-        carries = ((number[var], value.aval) for var, value in step.nexts.items())
-        loop = (
-            self.time,
-            tuple(step.roles.values()),
-            tuple(carries),
-            tuple(wanted),
-            not step.goes_on,
-        )
+        types = (*(x.aval for x in step.nexts.values()), *((x.aval, n) for _, x, n in step.wanted))
         try:
-            return self.primitive, self.implementation, self.space, self._graph, loop
+            loop = self._loop, *self._results
+            return self.primitive, self.implementation, self.space, loop, types
         except UnsupportedError:
             return self
 
@@ -97,25 +110,7 @@ class LoopFusion(Fusion):
         return self.primitive.bind(*operands, fusion=fusion)
 
     def value_graph(self) -> Graph:
-        return (self.primal or self)._graph
-
-    def loop(self, operands: Sequence[Any]) -> Loop:
-        step = self.step
-        inputs, carries, yields = list(step.roles), list(step.nexts), step.yields
-        described = (
-            LoopOperand(
-                role, x.dtype, long_dims(x.shape), carries.index(var) if var in carries else None
-            )
-            for (var, role), x in zip(step.roles.items(), operands, strict=True)
-        )
-        outputs = (
-            LoopOutput(
-                kind, var.aval.dtype, (yields if kind is Yield.STACKED else inputs).index(var)
-            )
-            for kind, var, _ in step.wanted
-        )
-        goes_on = len(yields) - 1 if step.goes_on else None
-        return Loop(self.space.shape, self.time, tuple(described), tuple(outputs), goes_on)
+        return (self.primal or self)._loop.body
 
     def outputs(self, operands: Sequence[ShapedArray]) -> list[ShapedArray]:
         def aval(kind: Yield, var: Var, summed: Axes) -> ShapedArray:

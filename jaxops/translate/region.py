@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from math import prod
 from typing import Any, Self, TypeVar
 
 import jax
@@ -18,7 +17,7 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
-from jaxops.ir.domain import Shape
+from jaxops.ir.domain import Shape, is_large
 from jaxops.ir.graph import Graph, UnsupportedError
 from jaxops.ir.types import F32, HALVES
 from jaxops.jaxpr import compat, flat, sources
@@ -27,19 +26,14 @@ from jaxops.lowering import xla
 from jaxops.lowering.fusion import Direction, Fusion, Masks, kept_masks
 from jaxops.lowering.space import Space
 from jaxops.ops.operator import show_to_checkify
-from jaxops.passes import algebra, precision
+from jaxops.passes import pipeline
+from jaxops.passes.facts import Facts
 from jaxops.translate import picking
 from jaxops.translate.operator import OperatorFusion
 from jaxops.translate.primitives import rule_of
 from jaxops.translate.translate import translate
 
-SMALL = 2**21  # Elements. Below this a kernel takes a few microseconds, whoever made it.
-
 _Derived = TypeVar("_Derived")
-
-
-def is_large(shape: Shape) -> bool:
-    return not any(map(jax.export.is_symbolic_dim, shape)) and prod(shape) >= SMALL
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -147,12 +141,8 @@ class RegionFusion(Fusion):
             self.masks_written,
             self.is_transposed,
         )
-        linear = self._linear
-        if self.has_statistics:
-            graph = algebra.without_repeated_terms(algebra.with_reciprocals(graph, linear), linear)
-            graph = algebra.in_fewer_rounds(graph, linear)
-        graph = precision.settle(graph, linear, self.has_statistics)
-        return algebra.with_multiply_adds(graph, linear)
+        facts = Facts(self._linear, has_statistics=self.has_statistics)
+        return pipeline.run(pipeline.Phase.ARITHMETIC, graph, facts)
 
     def graph(self, operands: Sequence[Any] = ()) -> Graph:
         return self._graph

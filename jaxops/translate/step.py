@@ -26,7 +26,8 @@ from jaxops.ir.loop import Role, Yield
 from jaxops.ir.types import DType, register
 from jaxops.jaxpr import flat
 from jaxops.jaxpr.flat import Equation, Var
-from jaxops.passes import algebra, precision, widening
+from jaxops.passes import pipeline
+from jaxops.passes.facts import Facts
 from jaxops.translate import emit
 from jaxops.translate.emit import Site, Unrolled
 from jaxops.translate.operator import OperatorFusion
@@ -95,7 +96,7 @@ class Step:
         nexts: What each carry becomes.
         goes_on: Whether the element takes this step, if it stops by itself.
         linear: The inputs that are tangents or cotangents.
-        slopes: Those that go forwards in place of a walk back, and the cotangents that they meet.
+        sensitivities: Those that go forwards in place of an adjoint, and the cotangents they meet.
     """
 
     roles: dict[Var, Role]
@@ -156,9 +157,8 @@ class Step:
             [i for i, var in enumerate(self.roles) if var in each]
             for each in (self.linear | self.sensitivities, self.sensitivities)
         )
-        graph = precision.settle(graph, linear, is_recomputed=True, is_repeated=True)
-        graph = widening.in_float64(graph, sensitivities) if sensitivities else graph
-        return algebra.with_multiply_adds(graph, linear)
+        facts = Facts(linear, sensitivities, is_step=True)
+        return pipeline.run(pipeline.Phase.ARITHMETIC, graph, facts)
 
     def without_rules(self) -> Step:
         (inputs,), yields = self._without_rules

@@ -100,7 +100,7 @@ class Case:
             if self.tiny_gpu:
                 stack.enter_context(mock.patch.object(reduce, "SECOND_LAUNCH", 0))
             if self.large:
-                stack.enter_context(mock.patch.object(layout, "LARGE", 0))
+                stack.enter_context(mock.patch.object(layout, "SPECIALISED", 0))
             if self.wide_index:
                 stack.enter_context(mock.patch.object(Layout, "index_bits", 64))
             for cached in reduce.plan_reduce, call.describe:
@@ -111,7 +111,7 @@ class Case:
     @functools.cached_property
     def launch(self):
         with self.planning():
-            return call.describe("jaxops_probe", self.graph, self.device)
+            return call.describe("jaxops_probe", self.graph, self.device, self.graph.domain)
 
     @functools.cached_property
     def planned(self):

@@ -214,7 +214,7 @@ def relative(rng, case):
 def _small_like(case, small):
     layout, _, _ = case.planned
     wide = layout.index_bits == 64
-    return dataclasses.replace(small, tiny_gpu=True, wide_index=wide, large=layout.is_large)
+    return dataclasses.replace(small, tiny_gpu=True, wide_index=wide, large=layout.is_specialised)
 
 
 @functools.cache

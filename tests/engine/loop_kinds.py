@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxops.cuda import call
 from jaxops.ir.domain import shape_along
-from jaxops.ir.loop import Loop
+from jaxops.ir.graph import Graph
 from tests.engine.memory import POISON
 from tests.engine.view_kinds import described
 from tests.fusion import programs, vocabulary
@@ -19,17 +19,20 @@ SEEDS = range(3)
 
 
 class LoopCase(NamedTuple):
-    loop: Loop
+    graph: Graph
     launch: call.Call
     looks_for_poison = True
 
     @property
     def space(self):
-        return self.loop.space
+        return self.graph.space
 
     def data(self):
-        shape = functools.partial(self.loop.time.shape, self.loop.space)
-        return [np.ones(shape_along(shape(x.role), x.dims), x.dtype) for x in self.loop.operands]
+        loop, loads = self.graph.loop, self.graph.loads.values()
+        shapes = (loop.time.shape(self.space, role) for role in loop.roles)
+        return [
+            np.ones(shape_along(n, x.dims), x.dtype) for n, x in zip(shapes, loads, strict=True)
+        ]
 
     def check(self, outputs):
         for output in outputs:
@@ -40,7 +43,7 @@ class LoopCase(NamedTuple):
 def of_program(seed):
     context = vocabulary.UNCHECKED._replace(has_while_gradients=True)
     found = described(programs.generate_loops(seed), context)
-    return [LoopCase(x[-1], call.describe(*x)) for x in found if isinstance(x[-1], Loop)]
+    return [LoopCase(x[1], call.describe(*x)) for x in found if x[1].loop]
 
 
 def every():

@@ -11,7 +11,7 @@ import numpy as np
 from jaxops.cuda import call
 from jaxops.cuda.device import H200, Device
 from jaxops.cuda.layout import Layout
-from jaxops.cuda.rows import ByRows, RowGroup, RowPlanner, RowProgram
+from jaxops.cuda.rows import RowGroup, RowPlanner, RowProgram
 from jaxops.ir import scalar
 from jaxops.ir.domain import Axes, Shape, dims_of, shape_along
 from jaxops.ir.graph import Builder, Op
@@ -63,7 +63,7 @@ class RowCase:
 
     @functools.cached_property
     def plan(self):
-        rows = ByRows(self.dims(self.row))
+        rows = self.dims(self.row)
         planner = RowPlanner(self.graph, Layout.of(self.graph), rows, self.device)
         return planner.plan(self.group or planner.choose())
 

@@ -43,7 +43,9 @@ def stored():
         }
         results = [jax.ShapeDtypeStruct(result.type.shape, F32) for result in last.results]
     assert len(attributes["stages"]) == 4 and "checksum" not in attributes
-    return Call(custom_call.Call(attributes, results), [np.zeros(SHAPE, U2), np.ones(SHAPE, F32)])
+    return Call(
+        custom_call.Call(None, attributes, results), [np.zeros(SHAPE, U2), np.ones(SHAPE, F32)]
+    )
 
 
 DAMAGE = {

@@ -70,7 +70,7 @@ def launches_of(name, dtypes=DTYPES, shapes=SHAPES):
         features.append((kernel, graph.stores[0].dtype.name))
         if new := {(chosen.template, feature) for feature in features} - seen:
             seen |= new
-            launches.append(call.describe(kernel, graph, device))
+            launches.append(call.describe(kernel, graph, device, graph.domain))
     assert {template for template, _ in seen} == {"Map", "Reduce"}
     return launches
 
@@ -124,7 +124,7 @@ def test_float8_compiles_with_and_without_its_instructions(nvrtc, capability):
     builder = Builder((1000,))
     x, y = (builder.load(i, dtype, 1) for i, dtype in enumerate(FLOAT8S))
     graph = builder.finish([(x, y.dtype, 1), (y, x.dtype, 1)])
-    assert_compiles(nvrtc, call.describe("jaxops_probe", graph, H200), capability)
+    assert_compiles(nvrtc, call.describe("jaxops_probe", graph, H200, graph.domain), capability)
 
 
 @pytest.mark.parametrize("share", kinds.SHARES)
@@ -148,7 +148,7 @@ def test_float64_totals_of_float32_arrays_fit_shared_memory(nvrtc):
         builder = Builder((2**22, columns))
         total = builder.reduce(scalar.SUM, 0b10, scalar.convert(builder.load(0, F32, 0b11), F64))
         graph = builder.finish([(total, F32, 1)])
-        assert_compiles(nvrtc, call.describe("jaxops_probe", graph, H200), 90)
+        assert_compiles(nvrtc, call.describe("jaxops_probe", graph, H200, graph.domain), 90)
 
 
 @pytest.mark.parametrize("name", OPERATORS)

@@ -9,7 +9,7 @@ import pytest
 
 from jaxops.cuda.device import H200, Device, common_to
 from jaxops.cuda.layout import Layout
-from jaxops.cuda.rows import ByRows, can_plan, plan_rows
+from jaxops.cuda.rows import can_plan, plan_rows
 from jaxops.ir import scalar
 from jaxops.ir.graph import Builder
 from jaxops.ir.types import BF16, F32, F64
@@ -31,7 +31,7 @@ def planned(seed, count, most, device):
         space = max(int(most / width * rng.uniform(0.1, 1)), 9), width
         dtype, summed = rng.choice([BF16, BF16, F32, F64]), rng.choice([(), (0,)])
         case = RowCase(space, dtype, summed=summed, device=device)
-        if can_plan(case.graph, ByRows(0b10), device):
+        if can_plan(case.graph, 0b10, device):
             count -= 1
             yield case
 
@@ -55,7 +55,7 @@ def test_a_short_row_of_many_arrays_takes_few_threads():
     builder = Builder((2**16, 64))
     x = functools.reduce(scalar.ADD, (builder.load(i, F32, 0b11) for i in range(12)))
     graph = builder.finish([(scalar.SUB(x, builder.reduce(scalar.SUM, 0b10, x)), F32, 0b11)])
-    spec = plan_rows(graph, Layout.of(graph), ByRows(0b10), H200).spec
+    spec = plan_rows(graph, Layout.of(graph), 0b10, H200).spec
     assert spec["group_threads"] * spec["blocks"] * spec["width"] * spec["vectors"] == 64
 
 

@@ -1,0 +1,75 @@
+"""A graph as text. Node n is `vn`, as in a kernel's source, and the dimensions are i, j, k..."""
+
+import re
+import textwrap
+from string import ascii_lowercase
+
+from jaxops.ir.domain import Dims, Domain, axes_of
+from jaxops.ir.graph import Graph, Iota, Join, Load, Node, Op, Reduce
+from jaxops.ir.loop import Loop, Result
+from jaxops.ir.types import RECORD, DType, spell
+from jaxops.ir.views import View
+
+
+def show(graph: Graph, domain: Domain | None = None) -> str:
+    """With a domain, it is shown as a kernel."""
+    head = " ".join(f"{_names(1 << d)}={n}" for d, n in enumerate(graph.space))
+    if domain is not None:
+        kinds = (f"{kind} {_names(dims)}" for kind, dims in domain._asdict().items() if dims)
+        head += f" ({', '.join(kinds)})"
+    lines = [f"v{n}: {_type(x.dtype, x.dims)} = {_node(x)}" for n, x in enumerate(graph.nodes)]
+    lines += [
+        f"store {j}: {_type(x.dtype, x.dims)} = v{x.node}" for j, x in enumerate(graph.stores)
+    ]
+    body = textwrap.indent("\n".join(lines), "  ")
+    return f"{'graph' if domain is None else 'kernel'} {head}\n{body}"
+
+
+def _names(dims: Dims) -> str:
+    return ",".join(ascii_lowercase[(8 + d) % 26] + "'" * (d // 26) for d in axes_of(dims))
+
+
+def _type(dtype: DType, dims: Dims) -> str:
+    return f"{'record' if dtype == RECORD else spell(dtype)}[{_names(dims)}]"
+
+
+def _node(node: Node) -> str:
+    args = [f"v{n}" for n in node.args]
+    match op := node.op:
+        case Op():  # Plumbing has no name, but its C++ does.
+            name = op.name or next(iter(re.findall(r"(?<![{\w])[a-z][\w:]*", op.cuda)), "op")
+            return f"{name}({', '.join(args)})"
+        case Load():
+            return f"load {op.operand}{_view(op.view)}"
+        case Iota():
+            return "iota"
+        case Reduce():
+            return f"{op.reducer.name}({', '.join(args)}) over {_names(op.over)}"
+        case Join():
+            parts = (arg + _view(view) for arg, view in zip(args, op.views, strict=True))
+            return f"join({', '.join(parts)})"
+        case Loop():
+            return _loop(op, args)
+        case Result():
+            return f"{op.kind.name.lower()} {op.source} of {args[0]}"
+    return str(node.constant)
+
+
+def _loop(loop: Loop, args: list[str]) -> str:
+    time = loop.time
+    parts = (
+        f"{role.name.lower()} {arg}" + f" <- store {store}" * (store is not None)
+        for arg, role, store in zip(args, loop.roles, loop.nexts, strict=True)
+    )
+    head = f"loop({', '.join(parts)}) {'back ' * time.reverse}over {_names(1 << time.axis)}"
+    head += f" in chunks of {time.chunk}" * bool(time.chunk)
+    head += f" while store {loop.goes_on}" * (loop.goes_on is not None)
+    return f"{head}\n{textwrap.indent(show(loop.body), '  ')}"
+
+
+def _view(view: View) -> str:
+    parts = [f"{_names(1 << d)} from {start} of {length}" for d, length, start in view.windows]
+    parts += [f"{_names(view.flipped)} flipped"] * bool(view.flipped)
+    parts += [f"laid out {','.join(_names(1 << d) for d in view.order)}"] * bool(view.order)
+    parts += ["in pairs"] * (view.pairs_of is not None)
+    return f" {{{'; '.join(parts)}}}" if parts else ""

@@ -1,0 +1,58 @@
+"""What every graph must satisfy, and every pass preserve."""
+
+from collections.abc import Iterator
+
+from jaxops.ir.domain import union
+from jaxops.ir.graph import Constant, Graph, Iota, Join, Load, Node, Op, Reduce
+from jaxops.ir.loop import Loop, Result
+from jaxops.ir.printer import show
+
+
+def verify(graph: Graph) -> None:
+    if faults := list(_faults(graph)):
+        raise AssertionError("\n".join([*faults, show(graph)]))
+
+
+def _faults(graph: Graph) -> Iterator[str]:
+    needed = graph.ancestors(store.node for store in graph.stores)
+    for n, node in enumerate(graph.nodes):
+        rules = {
+            "reads only earlier nodes": all(arg < n for arg in node.args),
+            "is needed by a store": n in needed,
+            "lies in the space": not node.visited & ~graph.every,
+        }
+        if all(rules.values()):
+            rules = _rules(node, [graph.nodes[arg] for arg in node.args], graph)
+        yield from (
+            f"v{n} breaks the rule: it {rule}" for rule, holds in rules.items() if not holds
+        )
+    for j, (n, _, dims) in enumerate(graph.stores):
+        if graph.nodes[n].dims & ~dims or dims & ~graph.every:
+            yield f"store {j} breaks the rule: it holds its value, and lies in the space"
+
+
+def _rules(node: Node, args: list[Node], graph: Graph) -> dict[str, bool]:
+    op, along = node.op, union(arg.dims for arg in args)
+    rules = {
+        "reads nothing that is only stored": not any(isinstance(x.op, Join | Result) for x in args)
+    }
+    match op:
+        case Op() | Join():
+            rules["varies as its arguments do"] = bool(args) and node.dims == along
+        case Reduce():
+            rules["removes what it runs over"] = op.over != 0 and node.dims == along & ~op.over
+        case Iota():
+            rules["counts along one dimension"] = node.dims.bit_count() == 1
+        case Constant():
+            rules["does not vary"] = not node.dims
+        case Result():
+            rules["comes of a loop"] = [type(arg.op) for arg in args] == [Loop]
+        case Loop():
+            verify(op.body)
+            stores = {*op.nexts, op.goes_on} - {None}
+            rules["takes a load for each role"] = [type(x.op) for x in args] == [Load] * len(
+                op.roles
+            )
+            rules["has a body of one step"] = op.body.space == op.time.along(graph.space, 1)
+            rules["names its body's stores"] = stores <= set(range(len(op.body.stores)))
+    return rules
