@@ -20,7 +20,7 @@ from jaxops.cuda import runtime
 
 Function = Callable[[Any, Any], jax.Array]
 
-CHECKED_SHAPE = 301, 67  # Packs, a tail, and sums over more than one block.
+CHECKED_SHAPE = 301, 67  # Vectors, a tail, and sums over more than one block.
 FUSED_SHAPE = 2**10, 2**11  # A smaller loss stays with XLA.
 TIMED_SHAPE = 2**14, 2**12  # 268 MB, far more than a GPU's cache.
 

@@ -2,10 +2,13 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
-from jax.extend.core import get_opaque_trace_state
+from jax.extend.core import Primitive, get_opaque_trace_state
+from jax.interpreters import mlir
 
-from jaxops.jaxpr import compat
+from jaxops import _native
+from jaxops.jaxpr import compat, flat
 
 
 @pytest.mark.parametrize(
@@ -85,3 +88,86 @@ def test_nnx_does_not_see_a_hidden_trace():
 
     jax.eval_shape(function)
     assert variable.get_value() == 2
+
+
+def test_nnx_marks_a_module_that_is_no_pytree():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    class Opaque(nnx.Module, pytree=False):
+        pass
+
+    assert [compat.subclass_options(x) for x in (Opaque, nnx.Linear)] == [{"pytree": False}, {}]
+
+
+@pytest.fixture(params=[False, True], ids=["plain", "high primitives"])
+def either_form(request):
+    flags = {"jax_custom_jvp3", "jax_custom_vjp3", "jax_remat3"} & jax.config.values.keys()
+    before = {flag: jax.config.values[flag] for flag in flags}
+    for flag in flags:
+        jax.config.update(flag, request.param)
+    yield request.param
+    for flag, value in before.items():
+        jax.config.update(flag, value)
+
+
+def doubling():
+    function = jax.custom_vjp(lambda x: x + x)
+    function.defvjp(lambda x: (x + x, x), lambda x, g: (g * x,))
+    return function
+
+
+def only_equation(function):
+    (eqn,) = jax.make_jaxpr(function)(jnp.float32(1)).eqns
+    return eqn
+
+
+def test_calls_have_one_name_and_their_bodies_are_found(either_form):
+    with_jvp = jax.custom_jvp(lambda x: x + x)
+    with_jvp.defjvps(lambda t, *_: t + t)
+    eqns = [only_equation(f) for f in (with_jvp, doubling(), jax.checkpoint(lambda x: x + x))]
+    assert list(map(compat.name_of, eqns)) == ["custom_jvp_call", "custom_vjp_call", "checkpoint"]
+    assert compat.rule_body(eqns[2]) is None
+    bodies = *map(compat.rule_body, eqns[:2]), compat.inner_params(eqns[2])["jaxpr"]
+    assert [[eqn.primitive.name for eqn in body.eqns] for body in bodies] == [["add"]] * 3
+
+
+def test_the_body_of_a_checkpoint_can_be_replaced(either_form):
+    old, new = (only_equation(jax.checkpoint(f)) for f in (lambda x: x + x, lambda x: x * x))
+    assert flat.bind(compat.with_inner_params(old, compat.inner_params(new)), [jnp.float32(3)]) == [
+        9
+    ]
+
+
+def test_the_residuals_of_a_custom_vjp_come_before_its_tangents(either_form):
+    if either_form and jax.__version_info__ < (0, 11):
+        pytest.skip("JAX cannot linearize this form yet")
+    eqns = jax.make_jaxpr(jax.linearize(doubling(), jnp.float32(1))[1])(jnp.float32(1)).eqns
+    assert [n for n in map(compat.residuals_of_tangent, eqns) if n is not None] == [1]
+
+
+def test_a_sharding_tells_which_shard_each_device_has():
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices("cpu")[:4], (2, 2)), ("a", "b"))
+    x = jax.device_put(np.ones((2, 2)), jax.NamedSharding(mesh, jax.P("b", "a")))
+    assert compat.tiles(x, 4).tolist() == [[0, 1, 0, 1], [0, 0, 1, 1]]
+
+
+def test_a_lowering_is_told_of_an_export_and_can_list_devices():
+    probe, seen = Primitive("probe"), []
+    probe.def_abstract_eval(lambda x: x)
+
+    def lower(ctx, x):
+        listed = compat.listing_devices(ctx).module_context.axis_context.device_assignment
+        seen.append((compat.is_for_export(ctx), len(listed)))
+        return [x]
+
+    mlir.register_lowering(probe, lower)
+    function = jax.jit(lambda x: probe.bind(x))
+    function.lower(1.0)
+    jax.export.export(function)(1.0)
+    assert seen == [(False, 1), (True, 1)]
+
+
+def test_handlers_can_be_offered_to_xla_at_once():
+    compat.register_at_once("jaxops_offered", _native.handlers())
+    with pytest.raises(Exception, match=r"(?i)capsule"):
+        compat.register_at_once("jaxops_refused", {"execute": 1})

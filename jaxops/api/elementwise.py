@@ -80,7 +80,7 @@ def elementwise(
             with jax.enable_x64(x64):
                 return op(*map(jnp.asarray, xs))
 
-        value = Op(name, cuda, itself, cost=COST, decides=True, snippet=snippet)
+        value = Op(name, cuda, itself, cost=COST, decides=True, snippet=snippet.text)
         in_jax = Function(inputs, result, replace(value, xla=formulas.value), formulas.gradients)
         in_kernel, check = formulas.gradients_in_kernel, formulas.traced_gradient
         return Function(inputs, result, value, in_kernel, in_jax=in_jax, check_gradient=check)

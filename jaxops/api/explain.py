@@ -18,7 +18,7 @@ from jaxops.ir.domain import Dims, Shape, axes_of, shape_along
 from jaxops.ir.graph import Graph, Iota, Load, Op, Reduce, UnsupportedError
 from jaxops.ir.types import DIFFERENTIABLE, SPELLINGS, DType, size_in_bytes
 from jaxops.ir.views import View
-from jaxops.jaxpr import flat, sources
+from jaxops.jaxpr import compat, flat, sources
 from jaxops.lowering import lower
 from jaxops.lowering.fusion import Direction
 from jaxops.lowering.primitive import PRIMITIVES
@@ -89,8 +89,7 @@ def _walk(jaxpr: Any, caller: JaxprEqn | None, repeats: int) -> Iterator[tuple[J
     for eqn in sources.with_callers_source(jaxpr, caller):
         yield eqn, repeats
         length = eqn.params["length"] if eqn.primitive.name == "scan" else 1
-        holder = eqn.params.get("_prim")  # Under jax_remat3.
-        for body in jaxprs_in_params(holder.params if holder else eqn.params):
+        for body in jaxprs_in_params(compat.inner_params(eqn)):
             yield from _walk(body, eqn, repeats * length)
 
 

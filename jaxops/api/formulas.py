@@ -44,7 +44,7 @@ class Formulas:
     partials: Callable[..., Any] | None
     arity: int
     dtype: DType
-    x64: bool  # The user's setting. Passes are lowered with it on.
+    x64: bool  # The user's setting. Fusions are lowered with it on.
     _traces: dict[int, Any] = field(default_factory=dict)
 
     def value(self, *xs: Array) -> Array:
@@ -97,18 +97,18 @@ class Formulas:
             g, *xs = jnp.broadcast_arrays(*arrays)
             if self.partials is None:
                 return self._gradient_of_reference(i, g, xs)
-            return g * self._for_each_element(lambda xs: self._slopes(xs)[i], xs, "partials")
+            return g * self._for_each_element(lambda xs: self._partials(xs)[i], xs, "partials")
 
-    def _slopes(self, xs: Sequence[Array]) -> Sequence[Any]:
+    def _partials(self, xs: Sequence[Array]) -> Sequence[Any]:
         assert self.partials
-        slopes = self._call("partials", self.partials, xs)
-        if not isinstance(slopes, tuple | list) or len(slopes) != self.arity:
-            found = f"{len(slopes)}" if isinstance(slopes, tuple | list) else "no tuple"
+        partials = self._call("partials", self.partials, xs)
+        if not isinstance(partials, tuple | list) or len(partials) != self.arity:
+            found = f"{len(partials)}" if isinstance(partials, tuple | list) else "no tuple"
             raise TypeError(
                 f"jaxops.{self.label}: partials must return a tuple of {self.arity}, with the "
                 f"derivative by each operand, and returned {found}. Write one as (dx,)."
             )
-        return slopes
+        return partials
 
     def _gradient_of_reference(self, i: int, g: Array, xs: Sequence[Array]) -> Array:
         remedy = "Pass partials=, which returns the derivative by each operand"

@@ -10,6 +10,7 @@ from typing import Any, cast
 import jax
 
 from jaxops.api import objects
+from jaxops.jaxpr import compat
 
 # It takes a function and then the arguments for it.
 Around = Callable[..., Any]
@@ -60,8 +61,7 @@ def _subclass(base: Any, around: Around) -> Any:
         "__reduce_ex__": __reduce_ex__,
         "__call__": _function(base.__call__, around),
     }
-    is_opaque = hasattr(base, "_pytree__is_pytree") and not jax.tree_util.is_tree_node(base)
-    options = {"pytree": False} if is_opaque else {}  # NNX does not pass that on.
+    options = compat.subclass_options(base)
     subclass = types.new_class(base.__name__, (base,), options, lambda body: body.update(members))
     subclass.__hash__ = __hash__  # type: ignore[assignment, method-assign]
     return subclass

@@ -27,7 +27,7 @@ LOOP = primitive.family("loop")
 
 
 def _jvp(primals: Any, tangents: Any, *, fusion: LoopFusion) -> tuple[Any, Any]:
-    """Two passes: this one, which may save its carries, and one for the tangents."""
+    """Two fusions: this one, which may save its carries, and one for the tangents."""
     moving = moving_among(primals, tangents)
     if fusion.time.chunk:
         return _jvp_without_chunks(primals, tangents, moving, fusion)

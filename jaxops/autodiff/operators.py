@@ -1,7 +1,7 @@
 """Differentiation. A `custom_vjp` defines each derivative, and forward mode is derived from it.
 
-The forward primitive's JVP rule transposes that pullback, which gives a tangent pass. Reverse mode
-then transposes the tangent pass, and so lands on the backward kernel again.
+The forward primitive's JVP rule transposes that pullback, which gives a tangent fusion. Reverse
+mode then transposes that, and so lands on the backward kernel again.
 """
 
 import functools
@@ -22,7 +22,7 @@ from jaxops.translate.operator import MASK, OperatorFusion, Output
 def _transposed(
     fusion: OperatorFusion, residuals: Sequence[Array], linear: Sequence[Any], of: Any
 ) -> dict[int, Array]:
-    """Runs the pass that takes a linear operand for each of `call`'s outputs.
+    """Runs the fusion that takes a linear operand for each of `fusion`'s outputs.
 
     `of` maps the number of each output wanted from it to that output's abstract value.
     """
@@ -43,7 +43,7 @@ def _transposed(
 
 
 def _saving_mask(fusion: OperatorFusion, avals: Sequence[Any]) -> OperatorFusion:
-    if fusion.wanted[-1].number == MASK:  # A higher derivative, of this rule's own pass.
+    if fusion.wanted[-1].number == MASK:  # A higher derivative, of this rule's own fusion.
         return fusion
     fusion = replace(fusion, wanted=(*fusion.wanted, Output(MASK, Type(U8))))
     dtype = fusion.function.mask_type
@@ -140,7 +140,7 @@ def linear_transpose(cotangents: Any, *operands: Any, fusion: OperatorFusion) ->
 
 
 def linear_jvp(primals: Any, tangents: Any, *, fusion: OperatorFusion) -> tuple[Any, Any]:
-    """A higher derivative: the same pass on the linear operands' tangents, plus the change that
+    """A higher derivative: the same fusion on the linear operands' tangents, plus the change that
     the residuals' tangents make, which JAX finds from the XLA definition."""
     split = len(primals) - len(fusion.given)
     outputs, moving = fusion.bind(primals), moving_among(primals, tangents)

@@ -25,7 +25,7 @@ from jaxops.translate.region import RegionFusion
 
 FUSED = primitive.family("fused")
 
-# From a pass's operands and the tangents that are not zero, to the same two of its outputs.
+# From a fusion's operands and the tangents that are not zero, to the same two of its outputs.
 Push = Callable[[Sequence[Array], Sequence[Array]], tuple[list[Array], list[Array]]]
 
 
@@ -154,7 +154,7 @@ class _Saved:
             chosen = residuals.statistics(pushed, known, self._is_small)
             chosen += residuals.fewer_bytes(pushed, chosen, offers)
             chosen = [var for var in chosen if self._placement.placed(var)]
-        except UnsupportedError:  # This pass is XLA's, which chooses for itself.
+        except UnsupportedError:  # This fusion is XLA's, which chooses for itself.
             chosen = []
 
         among = {x: j for j, y in enumerate(results) if y.elements == (x := _unspread(y)).elements}
@@ -165,7 +165,7 @@ class _Saved:
         self.masks_written = fusion.masks_written
         packed = tuple((among[var], masks[var]) for var in self.new if masks.get(var) in MASKS)
         space = fusion.space.for_masks([var.aval for var in inputs])
-        # A kernel walks along packed bits only in their own order.
+        # A kernel reads packed bits only in their own order.
         reorders = fusion.is_transposed or any(is_a(each, Kind.REVERSAL) for each in both.equations)
         if packed and space and not (reorders or fusion.masks_read or fusion.masks_written):
             self.space, self.masks_written = space, packed
@@ -209,7 +209,7 @@ def _transpose(cotangents: Any, *operands: Any, fusion: RegionFusion) -> list[An
 def _transposed(
     fusion: RegionFusion, known: Sequence[int], moved: Sequence[int], *cotangents: Any
 ) -> tuple[list[int], RegionFusion | None]:
-    """Which operands get a cotangent from those of the outputs `moved`, and the pass for that."""
+    """Which operands get a cotangent from those of the outputs `moved`, and the fusion for that."""
     inputs, outputs = fusion.body.inputs, [fusion.body.outputs[j] for j in moved]
     reached = {*outputs, *(var for each in flat.needed(outputs) for var in each.inputs)}
     unknown = [i for i, var in enumerate(inputs) if i not in known and var in reached]

@@ -1,4 +1,4 @@
-"""Gradients without walking back: each element carries its slopes by every operand along.
+"""Gradients without an adjoint: each element carries its sensitivities to every operand along.
 
 That stores nothing for each step, and needs no count of them, so it serves a `while_loop` too.
 """
@@ -23,7 +23,7 @@ from jaxops.translate.step import Step, Wanted, avals, cast, traced, widened
 
 
 def are_best(step: Step) -> bool:
-    """Whether they are the way to transpose this step of tangents. Slopes need a wider type than
+    """Whether they are the way to transpose this step of tangents. They need a wider type than
     their cotangents, and float64 has none."""
     count = len(step.linear) * len(step.linear.intersection(step.nexts))
     is_wide = any(var.aval.dtype == F64 for var in step.linear - step.sensitivities)
@@ -64,7 +64,7 @@ def gradients(
     step, (of_lasts, of_stacks) = fusion.step, fusion.step.sorted_out(cotangents)
     known = [var for var in step.roles if var not in step.linear]
     carries = [var for var in known if var in step.nexts]
-    # The slope by each operand of itself, and of the carries that it moves.
+    # The sensitivity to each operand of itself, and of the carries that it moves.
     movers = {var: step.inputs_of([var]) for var in step.nexts if var in step.linear}
     sensitivities = [
         (by, of)

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 
 from jaxops.cuda.device import H200, Device
+from jaxops.jaxpr import compat
 
 try:
     from jaxops import _native
@@ -36,9 +37,7 @@ def installed_ffi_version() -> tuple[int, ...]:
 def _xla_accepts_handlers() -> bool:
     """No header says how old a handler may be, so this offers ours to XLA under a spare name."""
     try:
-        # jax.ffi would put this off until a backend starts, and a refusal then stops that backend.
-        jaxlib = importlib.import_module("jaxlib._jax")
-        jaxlib.register_custom_call_target("jaxops_version_check", _native.handlers(), "Host", 1)
+        compat.register_at_once("jaxops_version_check", _native.handlers())
     except RuntimeError:
         return False
     except (ImportError, AttributeError, TypeError):

@@ -39,7 +39,7 @@ def source(name: str, program: Program, plan: Plan, buffers: int) -> str:
         entry_points += _entry_point(f"{name}_finish", _FINISH, bounds, plan)
         headers.append("kernels/finish.cuh")
 
-    snippets = dict.fromkeys(op.snippet.text for op in ops if op.snippet)
+    snippets = dict.fromkeys(op.snippet for op in ops if op.snippet)
     prelude = "\n".join([_amalgamate([*headers, *sorted({op.header for op in ops})]), *snippets])
     return f"""\
 {prelude}
@@ -79,7 +79,7 @@ def trial(op: Op, arity: int, dtype: DType) -> str:
     assert op.snippet
     call = op.cuda.format(args=", ".join(f"+x[{i}]" for i in range(arity)))
     kernel = f"namespace jaxops {{ __global__ void trial({spell(dtype)}* x) {{ *x = {call}; }} }}"
-    return "\n".join([_amalgamate(["kernels/types.cuh"]), _MUST_RETURN, op.snippet.text, kernel])
+    return "\n".join([_amalgamate(["kernels/types.cuh"]), _MUST_RETURN, op.snippet, kernel])
 
 
 def _constant(name: str, value: int) -> str:

@@ -16,7 +16,7 @@ from jaxops.jaxpr import compat, flat, sources
 from jaxops.translate.loop import LoopFusion
 from jaxops.translate.region import RegionFusion
 
-CONTROL_FLOW = {"jit", "closed_call", "scan", "while", "cond", "checkpoint", "remat2"}
+CONTROL_FLOW = {"jit", "closed_call", "scan", "while", "cond", "checkpoint"}
 
 # An equation's body when it is fused, and a function that does with that what the equation does.
 Rebuilt = tuple[Any, Callable[..., Any]]
@@ -59,13 +59,9 @@ def without_rules(closed: Any) -> Any:
 
 def _with_bodies_run_by(eqn: JaxprEqn, run: Run) -> JaxprEqn | None:
     """None unless it is control flow, whose bodies can simply be replaced."""
-    holder = eqn.params.get("_prim")
-    if eqn.primitive.name in CONTROL_FLOW:
-        return eqn.replace(params=_with_fused_jaxprs(eqn.params, run))
-    if type(holder).__name__ == "RematTraced":  # Under jax_remat3.
-        params = _with_fused_jaxprs(holder.params, run)  # type: ignore[union-attr]
-        return eqn.replace(params={**eqn.params, "_prim": type(holder)(**params)})
-    return None
+    if compat.name_of(eqn) not in CONTROL_FLOW:
+        return None
+    return compat.with_inner_params(eqn, _with_fused_jaxprs(compat.inner_params(eqn), run))
 
 
 def _with_fused_jaxprs(params: dict[str, Any], run: Run) -> dict[str, Any]:
@@ -118,7 +114,7 @@ def _of_moving(eqn: JaxprEqn, args: Sequence[Any], moving: Sequence[int], *xs: A
 
 def _custom_jvp(eqn: JaxprEqn, run: Run) -> Rebuilt:
     """Only what the rule does to primal values is fused. JAX must be able to split off the rest."""
-    body = _retraced(flat.rule_body(eqn), run)
+    body = _retraced(compat.rule_body(eqn), run)
     function = jax.custom_jvp(lambda *args: jaxpr_as_fun(body)(*args))
 
     def rule(primals: Any, tangents: Any) -> Any:
@@ -135,7 +131,7 @@ def _custom_jvp(eqn: JaxprEqn, run: Run) -> Rebuilt:
 
 
 def _custom_vjp(eqn: JaxprEqn, run: Run) -> Rebuilt:
-    body = _retraced(flat.rule_body(eqn), run)
+    body = _retraced(compat.rule_body(eqn), run)
     function = jax.custom_vjp(lambda *args: jaxpr_as_fun(body)(*args))
 
     def forward(*primals: Any) -> Any:

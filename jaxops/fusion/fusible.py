@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Iterable, Set
+from collections.abc import Hashable, Iterable, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,7 +15,8 @@ from jaxops.ir import power
 from jaxops.ir.domain import Axes, Shape
 from jaxops.ir.graph import Graph, UnsupportedError
 from jaxops.ir.types import DIFFERENTIABLE, FLOATS
-from jaxops.jaxpr import flat
+from jaxops.jaxpr import compat, flat
+from jaxops.jaxpr.fingerprint import IncomparableError, fingerprint
 from jaxops.jaxpr.flat import Equation, Var
 from jaxops.lowering.fusion import Implementation
 from jaxops.lowering.space import partitions_of
@@ -63,7 +65,7 @@ class FusibleOp:
     @property
     def is_plain(self) -> bool:
         """Whether it is elementwise, and one of JAX's own operations that XLA does as well."""
-        is_ours = self.implementations or self.beats_xla or flat.rule_body(self.equation.eqn)
+        is_ours = self.implementations or self.beats_xla or compat.rule_body(self.equation.eqn)
         return not (is_ours or self.reduced or self.is_movement)
 
     @property
@@ -101,6 +103,7 @@ class FusibleOps(dict[Equation, FusibleOp]):
     def __init__(self, equations: Iterable[Equation]) -> None:
         self.refusals: dict[Equation, str] = {}
         self.constants: dict[Var, int] = {}
+        self._rules: dict[Hashable, list[Graph]] = {}  # A model has the same few many times.
         for equation in equations:
             try:
                 op = self._op(equation)
@@ -131,7 +134,7 @@ class FusibleOps(dict[Equation, FusibleOp]):
 
     def _op(self, equation: Equation) -> FusibleOp:
         eqn, inputs, outputs = equation.eqn, equation.inputs, equation.outputs
-        rule, is_custom = rule_of(eqn), flat.rule_body(eqn) is not None and not eqn.effects
+        rule, is_custom = rule_of(eqn), compat.rule_body(eqn) is not None and not eqn.effects
         is_known = rule.kind not in Kind.OTHER | Kind.PRODUCT | Kind.IOTA or is_custom
         if (
             not is_known
@@ -207,13 +210,16 @@ class FusibleOps(dict[Equation, FusibleOp]):
             return results, pullback(cotangents)
 
         try:
-            forward, backward = (
-                translate(flat.flatten(jaxpr, flat.any_body), shape)
-                for jaxpr in (
-                    jax.make_jaxpr(function)(*avals),
-                    jax.make_jaxpr(gradients)(avals, floats),
-                )
-            )
+            key: Hashable = equation
+            value = jax.make_jaxpr(function)(*avals)
+            with contextlib.suppress(IncomparableError):
+                key = fingerprint(value, source=lambda _: None), *moving
+            if key not in self._rules:
+                jaxprs = value, jax.make_jaxpr(gradients)(avals, floats)
+                self._rules[key] = [
+                    translate(flat.flatten(x, flat.any_body), shape) for x in jaxprs
+                ]
+            forward, backward = self._rules[key]
         except Exception as error:  # The user's rule may raise, which matters only if it is needed.
             reason = str(error).partition("\n")[0]
             raise UnsupportedError(f"in the custom rule of {name}, {reason}") from None

@@ -1,4 +1,4 @@
-"""A `scan` or a `while` equation as passes, with what never changes worked out before them."""
+"""A `scan` or a `while` equation as fusions, with what never changes worked out before them."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -46,7 +46,7 @@ class FusedLoop:
             raise UnsupportedError("its body would not fit in one kernel")
 
     def __call__(self, args: Sequence[Any], readers: FirstReaders, run: Run) -> dict[Var, Any]:
-        """The results that have a reader. Those of each shape are a pass."""
+        """The results that have a reader. Those of each shape are a fusion."""
         equation, results = self._equation, dict[Var, Any]()
         as_dead_code(lambda *xs: flat.bind(equation.eqn, xs))(*args)
         fusions, arrays = defaultdict(list), self._arrays(args, run)

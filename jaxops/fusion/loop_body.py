@@ -53,7 +53,7 @@ class Body:
 
     def _hoisted(self) -> list[Var]:
         """A backward rule must see each step's cotangent. And an element that takes no step must
-        get no gradient from a slope that is infinite, so a `while` hoists only what it has to."""
+        get no gradient from an infinite derivative, so a `while` hoists only what it has to."""
         changing, equations = set(self.roles), flat.needed(self.yields)
         for each in equations:
             if not changing.isdisjoint(each.inputs) or loop_rules.has_backward_rule(each.eqn):
@@ -113,11 +113,9 @@ def flatten(closed: Any) -> flat.Flat:
 
 def _inner_body(eqn: JaxprEqn) -> Any:
     """A `checkpoint` has nothing to add, since a loop's gradient works each step out again."""
-    holder: Any = eqn.params.get("_prim")
-    if type(holder).__name__ == "RematTraced":  # Under jax_remat3.
-        return compat.as_closed(holder.params["jaxpr"])
-    if eqn.primitive.name in ("checkpoint", "remat2") and not eqn.params["differentiated"]:
-        return compat.as_closed(eqn.params["jaxpr"])
+    params = compat.inner_params(eqn)
+    if compat.name_of(eqn) == "checkpoint" and not params.get("differentiated"):
+        return compat.as_closed(params["jaxpr"])
     return unfused_body(eqn)
 
 

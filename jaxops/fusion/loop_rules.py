@@ -3,23 +3,18 @@ multiply it in any order, so the rule must be elementwise and linear."""
 
 from collections.abc import Sequence
 
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import JaxprEqn
 
 from jaxops.ir import scalar
 from jaxops.ir.graph import Graph, Iota, Node, Reduce
 from jaxops.ir.types import DIFFERENTIABLE, FLOATS
-from jaxops.jaxpr import flat
+from jaxops.jaxpr import compat, flat
 from jaxops.jaxpr.flat import Equation
 from jaxops.passes import algebra
 
 
 def has_backward_rule(eqn: JaxprEqn) -> bool:
-    holder = eqn.params.get("_prim")  # Under jax_custom_vjp3 and the like.
-    if eqn.primitive.name == "custom_vjp_call" or type(holder).__name__ == "CustomVJPTraced":
-        return True
-    body = flat.rule_body(eqn)
-    bodies = [body.jaxpr] if body else jaxprs_in_params(holder.params if holder else eqn.params)
-    return any(has_backward_rule(each) for jaxpr in bodies for each in jaxpr.eqns)
+    return any(compat.name_of(each) == "custom_vjp_call" for each in flat.nested(eqn))
 
 
 def obstacle(equation: Equation, graph: Graph) -> str | None:

@@ -129,7 +129,7 @@ class Groups:
                     groups[self._leader(first)] = both
 
     def _siblings(self) -> list[tuple[Equation, Equation]]:
-        """Readers of one whole array that take pieces of it, or whose groups might be kernels.
+        """Readers of one whole array that take parts of it, or whose groups might be kernels.
 
         Each is paired with the first, and with the one before it in case the first is out of reach.
         """

@@ -99,8 +99,8 @@ def _is_narrow(region: Region, readers: Readers) -> bool:
     is_flipped = any(op.rule.kind is Kind.REVERSAL for op in region.moves)
 
     def is_narrow(var: Var, placed: Placed) -> bool:
-        pieces = (Window(d, n, 1) for d, n in enumerate(placed.shape) if n != space[d])
-        view = View((*placed.windows, *pieces), 0, placed.order)
+        unrolled = (Window(d, n, 1) for d, n in enumerate(placed.shape) if n != space[d])
+        view = View((*placed.windows, *unrolled), 0, placed.order)
         view, _ = view.of_pairs(space, var.aval.dtype) or (view, 0)
         return bool(view) and view.grain(space) < NARROWEST
 

@@ -8,7 +8,7 @@ from jaxops.fusion.profit import Readers
 from jaxops.fusion.region import Region
 from jaxops.ir.graph import UnsupportedError
 from jaxops.ir.types import DIFFERENTIABLE
-from jaxops.jaxpr import flat
+from jaxops.jaxpr import compat
 from jaxops.jaxpr.flat import Equation, Var
 
 MOST_TO_NARROWER = 3  # Operations.
@@ -18,9 +18,9 @@ MOST_FROM_INDICES = 16  # Instructions.
 class Rematerialiser:
     """
     Attributes:
-        from_indices: For each mask or the like, the members that make it from iotas and from
+        from_indices: For each mask or the like, the operations that make it from iotas and from
             smaller arrays of integers. No kernel ever writes one.
-        left_to_xla: The members that no kernel holds, so far.
+        left_to_xla: The operations that no kernel holds, so far.
     """
 
     def __init__(self, ops: FusibleOps) -> None:
@@ -71,7 +71,7 @@ class Rematerialiser:
             if not maker or maker.reduced or maker.cost > 2 or maker.footprint != footprint(var):
                 break
             large = [view for each, view in maker.reads.items() if maker.is_whole(each)]
-            if len(large) != 1 or flat.rule_body(maker.equation.eqn):
+            if len(large) != 1 or compat.rule_body(maker.equation.eqn):
                 break
             others = {x for _, x in readers.of[source]} - own - {each.equation for each in chain}
             if any(map(_has_gradient, others)):

@@ -17,7 +17,7 @@ from jaxops.fusion.rematerialise import Rematerialiser
 from jaxops.fusion.schedule import schedule
 from jaxops.fusion.sharing import SharedFusions
 from jaxops.ir.graph import UnsupportedError
-from jaxops.jaxpr import flat, sources
+from jaxops.jaxpr import compat, flat, sources
 from jaxops.jaxpr.flat import Equation, Var
 from jaxops.lowering.space import partitions_of, varying_over
 from jaxops.translate.placed import reshaped
@@ -171,5 +171,5 @@ def _ending(var: Var, reader: Equation | None, ops: FusibleOps) -> str:
 
 def _is_free(equation: Equation) -> bool:
     """Whether it moves no memory by itself, or else is explained by what it holds."""
-    holds = equation.name in (*bodies.CONTROL_FLOW, "shard_map")
+    holds = compat.name_of(equation.eqn) in (*bodies.CONTROL_FLOW, "shard_map")
     return holds or is_a(equation, Kind.IOTA | Kind.RESHAPE) or "fusion" in equation.params

@@ -110,7 +110,7 @@ def _idle_movements(group: Sequence[FusibleOp], readers: Readers) -> list[Equati
 
 
 def _cut(ops: tuple[FusibleOp, ...], region_of: RegionOf) -> Iterator[Region]:
-    """Each region takes about as many of the members as it can, in order."""
+    """Each region takes about as many of the operations as it can, in order."""
     while ops:
         costs = accumulate(op.cost for op in ops[: limits.OPERATIONS])
         most = size = max(sum(cost <= limits.COST for cost in costs), 1)
@@ -122,7 +122,7 @@ def _cut(ops: tuple[FusibleOp, ...], region_of: RegionOf) -> Iterator[Region]:
             except UnsupportedError as reason:
                 most, is_full = size - 1, isinstance(reason, TooLargeError)
             size = (fits + most + 1) // 2
-        assert region is not None  # One member always fits.
+        assert region is not None  # One operation always fits.
         region.is_full = is_full
         yield region
         ops = ops[fits:]

@@ -1,4 +1,4 @@
-"""Equal regions share one pass, so a deep model's layers are differentiated and lowered once."""
+"""Equal regions share one fusion, so a deep model's layers are differentiated and lowered once."""
 
 from collections.abc import Hashable
 from dataclasses import fields, replace

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxops.cuda.snippet import Snippet
 from jaxops.ir.domain import Dims, Domain, Shape, long_dims, union
 from jaxops.ir.loop import Loop, Result
 from jaxops.ir.types import RECORD, DType, register
@@ -55,7 +54,7 @@ class Op:
     inexact: bool = True
     is_product: bool = False
     approximate: Op | None = None
-    snippet: Snippet | None = None
+    snippet: str = ""
 
     def __call__(self, *args: Value, dtype: DType | None = None) -> Value:
         """The result has the first argument's type unless `dtype` says otherwise."""

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import gc
+import importlib
 import sys
 import weakref
 from collections.abc import Iterator, Sequence
@@ -15,11 +16,17 @@ from typing import Any, cast
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, find_top_trace, get_opaque_trace_state
-from jax.interpreters import partial_eval
+from jax.interpreters import mlir, partial_eval
 
 _MATHEMATICS = tuple(
     f"{Path(jax.__file__).parent}/_src/{folder}/" for folder in ("cudnn", "nn", "numpy", "scipy")
 )
+_SYNONYMS = {
+    "CustomJVPTraced": "custom_jvp_call",
+    "CustomVJPTraced": "custom_vjp_call",
+    "RematTraced": "checkpoint",
+    "remat2": "checkpoint",
+}
 
 
 def current_trace() -> Any:
@@ -80,6 +87,36 @@ def _closed_over(function: Any, name: str) -> Any:
     return None
 
 
+def inner_params(eqn: JaxprEqn) -> dict[str, Any]:
+    """Under jax_custom_vjp3, jax_remat3 and the like, a high primitive holds the true ones."""
+    return getattr(eqn.params.get("_prim"), "params", eqn.params)
+
+
+def with_inner_params(eqn: JaxprEqn, params: dict[str, Any]) -> JaxprEqn:
+    high = eqn.params.get("_prim")
+    return eqn.replace(params={**eqn.params, "_prim": type(high)(**params)} if high else params)
+
+
+def name_of(eqn: JaxprEqn) -> str:
+    """Its primitive's, the same in every version of JAX and under every setting."""
+    name = type(eqn.params["_prim"]).__name__ if "_prim" in eqn.params else eqn.primitive.name
+    return _SYNONYMS.get(name, name)
+
+
+def rule_body(eqn: JaxprEqn) -> Any:
+    """The jaxpr of a function with a custom derivative. None for any other equation."""
+    if name_of(eqn) not in ("custom_jvp_call", "custom_vjp_call"):
+        return None
+    return eqn.params["_prim"].traced.jaxpr if "_prim" in eqn.params else eqn.params["call_jaxpr"]
+
+
+def residuals_of_tangent(eqn: JaxprEqn) -> int | None:
+    """If it is the tangent of a `custom_vjp`, how many of its first operands are no tangents."""
+    if eqn.primitive.name not in ("custom_lin", "call_hi_primitive_linearized"):
+        return None
+    return eqn.params.get("num_res", len(eqn.invars) - sum(eqn.params.get("nz_in_flat", ())))
+
+
 def is_high_primitive(x: Any) -> bool:
     """Whether it is the `_prim` of an equation, which holds that one's true parameters."""
     return hasattr(x, "params") and hasattr(x, "expand")
@@ -93,6 +130,36 @@ def is_unspecified(x: Any) -> bool:
 def as_closed(jaxpr: Any, consts: Sequence[Any] = ()) -> Any:
     """Before JAX 0.11 an open jaxpr is another class."""
     return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, consts)
+
+
+def tiles(array: Any, devices: int) -> np.ndarray:
+    """For each dimension and each device, which of the dimension's shards the device holds."""
+    sharding = array.sharding._to_xla_hlo_sharding(array.ndim)
+    if not sharding.is_tiled():
+        return np.zeros((array.ndim, devices), int)
+    places = np.argsort(sharding.tile_assignment_devices())
+    return np.array(np.unravel_index(places, sharding.tile_assignment_dimensions())[: array.ndim])
+
+
+def is_for_export(ctx: Any) -> bool:
+    return ctx.module_context.lowering_parameters.for_export
+
+
+def listing_devices(ctx: Any) -> Any:
+    """`custom_partitioning` lowers only in a context that lists devices.
+
+    JAX lists them only if it saw that primitive while tracing. Here they are merely counted, so any
+    device will do.
+    """
+    module = ctx.module_context
+    count = module.axis_context.num_devices
+    context = mlir.ShardingContext(count, (jax.devices()[0],) * count)
+    return ctx.replace(module_context=module.replace(axis_context=context))
+
+
+def register_at_once(name: str, handlers: Any) -> None:
+    """`jax.ffi` would put it off until a backend starts, and a refusal then stops that backend."""
+    importlib.import_module("jaxlib._jax").register_custom_call_target(name, handlers, "Host", 1)
 
 
 @functools.cache
@@ -161,6 +228,12 @@ class Tracers:
     def atom_of(tracer: Any) -> Any:
         """The variable or the literal that stands for it in the jaxpr."""
         return tracer.val
+
+
+def subclass_options(base: Any) -> dict[str, Any]:
+    """NNX does not pass on to a subclass that a module is no pytree."""
+    is_opaque = hasattr(base, "_pytree__is_pytree") and not jax.tree_util.is_tree_node(base)
+    return {"pytree": False} if is_opaque else {}
 
 
 # Pairs of trace states: one that NNX is not to see, and the one that it is to see instead.

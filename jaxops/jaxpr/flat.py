@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
+from jaxops.jaxpr import compat
 from jaxops.jaxpr.sources import in_place_of, with_callers_source
 
 _WIDE = set(map(np.dtype, ["float64", "int64", "uint64", "complex128"]))
@@ -88,34 +89,22 @@ def jit_body(eqn: JaxprEqn) -> Any:
     return None if placed else eqn.params["jaxpr"]
 
 
-def rule_body(eqn: JaxprEqn) -> Any:
-    """The jaxpr of a function with a custom derivative."""
-    if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
-        return eqn.params["call_jaxpr"]
-    prim: Any = eqn.params.get("_prim")
-    if type(prim).__name__ in ("CustomJVPTraced", "CustomVJPTraced"):
-        return prim.traced.jaxpr  # Under jax_custom_jvp3 and jax_custom_vjp3.
-    return None
-
-
 def label_of(eqn: JaxprEqn) -> str:
     """What the user knows it as."""
-    if (body := rule_body(eqn)) is not None:
+    if (body := compat.rule_body(eqn)) is not None:
         return body.jaxpr.debug_info.func_name
-    return type(eqn.params["_prim"]).__name__ if "_prim" in eqn.params else eqn.primitive.name
+    return compat.name_of(eqn)
 
 
 def any_body(eqn: JaxprEqn) -> Any:
-    return jit_body(eqn) or rule_body(eqn)
+    return jit_body(eqn) or compat.rule_body(eqn)
 
 
 def nested(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
     """The equation, and those in its bodies at any depth."""
     yield eqn
-    body, holder = rule_body(eqn), eqn.params.get("_prim")  # The second is under jax_remat3.
-    for jaxpr in (
-        [body.jaxpr] if body else jaxprs_in_params(holder.params if holder else eqn.params)
-    ):
+    body = compat.rule_body(eqn)
+    for jaxpr in [body.jaxpr] if body else jaxprs_in_params(compat.inner_params(eqn)):
         for inner in with_callers_source(jaxpr, eqn):
             yield from nested(inner)
 

@@ -1,4 +1,4 @@
-"""One pass over an index space: the sole parameter of every jaxops primitive."""
+"""A fusion, one computation over an index space: the sole parameter of every jaxops primitive."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Direction(enum.IntEnum):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Fusion(Signed, abc.ABC):
-    """What operators and fused regions have in common.
+    """What operators, regions and loops have in common.
 
     Operands and outputs have the rank of the space. A subclass sees a mask as a byte for each
     element, whether or not it is packed.
@@ -77,7 +77,7 @@ class Fusion(Signed, abc.ABC):
 
     @abc.abstractmethod
     def value_graph(self) -> Graph:
-        """That of the function's own value, whatever the direction of this pass."""
+        """That of the function's own value, whatever the direction of this fusion."""
 
     @abc.abstractmethod
     def outputs(self, operands: Sequence[ShapedArray]) -> list[ShapedArray]: ...
@@ -88,11 +88,11 @@ class Fusion(Signed, abc.ABC):
 
     @abc.abstractmethod
     def keeping(self, used: Sequence[bool], operands: int) -> tuple[Self, list[bool]]:
-        """The pass with only these outputs, and which of its operands that one takes."""
+        """The fusion with only these outputs, and which of its operands that one takes."""
 
     @abc.abstractmethod
     def batched(self, axis: int, space: Space, operands: Sequence[Array]) -> list[Array]:
-        """Runs the pass over a space that has one more axis."""
+        """Runs the fusion over a space that has one more axis."""
 
     def unpacked(self, operands: Sequence[Any]) -> list[tuple[Shape, DType]]:
         """The shape and type of each operand, with a byte for each element of a mask."""

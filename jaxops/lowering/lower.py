@@ -1,4 +1,4 @@
-"""Lowers a pass to kernels, partitioned as the program is, or to its XLA definition."""
+"""Lowers a fusion to kernels, partitioned as the program is, or to its XLA definition."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -12,6 +12,7 @@ from jax.interpreters import mlir
 
 from jaxops.cuda.device import ANY_GPU, Device, common_to
 from jaxops.ir.graph import UnsupportedError
+from jaxops.jaxpr import compat
 from jaxops.lowering import masks, sharding
 from jaxops.lowering.fusion import Direction, Fusion
 from jaxops.lowering.launch import Launcher
@@ -59,9 +60,9 @@ def without_kernels(ctx: Any, *values: Any, fusion: Fusion, spent: frozenset[int
 
 
 def is_xlas(fusion: Fusion, operands: Sequence[Any]) -> bool:
-    """Whether the pass launches no kernel on any GPU.
+    """Whether the fusion launches no kernel on any GPU.
 
-    A pass over scalars may be a reducer or a comparator, which XLA compiles into a kernel of its
+    A fusion over scalars may be a reducer or a comparator, which XLA compiles into a kernel of its
     own, and where a custom call aborts it.
     """
     if fusion.implementation == "xla" or not fusion.space.shape or 0 in fusion.space.shape:
@@ -96,7 +97,7 @@ def target(ctx: Any) -> Device:
     JAX names the backend, and shares one lowering among all of its devices. Only a mesh says more.
     """
     module = ctx.module_context
-    if module.lowering_parameters.for_export or module.backend is None:
+    if compat.is_for_export(ctx) or module.backend is None:
         return ANY_GPU
     devices = module.backend.devices()
     for aval in (*ctx.avals_in, *ctx.avals_out):
@@ -114,7 +115,7 @@ def with_kernels(ctx: Any, *values: Any, fusion: Fusion, spent: frozenset[int]) 
 
     context = ctx.module_context.axis_context
     in_shard_map = isinstance(context, mlir.SPMDAxisContext)
-    for_export = ctx.module_context.lowering_parameters.for_export
+    for_export = compat.is_for_export(ctx)
     mesh = space.mesh or mesh_of(ctx.avals_in)
     devices = context.mesh.size if in_shard_map else context.num_devices
     if in_shard_map:
@@ -140,10 +141,10 @@ def with_kernels(ctx: Any, *values: Any, fusion: Fusion, spent: frozenset[int]) 
     if not getattr(jax.config, "jax_use_shardy_partitioner", True):
         return _to_xla(ctx, values, fusion, "automatic mesh axes under the GSPMD partitioner")
     run = functools.partial(sharding.automatic, launch, devices)
-    return _lower(sharding.listing_devices(ctx), values, fusion, run)
+    return _lower(compat.listing_devices(ctx), values, fusion, run)
 
 
-# The rule that sees where operands come from cannot be cached. This one's can, and equal passes
+# The rule that sees where operands come from cannot be cached. This one's can, and equal fusions
 # share it.
 LOWERED = Primitive("jaxops_lowered")
 LOWERED.multiple_results = True

@@ -1,4 +1,4 @@
-"""The primitives, and the rules that all of them share. Each kind of pass adds its derivatives."""
+"""The primitives, and the rules that all share. Each kind of fusion adds its derivatives."""
 
 import functools
 import math
@@ -54,7 +54,7 @@ _CALL: ContextVar[Fusion] = ContextVar("call")
 
 @functools.partial(jax.jit, static_argnums=0)
 def _compiled(signature: Hashable, *operands: Array) -> list[Array]:
-    """Passes that run alike share one executable, whatever their derivatives."""
+    """Fusions that run alike share one executable, whatever their derivatives."""
     return _CALL.get().without_rules(*operands)
 
 

@@ -1,4 +1,4 @@
-"""Runs a pass across devices: each launches its kernels on its own shard."""
+"""Runs a fusion across devices: each launches its kernels on its own shard."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,10 +15,10 @@ from jax.experimental.custom_partitioning import (
     SdyShardingRule,
     custom_partitioning,
 )
-from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding
 
 from jaxops.ir.domain import Dims, Shape, axes_of, dims_of, long_dims
+from jaxops.jaxpr import compat
 from jaxops.lowering.fusion import Fusion
 from jaxops.lowering.launch import Launcher
 from jaxops.lowering.space import Space, names_of, ways
@@ -72,7 +72,7 @@ def automatic(launch: Launcher, devices: int, fusion: Fusion, operands: Sequence
         arrays = [*outputs, *inputs[:count]]
         mesh, chosen = _common_sharding(space.shape[:outer], shardable, devices, arrays)
         given = tuple(x.sharding for x in inputs)
-        if spares and any(_tiles(x, devices)[outer:].any() for x in inputs):
+        if spares and any(compat.tiles(x, devices)[outer:].any() for x in inputs):
             return mesh, lambda *shards: shards[count:], given[count:], given
 
         def shardings(shapes: Sequence[Shape]) -> tuple[NamedSharding, ...]:
@@ -129,7 +129,7 @@ def _common_sharding(
 ) -> tuple[Any, Space]:
     """Shards each dimension as the largest array that shards it does, so that the least moves."""
     arrays = sorted(arrays, key=lambda array: -array.size)
-    tiles = [_tiles(x, devices)[: len(shape)] for x in arrays]
+    tiles = [compat.tiles(x, devices)[: len(shape)] for x in arrays]
     mesh, proposals = _as_mesh_axes(np.concatenate(tiles))
     partitions: list[Any] = [None] * len(shape)
     for (array, d), names in zip(product(arrays, range(len(shape))), proposals, strict=True):
@@ -142,17 +142,8 @@ def _common_sharding(
     return mesh, Space(shape, tuple(partitions))
 
 
-def _tiles(array: Any, devices: int) -> np.ndarray:
-    """For each dimension and each device, which of the dimension's pieces the device holds."""
-    sharding = array.sharding._to_xla_hlo_sharding(array.ndim)
-    if not sharding.is_tiled():
-        return np.zeros((array.ndim, devices), int)
-    places = np.argsort(sharding.tile_assignment_devices())
-    return np.array(np.unravel_index(places, sharding.tile_assignment_dimensions())[: array.ndim])
-
-
 def _as_mesh_axes(tiles: np.ndarray) -> tuple[AbstractMesh, list[tuple[str, ...]]]:
-    """The finest mesh that has these rows of `_tiles` as products of its axes, and those axes.
+    """The finest mesh that has these rows of tiles as products of its axes, and those axes.
 
     The program's own mesh would not do: a lowering is not told of one that only `jit`'s arguments
     name, and the compiler splits axes at a reshape. A poor fit moves data, and is still right.
@@ -173,15 +164,3 @@ def _as_mesh_axes(tiles: np.ndarray) -> tuple[AbstractMesh, list[tuple[str, ...]
         for row in range(len(tiles))
     ]
     return AbstractMesh(tuple(sizes.values()), tuple(sizes)), axes
-
-
-def listing_devices(ctx: Any) -> Any:
-    """`custom_partitioning` lowers only in a context that lists devices.
-
-    JAX lists them only if it saw that primitive while tracing. Here they are merely counted, so any
-    device will do.
-    """
-    module = ctx.module_context
-    count = module.axis_context.num_devices
-    context = mlir.ShardingContext(count, (jax.devices()[0],) * count)
-    return ctx.replace(module_context=module.replace(axis_context=context))

@@ -1,4 +1,4 @@
-"""The index space of a pass, and the types of the arrays in it, with their shardings."""
+"""The index space of a fusion, and the types of the arrays in it, with their shardings."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _MOST_A_BYTE = 4  # Elements of a mask.
 class Space(NamedTuple):
     shape: Shape
     partitions: tuple[Any, ...]  # The explicit mesh axes that each dimension is sharded over.
-    mesh: AbstractMesh | None = None  # Theirs. The operands of a tangent pass may not name it.
+    mesh: AbstractMesh | None = None  # Theirs. The operands of a tangent fusion may not name it.
     mask_axis: int = 0  # The dimensions from this one on share the bytes of a packed mask.
 
     @classmethod

@@ -49,10 +49,10 @@ def fresh(shape: Shape) -> list[SubAxis]:
     return list(map(SubAxis, shape))
 
 
-def finest(factors: Iterable[SubAxis]) -> list[SubAxis]:
+def finest(parts: Iterable[SubAxis]) -> list[SubAxis]:
     """What these have been found to consist of, the outermost first."""
     found = []
-    for part in factors:
+    for part in parts:
         pending, own = [part], []
         while pending:
             each = pending.pop()
@@ -66,8 +66,8 @@ def finest(factors: Iterable[SubAxis]) -> list[SubAxis]:
     return found
 
 
-def looped(factors: Iterable[SubAxis]) -> list[SubAxis]:
-    return [part for part in finest(factors) if not part.is_unrolled]
+def looped(parts: Iterable[SubAxis]) -> list[SubAxis]:
+    return [part for part in finest(parts) if not part.is_unrolled]
 
 
 def unrolled_shape(placing: Placing) -> Shape:

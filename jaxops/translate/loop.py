@@ -1,4 +1,4 @@
-"""A pass of a loop. Its space has one more dimension than an array in the body: time."""
+"""A fusion of a loop. Its space has one more dimension than an array in the body: time."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class LoopFusion(Fusion):
     """Operands may be broadcast, and no output is.
 
     Attributes:
-        primal: The pass that this one is a derivative of.
+        primal: The fusion that this one is a derivative of.
     """
 
     step: Step

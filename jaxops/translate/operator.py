@@ -1,4 +1,4 @@
-"""A pass of an operator: its value and mask, its gradients, or its tangent."""
+"""A fusion of an operator: its value and mask, its gradients, or its tangent."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ class OperatorFusion(Fusion):
     def record(
         self, operands: Sequence[Value], total: Callable[[Value, Axes], Value] = lambda x, _: x
     ) -> list[Value]:
-        """The outputs. `total` sums a value over axes of this pass's space."""
+        """The outputs. `total` sums a value over axes of this fusion's space."""
         function, builder = self.function, operands[0].builder
         axis = 1 << self.position_axis
         position = [] if function.position is None else [builder.iota(axis, function.position)]

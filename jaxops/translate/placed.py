@@ -19,11 +19,13 @@ from jaxops.lowering.space import partitions_of
 class Placed(NamedTuple):
     shape: Shape  # With the rank of the space.
     order: Axes = ()  # Of its axes in the array itself, unless they are in order.
-    windows: tuple[Window, ...] = ()  # Where a slice has taken a part that is no set of pieces.
+    windows: tuple[
+        Window, ...
+    ] = ()  # Where a slice has taken a part that is no set of unrolled indices.
 
     @classmethod
     def along(cls, rank: int, axes: Sequence[tuple[int, int]]) -> Placed:
-        """From the dimension and the extent of each of the array's factors. Pieces share one."""
+        """From the dimension and the extent of each sub-axis. Unrolled ones may share one."""
         shape = tuple(prod(n for e, n in axes if e == d) for d in range(rank))
         own = iter(dict.fromkeys(d for d, _ in axes))
         order = tuple(next(own) if n != 1 else d for d, n in enumerate(shape))

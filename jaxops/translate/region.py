@@ -1,6 +1,6 @@
-"""A pass of a fused region: a jaxpr that lowers to kernels.
+"""The fusion of a region: a jaxpr that lowers to kernels.
 
-Its derivatives and its batched form are passes of the same kind, whose jaxprs JAX's own
+Its derivatives and its batched form are fusions of the same kind, whose jaxprs JAX's own
 transformations give. So every rule, zero and `stop_gradient` holds as it does without `fuse`.
 """
 
@@ -46,7 +46,7 @@ class RegionFusion(Fusion):
         linear: How many of its last inputs are tangents or cotangents.
         has_statistics: Whether the region uses the result of a reduction again.
         is_transposed: Whether some of its arrays lie in memory in another order than the space.
-        primal: The pass that this one is a derivative of.
+        primal: The fusion that this one is a derivative of.
         notes: What `explain` says of where the region ends.
     """
 
@@ -60,14 +60,14 @@ class RegionFusion(Fusion):
     notes: tuple[str, ...] = ()
 
     def tracing(self, function: Callable[..., Any], avals: Sequence[Any], **changes: Any) -> Self:
-        """A pass like this one that runs `function`."""
+        """A fusion like this one that runs `function`."""
         jaxpr = jax.make_jaxpr(function)(*avals)
         taken, kept = tuple(range(len(avals))), tuple(range(len(jaxpr.out_avals)))
         fusion = replace(self, jaxpr=jaxpr, taken=taken, kept=kept, **changes)
         return fusion.keeping([True] * len(kept), len(taken))[0]
 
     def once(self, derive: Callable[..., _Derived], *args: Hashable) -> _Derived:
-        """`derive(self, *args)`, kept as long as the pass is, for all the places that bind it."""
+        """`derive(self, *args)`, kept as long as the fusion is, for all the places that bind it."""
         if (key := (derive, *args)) not in self._derivations:
             self._derivations[key] = derive(self, *args)
         return self._derivations[key]
@@ -270,8 +270,7 @@ def bind_for_xla(eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
 
 def bind_forwards(eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
     """The tangent of a `custom_vjp` becomes the transpose of its backward rule, which can run."""
-    if eqn.primitive.name in ("custom_lin", "call_hi_primitive_linearized"):
-        saved = eqn.params.get("num_res", len(args) - sum(eqn.params.get("nz_in_flat", ())))
+    if (saved := compat.residuals_of_tangent(eqn)) is not None:
         residuals, tangents = args[:saved], args[saved:]
         pull = jax.linear_transpose(lambda *ts: flat.bind(eqn, [*residuals, *ts]), *tangents)
         zeros = [ad.zeros_like_aval(var.aval) for var in eqn.outvars]

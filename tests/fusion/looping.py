@@ -8,7 +8,7 @@ STEP = ["jaxops_loop", "jaxops_loop_backward"]
 
 
 def gated(x, w, reverse=False):
-    """Its slopes need the carry. The parameter is broadcast along all but the last axis."""
+    """Its sensitivities need the carry. The parameter is broadcast along all but the last axis."""
 
     def step(h, now):
         h = jnp.tanh(h * w + now) / 2 + h / 4

@@ -298,7 +298,7 @@ def test_a_backward_rule_sees_each_steps_cotangent_even_of_what_does_not_change(
 
 @slow
 @pytest.mark.usefixtures("either_way")
-def test_slopes_are_not_rounded_to_16_bits():
+def test_sensitivities_are_not_rounded_to_16_bits():
     def last(w):
         return lax.fori_loop(0, 1000, lambda _, h: (h + w).astype(h.dtype), jnp.ones(2, "bfloat16"))
 

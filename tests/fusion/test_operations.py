@@ -100,7 +100,7 @@ def on_the_cpu(function, *args):
 
 @pytest.fixture
 def unlimited(monkeypatch):
-    for limit in "COST", "MEMBERS", "LOADS":
+    for limit in "COST", "OPERATIONS", "LOADS":
         monkeypatch.setattr(limits, limit, 10_000)
     with jax.enable_x64(True):
         yield

@@ -88,9 +88,9 @@ LAYERS = {
     "group norm": group_norm,
     "statistics that are repeated": repeated_statistics,
     "a split into unequal parts": unequal,
-    "an iota across pieces": counting,
-    "a maximum across pieces": gated_by_a_maximum,
-    "pieces of a middle axis": lambda x, w: rms(x[:, :, 0] * x[:, :, 3], w),
+    "an iota across parts": counting,
+    "a maximum across parts": gated_by_a_maximum,
+    "parts of a middle axis": lambda x, w: rms(x[:, :, 0] * x[:, :, 3], w),
     "a stack": lambda x, w: jnp.stack([rms(x, w), jnp.tanh(x)], 1),
     "a roll by half": lambda x, w: rms(jnp.roll(x, len(w) // 2, -1), w),
     "a pad": lambda x, w: jnp.pad(rms(x, w), [(0, 0)] * 3 + [(0, len(w))], constant_values=2),
@@ -100,7 +100,7 @@ LAYERS = {
     "a shift": lambda x, w: jax.nn.log_softmax(x[:, 1:] * w),
     "a transposed operand": lambda x, w: rms(x.transpose(0, 2, 1, 3), w),
     "a transposed result": lambda x, w: rope(rms(x, w), w).transpose(2, 0, 1, 3),
-    "an operator on pieces": lambda x, w: jaxops.clip(x + w, 1.5, 3.0)[..., ::2] * x[..., 1::2],
+    "an operator on parts": lambda x, w: jaxops.clip(x + w, 1.5, 3.0)[..., ::2] * x[..., 1::2],
 }
 
 
@@ -194,7 +194,7 @@ def test_a_later_round_reads_the_sum_that_an_earlier_one_wrote(dtype):
 
 def test_explain_counts_only_the_parts_that_a_kernel_moves():
     x, w = abstract(64, 1024, 4, 128), abstract(128)
-    for name, passes in ("pieces of a middle axis", 0.75), ("interleaved RoPE", 2):
+    for name, passes in ("parts of a middle axis", 0.75), ("interleaved RoPE", 2):
         (launch,) = jaxops.explain(jaxops.fuse(LAYERS[name]), x, w).forward
         assert launch.bytes_moved == pytest.approx(4 * x.size * passes, rel=0.01)
 

@@ -1,4 +1,4 @@
-"""Gradients of loops whose slopes leave the range of their type, though no cotangent does."""
+"""Gradients of loops whose sensitivities leave their type's range, though no cotangent does."""
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ def _growth(x, r, steps=1700):
 
 
 def _there_and_back(x, r, power, start):
-    """The slope by `x` changes by a factor of 1e60 on the way."""
+    """The sensitivity to `x` changes by a factor of 1e60 on the way."""
 
     def step(i, c):
         return c * jnp.where(i < 2830, 1 + r, 1 / (1 + r)) ** power
@@ -53,7 +53,7 @@ def _by_operators(x, r):
 
 
 def _annealed(x, r):
-    """Chaos takes the slopes beyond float64, and then the map settles on a fixed point."""
+    """Chaos takes the sensitivities beyond float64, and then the map settles on a fixed point."""
 
     def step(i, c):
         return (jnp.where(i < 4000, 3.9, 2.1) + r) * c * (1 - c)
