@@ -31,6 +31,9 @@ def test_the_python_samples_run_in_order(page):
         text=True,
     )
     assert done.returncode == 0, done.stderr
+    if page.name == "architecture.md":  # Its figures are what its samples print.
+        for shown in re.findall(r"^```text\n(.*?)^```", page.read_text(), re.M | re.S):
+            assert " ".join(shown.split()) in " ".join(done.stdout.split())
 
 
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)

@@ -103,7 +103,7 @@ class FusibleOps(dict[Equation, FusibleOp]):
     def __init__(self, equations: Iterable[Equation]) -> None:
         self.refusals: dict[Equation, str] = {}
         self.constants: dict[Var, int] = {}
-        self._rules: dict[Hashable, list[Graph]] = {}  # A model has the same few many times.
+        self._graphs: dict[Hashable, list[Graph]] = {}  # A model does the same many times.
         for equation in equations:
             try:
                 op = self._op(equation)
@@ -165,7 +165,10 @@ class FusibleOps(dict[Equation, FusibleOp]):
         elif any(x.direction or len(x.wanted) > 1 or x.wanted[0].number for x in fusions):
             raise UnsupportedError(f"{equation.name} is part of a derivative")
         elif rule.emit:
-            _weigh(op, graph_of(equation, op.space))
+            key = eqn.primitive, *eqn.params.values(), *(var.aval for var in inputs)
+            if key not in self._graphs:
+                self._graphs[key] = [graph_of(equation, op.space)]
+            _weigh(op, *self._graphs[key])
         op.cost = op.cost if rule.cost is None else rule.cost
 
         for var in inputs:
@@ -214,12 +217,12 @@ class FusibleOps(dict[Equation, FusibleOp]):
             value = jax.make_jaxpr(function)(*avals)
             with contextlib.suppress(IncomparableError):
                 key = fingerprint(value, source=lambda _: None), *moving
-            if key not in self._rules:
+            if key not in self._graphs:
                 jaxprs = value, jax.make_jaxpr(gradients)(avals, floats)
-                self._rules[key] = [
+                self._graphs[key] = [
                     translate(flat.flatten(x, flat.any_body), shape) for x in jaxprs
                 ]
-            forward, backward = self._rules[key]
+            forward, backward = self._graphs[key]
         except Exception as error:  # The user's rule may raise, which matters only if it is needed.
             reason = str(error).partition("\n")[0]
             raise UnsupportedError(f"in the custom rule of {name}, {reason}") from None

@@ -53,6 +53,9 @@ def finest(parts: Iterable[SubAxis]) -> list[SubAxis]:
     """What these have been found to consist of, the outermost first."""
     found = []
     for part in parts:
+        if part._parts is None:
+            found.append(part)
+            continue
         pending, own = [part], []
         while pending:
             each = pending.pop()
@@ -60,8 +63,7 @@ def finest(parts: Iterable[SubAxis]) -> list[SubAxis]:
                 own.append(each)
             else:
                 pending += reversed(each._parts)
-        if part._parts is not None:
-            part._parts = own  # The next search is short.
+        part._parts = own  # The next search is short.
         found += own
     return found
 
@@ -100,7 +102,7 @@ AxisRule = Callable[[Equation, Sequence[Placing]], Placing]
 
 
 def of_elementwise(equation: Equation, arrays: Sequence[Placing]) -> Placing:
-    for each in arrays:
+    for each in arrays[:-1]:
         broadcast(each, arrays[-1])
     return arrays[-1]
 
