@@ -132,21 +132,16 @@ def _call(
     endings = [_ending(var, reader, ops) for var, reader in results.items()]
     endings += ["the rest would not fit in one kernel"] * region.is_full
     demands = any("cuda" in op.implementations for op in region.ops)
-    fusion = shared.like(
-        RegionFusion(
-            primitives=FUSED,
-            implementation="cuda" if demands else None if profit.always_pays(region) else "xla",
-            space=space,
-            has_statistics=region.has_statistics,
-            is_transposed=any(
-                placed.order
-                for placed in (*(x.placed for x in inputs), *map(region.made.__getitem__, results))
-            ),
-            notes=tuple(dict.fromkeys(endings)),
-        )
-        .tracing(body, [jax.typeof(x) for x in operands])
-        .woken()
+    arrays_placed = *(x.placed for x in inputs), *(region.made[var] for var in results)
+    like_this = RegionFusion(
+        primitives=FUSED,
+        implementation="cuda" if demands else None if profit.always_pays(region) else "xla",
+        space=space,
+        has_statistics=region.has_statistics,
+        is_transposed=any(placed.order for placed in arrays_placed),
+        notes=tuple(dict.fromkeys(endings)),
     )
+    fusion = shared.running(jax.make_jaxpr(body)(*map(jax.typeof, operands)), like_this)
     fusion.show_to_checkify(*operands)
     outputs = zip(fusion(*operands), results, strict=True)
     return [region.made[var].from_space(y, var.aval.shape) for y, var in outputs]

@@ -1,5 +1,6 @@
 """Equal regions share one fusion, so a deep model's layers are differentiated and lowered once."""
 
+import contextlib
 from collections.abc import Hashable
 from dataclasses import fields, replace
 from typing import Any
@@ -17,15 +18,14 @@ class SharedFusions:
     def __init__(self) -> None:
         self._fusions: dict[Hashable, RegionFusion] = {}
 
-    def like(self, fusion: RegionFusion) -> RegionFusion:
+    def running(self, jaxpr: Any, like: RegionFusion) -> RegionFusion:
         """It has no named scopes of its own, and so takes those of the place where it is bound."""
-        rest = (getattr(fusion, field.name) for field in fields(fusion) if field.name != "jaxpr")
-        try:
-            key = fingerprint(fusion.jaxpr, source=lambda eqn: eqn.source_info.traceback), *rest
-        except IncomparableError:
-            key = (fusion,)
+        key: Hashable = like
+        with contextlib.suppress(IncomparableError):
+            rest = (getattr(like, field.name) for field in fields(like))
+            key = fingerprint(jaxpr, source=lambda eqn: eqn.source_info.traceback), *rest
         if key not in self._fusions:
-            self._fusions[key] = replace(fusion, jaxpr=_without_scopes(fusion.jaxpr))
+            self._fusions[key] = like.running(_without_scopes(jaxpr)).woken()
         return self._fusions[key]
 
 

@@ -119,9 +119,9 @@ def fingerprint(
         params = {key: x for key, x in eqn.params.items() if key not in ignored}
         if eqn.primitive.name in _CUSTOM:
             params = {"body": params["call_jaxpr"], "rule": rules and rule(eqn)}
-        atoms = tuple(map(atom, [*eqn.invars, *eqn.outvars]))
-        values = tuple([(key, param(x, eqn)) for key, x in params.items()])
-        return eqn.primitive, atoms, values, eqn.ctx, source(eqn)
+        # One tuple, since the garbage collector's work grows with the number of those that last.
+        values = [each for key, x in params.items() for each in (key, param(x, eqn))]
+        return eqn.primitive, eqn.ctx, source(eqn), *map(atom, eqn.invars + eqn.outvars), *values
 
     inputs = tuple([(atom(var), var.aval) for var in (*jaxpr.constvars, *jaxpr.invars)])
     equations = tuple(map(equation, jaxpr.eqns))

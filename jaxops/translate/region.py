@@ -61,9 +61,11 @@ class RegionFusion(Fusion):
 
     def tracing(self, function: Callable[..., Any], avals: Sequence[Any], **changes: Any) -> Self:
         """A fusion like this one that runs `function`."""
-        jaxpr = jax.make_jaxpr(function)(*avals)
-        taken, kept = tuple(range(len(avals))), tuple(range(len(jaxpr.out_avals)))
-        fusion = replace(self, jaxpr=jaxpr, taken=taken, kept=kept, **changes)
+        return replace(self, **changes).running(jax.make_jaxpr(function)(*avals))
+
+    def running(self, jaxpr: Any) -> Self:
+        taken, kept = (tuple(range(len(side))) for side in (jaxpr.in_avals, jaxpr.out_avals))
+        fusion = replace(self, jaxpr=jaxpr, taken=taken, kept=kept)
         return fusion.keeping([True] * len(kept), len(taken))[0]
 
     def once(self, derive: Callable[..., _Derived], *args: Hashable) -> _Derived:
