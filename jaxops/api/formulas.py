@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.interpreters import partial_eval
 
-from jaxops.autodiff.operators import replacing
+from jaxops.autodiff.jvp import replacing
 from jaxops.ir.graph import Builder, Graph, Load, Op, UnsupportedError, Value
 from jaxops.ir.types import DType, register
 from jaxops.jaxpr import flat

@@ -10,16 +10,15 @@ from jax import Array, lax
 from jax.interpreters import ad
 
 from jaxops.autodiff import adjoint, sensitivities
-from jaxops.autodiff.operators import moving_among, replacing, zero_tangent
-from jaxops.autodiff.regions import linearised
+from jaxops.autodiff.jvp import linearised, moving_among, replacing, zero_tangent
 from jaxops.cuda.loop import chunk_for
-from jaxops.fusion.fusible import BACKWARD_COST
 from jaxops.ir.loop import Role, Yield
 from jaxops.ir.types import DIFFERENTIABLE, register
 from jaxops.jaxpr import flat
 from jaxops.jaxpr.flat import Var
 from jaxops.lowering import primitive
 from jaxops.lowering.fusion import Direction
+from jaxops.translate import limits
 from jaxops.translate.loop import LoopFusion
 from jaxops.translate.step import Step, Wanted, avals, cast
 
@@ -68,7 +67,7 @@ def _chunk(fusion: LoopFusion) -> int:
     step = fusion.step
     streams = len(step.in_role(Role.SCANNED)) + len(step.stacked)
     cost = step.graph((), for_xla=True).cost
-    return chunk_for((1 + BACKWARD_COST) * cost, 2 * streams + len(step.nexts))
+    return chunk_for((1 + limits.BACKWARD_COST) * cost, 2 * streams + len(step.nexts))
 
 
 def _with_tangents(step: Step, moving: Sequence[int]) -> tuple[Step, dict[int, Var], list[int]]:

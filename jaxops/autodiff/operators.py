@@ -1,4 +1,4 @@
-"""Differentiation. A `custom_vjp` defines each derivative, and forward mode is derived from it.
+"""An operator's derivatives. A `custom_vjp` defines them, and forward mode is derived from it.
 
 The forward primitive's JVP rule transposes that pullback, which gives a tangent fusion. Reverse
 mode then transposes that, and so lands on the backward kernel again.
@@ -15,7 +15,8 @@ from jax import Array
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.interpreters import ad
 
-from jaxops.ir.types import DIFFERENTIABLE, FLOATS, MASKS, U8, Type
+from jaxops.autodiff.jvp import moving_among, replacing, zero_tangent
+from jaxops.ir.types import FLOATS, MASKS, U8, Type
 from jaxops.translate.operator import MASK, OperatorFusion, Output
 
 
@@ -75,23 +76,6 @@ def _with_custom_vjp(
 
     apply.defvjp(forward, backward, symbolic_zeros=True)
     return apply
-
-
-def moving_among(primals: Sequence[Array], tangents: Sequence[Any]) -> list[int]:
-    return [
-        i
-        for i, (x, t) in enumerate(zip(primals, tangents, strict=True))
-        if not isinstance(t, ad.Zero) and jax.typeof(x).dtype in DIFFERENTIABLE
-    ]
-
-
-def replacing(values: Sequence[Any], places: Sequence[int], new: Sequence[Any]) -> list[Any]:
-    replacements = dict(zip(places, new, strict=True))
-    return [replacements.get(i, value) for i, value in enumerate(values)]
-
-
-def zero_tangent(output: Array) -> ad.Zero:
-    return ad.Zero(jax.typeof(output).to_tangent_aval())
 
 
 def forward_jvp(primals: Any, tangents: Any, *, fusion: OperatorFusion) -> tuple[Any, Any]:

@@ -5,14 +5,13 @@ from typing import Any
 
 import jax
 from jax import Array
-from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
 from jaxops.autodiff import residuals
-from jaxops.autodiff.operators import moving_among, replacing, zero_tangent
+from jaxops.autodiff.jvp import linearised, moving_among, replacing, zero_tangent
 from jaxops.ir.domain import long_dims
 from jaxops.ir.graph import UnsupportedError
-from jaxops.ir.types import DIFFERENTIABLE, MASKS
+from jaxops.ir.types import MASKS
 from jaxops.jaxpr import flat
 from jaxops.jaxpr.flat import Var
 from jaxops.lowering import primitive
@@ -27,36 +26,6 @@ FUSED = primitive.family("fused")
 
 # From a fusion's operands and the tangents that are not zero, to the same two of its outputs.
 Push = Callable[[Sequence[Array], Sequence[Array]], tuple[list[Array], list[Array]]]
-
-
-def linearised(
-    function: Callable[..., Sequence[Array]], avals: Sequence[Any], moving: Sequence[int]
-) -> tuple[flat.Flat, list[int]]:
-    """The jaxpr from the inputs and then some of their tangents, to the outputs and then those of
-    their tangents that are not zero by construction; and which outputs those are."""
-    moved: list[int] = []
-
-    def note_zeros(ys: Any, tangents: Any) -> Any:
-        moved.extend(j for j, t in tangents[0].items() if not isinstance(t, SymbolicZero))
-        return ys[0], tangents[0]
-
-    watch = jax.custom_jvp(lambda ys: ys)
-    watch.defjvp(note_zeros, symbolic_zeros=True)
-
-    def both(*args: Array) -> list[Array]:
-        def of_moving(*xs: Array) -> Any:
-            outputs = function(*replacing(args[: len(avals)], moving, xs))
-            return watch(
-                {j: y for j, y in enumerate(outputs) if jax.typeof(y).dtype in DIFFERENTIABLE}
-            ), outputs
-
-        _, tangents, ys = jax.jvp(
-            of_moving, [args[i] for i in moving], list(args[len(avals) :]), True
-        )
-        return [*ys, *(tangents[j] for j in moved)]
-
-    tangents = [avals[i].to_tangent_aval() for i in moving]
-    return flat.flatten(jax.make_jaxpr(both)(*avals, *tangents)), moved
 
 
 def _jvp(primals: Any, tangents: Any, *, fusion: RegionFusion) -> tuple[Any, Any]:
@@ -74,8 +43,7 @@ def _pushforward(fusion: RegionFusion, *moving: int) -> tuple[list[int], Push]:
         return moved, lambda primals, _: (fusion.primitive.bind(*primals, fusion=fusion), [])
 
     def by_xla(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
-        given = dict(zip(both.inputs, [*primals, *tangents], strict=True))
-        values = flat.compute(both.outputs, given)
+        values = both.run([*primals, *tangents])
         return values[: -len(moved)], values[-len(moved) :]
 
     awake = fusion.woken(

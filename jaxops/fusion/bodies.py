@@ -9,7 +9,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
 from jax.interpreters import ad
 
-from jaxops.autodiff.operators import replacing
+from jaxops.autodiff.jvp import replacing
 from jaxops.fusion import notes
 from jaxops.fusion.profit import RULE_SCOPE
 from jaxops.jaxpr import compat, flat, sources

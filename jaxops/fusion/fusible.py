@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxops.autodiff.operators import replacing
+from jaxops.autodiff.jvp import replacing
 from jaxops.ir import power
 from jaxops.ir.domain import Axes, Shape
 from jaxops.ir.graph import Graph, UnsupportedError
@@ -27,7 +27,6 @@ from jaxops.translate.operator import OperatorFusion
 from jaxops.translate.primitives import Kind, Rule, is_a, rule_of
 from jaxops.translate.translate import check_type, graph_of, translate
 
-BACKWARD_COST = 3  # How many times its forward pass's cost a backward pass usually has.
 # The largest expression of literals that each kernel using it is left to fold. XLA does the rest.
 MOST_FOLDED = 32
 
@@ -44,7 +43,7 @@ class FusibleOp:
     equation: Equation
     rule: Rule
     reads: dict[Var, Broadcast]  # Its operands, but for constants and iotas, which need no memory.
-    space: Var  # A value with an element for each point that it visits.
+    points: Var  # A value with an element for each point that it visits.
     reduced: Axes = ()
     cost: int = 1
     beats_xla: bool = False  # Even alone: it has a power, or a user's operator.
@@ -56,7 +55,7 @@ class FusibleOp:
 
     @functools.cached_property
     def footprint(self) -> tuple[Any, ...]:
-        return footprint(self.space)
+        return footprint(self.points)
 
     @property
     def is_movement(self) -> bool:
@@ -157,7 +156,7 @@ class FusibleOps(dict[Equation, FusibleOp]):
         if rule.kind in Kind.REDUCTION | Kind.PICK:
             if eqn.params.get("out_sharding") is not None:
                 raise UnsupportedError(f"no kernel has such a {equation.name}")
-            op.space, op.reduced = inputs[0], reduced_axes(equation)
+            op.points, op.reduced = inputs[0], reduced_axes(equation)
         if is_custom:
             self._weigh_rule(op)
         elif op.is_movement:
@@ -167,25 +166,25 @@ class FusibleOps(dict[Equation, FusibleOp]):
         elif rule.emit:
             key = eqn.primitive, *eqn.params.values(), *(var.aval for var in inputs)
             if key not in self._graphs:
-                self._graphs[key] = [graph_of(equation, op.space)]
+                self._graphs[key] = [graph_of(equation, op.points)]
             _weigh(op, *self._graphs[key])
         op.cost = op.cost if rule.cost is None else rule.cost
 
         for var in inputs:
             if not self._constant(var):
-                if var.aval.manual_axis_type != op.space.aval.manual_axis_type:
+                if var.aval.manual_axis_type != op.points.aval.manual_axis_type:
                     raise UnsupportedError("its operands vary over different mesh axes")
-                view = _broadcast_of(var)
-                is_iota = is_a(view.source.producer, Kind.IOTA)
-                if op.window and (is_iota or view.shape != var.aval.shape):
+                read = _broadcast_of(var)
+                is_iota = is_a(read.source.producer, Kind.IOTA)
+                if op.window and (is_iota or read.shape != var.aval.shape):
                     raise UnsupportedError("XLA slices a broadcast or an iota for nothing")
                 if not is_iota:
-                    op.reads[var] = view
+                    op.reads[var] = read
         return op
 
     def _weigh_rule(self, op: FusibleOp) -> None:
         """Both the function and its derivative must fit a kernel."""
-        equation, shape = op.equation, op.space.aval.shape
+        equation, shape = op.equation, op.points.aval.shape
         name = equation.label
         avals = [var.aval for var in equation.inputs]
         if any(var.aval.shape != shape for var in equation.outputs) or not all(
@@ -227,7 +226,7 @@ class FusibleOps(dict[Equation, FusibleOp]):
             reason = str(error).partition("\n")[0]
             raise UnsupportedError(f"in the custom rule of {name}, {reason}") from None
         _weigh(op, forward)
-        op.cost = max(op.cost, backward.cost // BACKWARD_COST)
+        op.cost = max(op.cost, backward.cost // limits.BACKWARD_COST)
         op.has_statistics, op.gradients = bool(forward.reductions), backward
         if op.cost > limits.COST:
             raise UnsupportedError(f"the custom rule of {name} would not fit in one kernel")
@@ -245,7 +244,7 @@ def _place_movement(op: FusibleOp) -> None:
         if is_window and not all(span.can_unroll for span in spans.values()):
             op.window = spans
             return
-        op.space = arrays[first.whole]
+        op.points = arrays[first.whole]
     Inference().relate(equation)
 
 

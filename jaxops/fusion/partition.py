@@ -31,12 +31,12 @@ def statistics(ops: FusibleOps) -> dict[Equation, set[Any]]:
     """
 
     def makers(op: FusibleOp) -> list[Equation]:
-        producers = (view.source.producer for view in op.reads.values())
+        producers = (read.source.producer for read in op.reads.values())
         return [each for each in producers if each in ops]  # type: ignore[misc]
 
     reduced_from: dict[Equation, set[Any]] = {}
     for equation, op in ops.items():
-        own = op.space.elements
+        own = op.points.elements
         inherited = {each for maker in makers(op) for each in reduced_from[maker]}
         smaller = {each for each in inherited if _is_smaller(own, each)}
         is_smaller = bool(op.reduced) and equation.outputs[0].elements != own
@@ -45,7 +45,7 @@ def statistics(ops: FusibleOps) -> dict[Equation, set[Any]]:
     returning: dict[Equation, set[Any]] = defaultdict(set)
     for equation, op in reversed(ops.items()):
         for maker in makers(op):
-            met = {op.space.elements, *returning[equation]}
+            met = {op.points.elements, *returning[equation]}
             returning[maker] |= met & reduced_from[maker]
     return {equation: spaces for equation, spaces in returning.items() if spaces}
 
@@ -54,7 +54,7 @@ def _might_fit(ops: Sequence[FusibleOp]) -> bool:
     if len(ops) > limits.OPERATIONS or sum(op.cost for op in ops) > limits.COST:
         return False
     own = {op.equation for op in ops}
-    sources = {view.source for op in ops for view in op.reads.values()}
+    sources = {read.source for op in ops for read in op.reads.values()}
     return sum(source.producer not in own for source in sources) <= limits.LOADS
 
 
@@ -108,9 +108,9 @@ class Groups:
             return False
         spaces = self.statistics.get(maker.equation, set())
         reader_spaces = self.statistics.get(reader.equation, set())
-        if reader.space.elements in spaces or spaces & reader_spaces:
+        if reader.points.elements in spaces or spaces & reader_spaces:
             return True
-        is_small = bool(spaces or reader_spaces - {reader.space.elements})
+        is_small = bool(spaces or reader_spaces - {reader.points.elements})
         return (
             not maker.reduced and not is_small and footprint(source) == reader.footprint_read(var)
         )

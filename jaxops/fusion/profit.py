@@ -20,7 +20,7 @@ NARROWEST = 4  # The fewest elements that a view may let a kernel move at a time
 class Readers:
     def __init__(self, function: flat.Flat, ops: FusibleOps) -> None:
         self.ops = ops
-        # By each value's origin, the view of it that is read, and by what. None is the caller.
+        # By each value's origin, the alias of it that is read, and by what. None is the caller.
         self.of: dict[Var, list[tuple[Var, Equation | None]]] = defaultdict(list)
         for equation in function.equations:
             for var in equation.inputs:
@@ -47,7 +47,7 @@ def is_demanded(region: Region) -> bool:
 
 
 def is_of_large_arrays(region: Region) -> bool:
-    return any(is_large(op.space.aval.shape) for op in region.ops)
+    return any(is_large(op.points.aval.shape) for op in region.ops)
 
 
 def always_pays(region: Region) -> bool:
@@ -113,10 +113,10 @@ def _is_narrow(region: Region, readers: Readers) -> bool:
 
 def _reductions_along_rows(region: Region) -> int:
     def is_along_rows(op: FusibleOp) -> bool:
-        axes = op.space.long_axes
+        axes = op.points.long_axes
         return axes[-1] in op.reduced and axes == sorted(axes, key=op.reduced.__contains__)
 
-    whole = [each for each in region.ops if each.space.elements == region.like.elements]
+    whole = [each for each in region.ops if each.points.elements == region.like.elements]
     return region.has_statistics * sum(map(is_along_rows, whole))
 
 
@@ -181,7 +181,7 @@ def of_random_bits(equations: Sequence[Equation], ops: dict[Equation, FusibleOp]
     found, random = set(), set[Var]()
     for each in equations:
         if op := ops.get(each):
-            whole = [view.source for var, view in op.reads.items() if op.is_whole(var)]
+            whole = [read.source for var, read in op.reads.items() if op.is_whole(var)]
             is_random = op.is_plain and bool(whole) and random.issuperset(whole)
         else:
             is_random = each.name == "random_bits"

@@ -58,7 +58,7 @@ class Region:
                 unify(domains[op], domains[ops[0]])
 
         widest = max(ops, key=lambda op: len(looped(domains[op])))
-        self.like = widest.space
+        self.like = widest.points
         self._dimensions = looped(domains[widest])
         arrays = [*self._made.values(), *self._read.values()]
         for own in map(looped, (*domains.values(), *arrays)):
@@ -176,14 +176,14 @@ class Region:
                 if not is_kept and (partition or var in self._made):
                     raise UnsupportedError("it moves elements along an axis that is sharded")
         for op in (op for op in self.moves if op.rule.kind is Kind.REVERSAL):
-            partitions = partitions_of(op.space.aval)
+            partitions = partitions_of(op.points.aval)
             if any(partitions[axis] for axis in op.equation.params["dimensions"]):
                 raise UnsupportedError("it moves elements along an axis that is sharded")
 
     def _reuses(self, domains: dict[FusibleOp, Placing]) -> bool:
         small: set[Var] = set()
         for op in self.ops:
-            reads_small = any(view.source in small for view in op.reads.values())
+            reads_small = any(read.source in small for read in op.reads.values())
             is_whole = len(looped(domains[op])) == len(self._dimensions)
             if op.has_statistics or (reads_small and is_whole):
                 return True

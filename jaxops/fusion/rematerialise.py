@@ -33,7 +33,7 @@ class Rematerialiser:
             return is_given or var.producer in of_integers
 
         for equation, op in ops.items():
-            sources = {var: view.source for var, view in op.reads.items()}
+            sources = {var: read.source for var, read in op.reads.items()}
             if not op.is_plain or not all(map(is_of_integers, sources.values())):
                 continue
             of_integers.add(equation)
@@ -70,7 +70,7 @@ class Rematerialiser:
             maker = self.left_to_xla.get(source.producer)
             if not maker or maker.reduced or maker.cost > 2 or maker.footprint != footprint(var):
                 break
-            large = [view for each, view in maker.reads.items() if maker.is_whole(each)]
+            large = [read for each, read in maker.reads.items() if maker.is_whole(each)]
             if len(large) != 1 or compat.rule_body(maker.equation.eqn):
                 break
             others = {x for _, x in readers.of[source]} - own - {each.equation for each in chain}

@@ -40,24 +40,24 @@ def run(closed: Any, *args: Any, tangents: int = 0, constants: Sequence[int] = (
     equations = [each for each in every if not each.is_alias]
     ops = FusibleOps(each for each in equations if each not in kept)
     ops.refuse(dict.fromkeys(profit.of_random_bits(equations, ops), profit.RANDOM))
-    repeats = Rematerialiser(ops)
+    remat = Rematerialiser(ops)
 
     # Backwards, to learn what each unit must produce, and which are needed at all.
     readers: FirstReaders = {var.origin: None for var in results}
     units: list[tuple[Region | Equation, FirstReaders]] = []
-    for unit in reversed(list(schedule(flat.Flat(inputs, results, equations), ops, repeats))):
+    for unit in reversed(list(schedule(flat.Flat(inputs, results, equations), ops, remat))):
         if isinstance(unit, Equation):
             if unit in ops.refusals and not _is_free(unit):
                 notes.of_equations([unit], ops.refusals[unit])
             singles = [unit]
         elif (reason := unit[1]) is not None:
             singles = [op.equation for op in reversed(unit[0].ops)]
-            if not repeats.from_indices.keys() >= set(singles):
+            if not remat.from_indices.keys() >= set(singles):
                 notes.of_equations(singles[::-1], reason)
         else:
             region, singles = unit[0], []
             own = (each.equation for each in region.ops[region.repeated :])
-            made = (var for each in own if each not in repeats.from_indices for var in each.outputs)
+            made = (var for each in own if each not in remat.from_indices for var in each.outputs)
             units.append((region, {var: readers[var] for var in made if var in readers}))
             for (op, _), (source, _) in reversed(region.operands.items()):
                 readers[source.origin] = op.equation
@@ -66,12 +66,12 @@ def run(closed: Any, *args: Any, tangents: int = 0, constants: Sequence[int] = (
                 units.append((equation, {}))
                 readers.update((var.origin, equation) for var in equation.inputs)
 
-    # Views are made only when something reads them, since a region looks through them.
+    # Aliases are made only when something reads them, since a region looks through them.
     values, shared = dict(zip(inputs, args, strict=True)), SharedFusions()
     for each, wanted in reversed(units):
         if isinstance(each, Equation):
             operands = flat.compute(each.inputs, values)
-            if each in ops.refusals and (loop := _as_loop(each)):
+            if flat.is_loop(each.eqn) and each not in kept and (loop := _as_loop(each)):
                 values.update(loop(operands, readers, run))
                 continue
             if each in ops.refusals:
@@ -88,7 +88,7 @@ def run(closed: Any, *args: Any, tangents: int = 0, constants: Sequence[int] = (
 
 def _as_loop(equation: Equation) -> FusedLoop | None:
     try:
-        return FusedLoop(equation) if flat.is_loop(equation.eqn) else None
+        return FusedLoop(equation)
     except UnsupportedError as reason:
         notes.of_loop(equation.eqn, str(reason))
         return None
@@ -114,7 +114,7 @@ def _call(
             args = []
             for var in op.equation.inputs:
                 if (operand := region.operands.get((op, var))) is not None:
-                    seen = op.space if op.window else var
+                    seen = op.points if op.window else var
                     shape = seen.aval.shape if op.window else op.reads[var].shape
                     args.append(_as(seen, reshaped(gathered(operand), shape)))
                 else:  # Each use has its own copy of an iota, which may lie along any dimension.

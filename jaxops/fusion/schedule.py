@@ -27,7 +27,7 @@ RegionOf = Callable[[tuple[FusibleOp, ...]], Region]
 
 
 def schedule(
-    function: flat.Flat, ops: FusibleOps, repeats: Rematerialiser
+    function: flat.Flat, ops: FusibleOps, remat: Rematerialiser
 ) -> Iterator[tuple[Region, str | None] | Equation]:
     """Each region with its `refusal`, and each other equation, in an order that can run."""
     readers, region_of = Readers(function, ops), functools.cache(Region)
@@ -37,9 +37,9 @@ def schedule(
             continue
         for region in _cut(tuple(ops[each] for each in group), region_of):
             reason = profit.refusal(region, readers)
-            yield region if reason else repeats.widened(region, readers), reason
+            yield region if reason else remat.widened(region, readers), reason
             if reason or not (profit.is_demanded(region) or profit.is_of_large_arrays(region)):
-                repeats.left_to_xla.update((op.equation, op) for op in region.ops)
+                remat.left_to_xla.update((op.equation, op) for op in region.ops)
 
 
 def _groups(

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Hashable
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any
 
 from jax.extend import source_info_util

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -82,6 +82,11 @@ class Reducer:
     @property
     def decides(self) -> bool:
         return self.of_two.decides
+
+
+def only_in_a_kernel(*_: object) -> NoReturn:
+    """Stands for the XLA spelling of what a pass makes for kernels alone."""
+    raise AssertionError("XLA is never given a kernel's graph")
 
 
 @dataclass(frozen=True)

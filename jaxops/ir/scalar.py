@@ -35,17 +35,17 @@ def of_lax(name: str, cuda: str, cost: int = 1, **traits: Any) -> Op:
     return Op(name, cuda, getattr(lax, name), cost=cost, **traits)
 
 
-STEPS: dict[str, Any] = {"decides": True, "inexact": False}  # The traits of a step function.
+DECIDING: dict[str, Any] = {"decides": True, "inexact": False}  # The traits of a step function.
 
 # An added epsilon, or a floor, is how a program keeps a power's base above 0.
 ADD = Op("add", "plus({args})", jnp.add, positive=(0, 1))
-MAXIMUM = of_lax("max", "maximum({args})", positive=(0, 1), **STEPS)
-MINIMUM = of_lax("min", "minimum({args})", **STEPS)
+MAXIMUM = of_lax("max", "maximum({args})", positive=(0, 1), **DECIDING)
+MINIMUM = of_lax("min", "minimum({args})", **DECIDING)
 SUB = of_lax("sub", "minus({args})")
 MUL = of_lax("mul", "times({args})", is_product=True)
 NEG = of_lax("neg", "negate({0})", inexact=False)
-ABS = of_lax("abs", "magnitude({0})", **STEPS)
-LESS = of_lax("lt", "{0} < {1}", **STEPS)
+ABS = of_lax("abs", "magnitude({0})", **DECIDING)
+LESS = of_lax("lt", "{0} < {1}", **DECIDING)
 EQUAL = Op("eq", "{0} == {1}", jnp.equal, decides=True)
 AND_NOT = Op("", "{0} && !{1}", lambda a, b: a & ~b)
 OR = Op("or", "decltype({0})({0} | {1})", jnp.bitwise_or)

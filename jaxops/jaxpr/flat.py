@@ -17,6 +17,7 @@ from jaxops.jaxpr import compat
 from jaxops.jaxpr.sources import in_place_of, with_callers_source
 
 _WIDE = set(map(np.dtype, ["float64", "int64", "uint64", "complex128"]))
+Binder = Callable[[JaxprEqn, Sequence[Any]], Sequence[Any]]
 
 
 @dataclass(eq=False)
@@ -24,7 +25,7 @@ class Var:
     aval: Any
     producer: Equation | None = None
     value: Any = None  # Of a literal or a constant.
-    aliased: Var | None = None  # The operand of the view that makes this, if a view does.
+    aliased: Var | None = None  # If this only broadcasts another, or adds or drops axes, that one.
 
     def __post_init__(self) -> None:
         # What must have been computed before this can be read.
@@ -77,6 +78,9 @@ class Flat(NamedTuple):
     inputs: list[Var]
     outputs: list[Var]
     equations: list[Equation]  # Without those that nothing needs.
+
+    def run(self, args: Iterable[Any], binder: Binder | None = None) -> list[Any]:
+        return compute(self.outputs, dict(zip(self.inputs, args, strict=True)), binder or bind)
 
 
 def jit_body(eqn: JaxprEqn) -> Any:
@@ -186,11 +190,7 @@ def bind(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
     return list(outputs) if primitive.multiple_results else [outputs]
 
 
-def compute(
-    targets: Sequence[Var],
-    values: dict[Var, Any],
-    bind: Callable[[JaxprEqn, Sequence[Any]], Sequence[Any]] = bind,
-) -> list[Any]:
+def compute(targets: Sequence[Var], values: dict[Var, Any], bind: Binder = bind) -> list[Any]:
     """The targets' values. What it works out on the way joins `values`."""
     for equation in needed(targets, values):
         outputs = bind(equation.eqn, [values.get(var, var.value) for var in equation.inputs])

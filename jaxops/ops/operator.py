@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-from jax import Array, lax
+from jax import Array
 from jax.interpreters import ad
 
 from jaxops.autodiff import operators
-from jaxops.ir.types import FLOATS
 from jaxops.lowering import primitive
 from jaxops.lowering.fusion import Implementation
 from jaxops.lowering.space import Space
@@ -40,12 +39,5 @@ class Operator:
             wanted=(Output(0, function.result),),
             position_axis=position_axis,
         ).bind(operands)
-        show_to_checkify(function, result)
+        function.show_to_checkify(result)
         return result
-
-
-def show_to_checkify(function: Function, result: Array) -> None:
-    """`checkify` looks for NaN in the results of JAX's own arithmetic alone, used or not."""
-    if not function.mask and function.result.dtype in FLOATS:  # What only selects makes no NaN.
-        value = lax.stop_gradient(result)
-        lax.mul(value, value)

@@ -7,7 +7,7 @@ from math import gcd
 import numpy as np
 
 from jaxops.ir.domain import Dims, axes_of, size_along
-from jaxops.ir.graph import Builder, Graph, Join, Load, Op, Value
+from jaxops.ir.graph import Builder, Graph, Join, Load, Op, Value, only_in_a_kernel
 from jaxops.ir.types import DType, spell
 from jaxops.ir.views import PLAIN, View
 from jaxops.passes.facts import Facts
@@ -15,18 +15,14 @@ from jaxops.passes.facts import Facts
 _HEADER = "kernels/view.cuh"
 
 
-def _only_in_a_kernel(*_: object) -> None:
-    raise AssertionError("XLA never sees an array as large as the space")
-
-
 @functools.cache
 def _of_pair(dtype: DType, which: int) -> Op:
-    return Op("", f"of_pair<{spell(dtype)}, {which}>({{0}})", _only_in_a_kernel, _HEADER, cost=0)
+    return Op("", f"of_pair<{spell(dtype)}, {which}>({{0}})", only_in_a_kernel, _HEADER, cost=0)
 
 
 @functools.cache
 def _as_pair(dtype: DType) -> Op:
-    return Op("", f"as_pair<{spell(dtype)}>({{args}})", _only_in_a_kernel, _HEADER, cost=0)
+    return Op("", f"as_pair<{spell(dtype)}>({{args}})", only_in_a_kernel, _HEADER, cost=0)
 
 
 def _pair_type(dtype: DType) -> DType:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from jaxops.ir import scalar
 from jaxops.ir.domain import Dims, size_along
-from jaxops.ir.graph import Builder, Graph, Reducer, Value
+from jaxops.ir.graph import Builder, Graph, Reducer, Value, only_in_a_kernel
 from jaxops.ir.types import BF16, F32, MASKS
 from jaxops.passes.facts import Facts
 
@@ -16,13 +16,9 @@ FEWEST_SUMMED_ROWS = 8
 LONG_ROW = 2**14
 
 
-def _only_in_a_row_kernel(*_: object) -> None:
-    raise AssertionError("XLA computes a maximum and a sum of exponentials apart")
-
-
 # Of `exp(x - max(x)) * weight`.
 SUM_OF_EXPONENTIALS = Reducer(
-    "sum", "SumOfExponentials", _only_in_a_row_kernel, _only_in_a_row_kernel, scalar.ADD
+    "sum", "SumOfExponentials", only_in_a_kernel, only_in_a_kernel, scalar.ADD
 )
 
 

@@ -1,6 +1,7 @@
 """The most that a region holds. Beyond it a kernel runs out of registers or is slow to compile."""
 
 COST = 400  # Instructions an element.
+BACKWARD_COST = 3  # How many times its forward pass's cost a backward pass usually has.
 OPERATIONS = 96
 LOADS = 12
 UNROLLED = 8  # Of one array. A kernel repeats its work for each.

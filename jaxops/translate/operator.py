@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
-from jax import Array
+from jax import Array, lax
 from jax.core import ShapedArray
 
 from jaxops.ir import scalar
@@ -189,6 +189,12 @@ class Function:
         saved = dict(zip(self.saved, residuals, strict=True))
         inputs = [saved.get(i) or g.constant(0, each.dtype) for i, each in enumerate(self.inputs)]
         return self.gradients(g, *self.operands(inputs, position))
+
+    def show_to_checkify(self, result: Array) -> None:
+        """`checkify` looks for NaN in the results of JAX's own arithmetic alone, used or not."""
+        if not self.mask and self.result.dtype in FLOATS:  # What only selects makes no NaN.
+            value = lax.stop_gradient(result)
+            lax.mul(value, value)
 
     @functools.cached_property
     def saved(self) -> tuple[int, ...]:

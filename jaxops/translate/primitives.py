@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn, Primitive, primitives
 
 from jaxops.ir import power, scalar
 from jaxops.ir.graph import Op, Reducer, UnsupportedError, Value
-from jaxops.ir.scalar import STEPS, of_lax
+from jaxops.ir.scalar import DECIDING, of_lax
 from jaxops.ir.types import BF16, BOOL, F16, F32, F64, FLOAT8S, FLOATS, INTEGERS, DType, spell
 from jaxops.jaxpr.flat import Equation
 from jaxops.translate import axes, emit, picking, slices
@@ -178,9 +178,9 @@ def _logarithm(dtype: DType) -> Op:
 
 
 _SQUARE = of_lax("square", "times({0}, {0})", is_product=True)
-_AT_LEAST = of_lax("ge", "{0} >= {1}", **STEPS)
+_AT_LEAST = of_lax("ge", "{0} >= {1}", **DECIDING)
 _ROUNDINGS = {
-    method: Op("round", cuda, partial(lax.round, rounding_method=method), cost=2, **STEPS)
+    method: Op("round", cuda, partial(lax.round, rounding_method=method), cost=2, **DECIDING)
     for method, cuda in {
         lax.RoundingMethod.TO_NEAREST_EVEN: "rint({0})",
         lax.RoundingMethod.AWAY_FROM_ZERO: "round({0})",
@@ -188,17 +188,20 @@ _ROUNDINGS = {
 }
 
 RULES: dict[str, Rule] = {
+    # No kernel has these, but they matter to the regions beside them. A later entry wins.
+    **dict.fromkeys(["dot_general", "conv_general_dilated"], Rule(Kind.PRODUCT)),
+    **dict.fromkeys(["dynamic_slice", "atan2", "tan", "erf_inv", "cbrt"], Rule(is_merged=True)),
     # Arithmetic.
     **dict.fromkeys(["add", "add_any"], _elementwise(scalar.ADD, _NUMBERS)),
     "sub": _elementwise(scalar.SUB, _NUMBERS),
     "neg": _elementwise(scalar.NEG, _NUMBERS),
     "mul": _elementwise(_multiply, integers=scalar.MUL),
     "div": _by_type(
-        scalar.divide, integers=of_lax("div", "truncated_quotient({args})", 20, **STEPS)
+        scalar.divide, integers=of_lax("div", "truncated_quotient({args})", 20, **DECIDING)
     ),
     "rem": _elementwise(
-        of_lax("rem", "fmod({args})", 40, **STEPS),
-        integers=of_lax("rem", "truncated_remainder({args})", 20, **STEPS),
+        of_lax("rem", "fmod({args})", 40, **DECIDING),
+        integers=of_lax("rem", "truncated_remainder({args})", 20, **DECIDING),
     ),
     "square": _elementwise(_SQUARE, _NUMBERS),
     "integer_pow": _elementwise(_integer_pow, _NUMBERS, params=["y"]),
@@ -209,12 +212,12 @@ RULES: dict[str, Rule] = {
     "polynomial": _elementwise(_polynomial),  # From JAX 0.12 on, in the derivative of `erf`.
     # Step functions.
     "abs": _elementwise(scalar.ABS, _NUMBERS),
-    "sign": _elementwise(of_lax("sign", "sign({0})", 3, **STEPS), _NUMBERS),
+    "sign": _elementwise(of_lax("sign", "sign({0})", 3, **DECIDING), _NUMBERS),
     "max": _elementwise(scalar.MAXIMUM, _NUMBERS),
     "min": _elementwise(scalar.MINIMUM, _NUMBERS),
     "clamp": _elementwise(lambda a, x, b: scalar.MINIMUM(scalar.MAXIMUM(a, x), b), _NUMBERS),
-    "floor": _elementwise(of_lax("floor", "floor({0})", **STEPS)),
-    "ceil": _elementwise(of_lax("ceil", "ceil({0})", **STEPS)),
+    "floor": _elementwise(of_lax("floor", "floor({0})", **DECIDING)),
+    "ceil": _elementwise(of_lax("ceil", "ceil({0})", **DECIDING)),
     "round": _elementwise(
         lambda x, rounding_method: _ROUNDINGS[rounding_method](x), params=["rounding_method"]
     ),
@@ -234,25 +237,25 @@ RULES: dict[str, Rule] = {
     "cos": _math("cos", 60),
     # Logic.
     "eq": _test(scalar.EQUAL),
-    "ne": _test(of_lax("ne", "{0} != {1}", **STEPS)),
+    "ne": _test(of_lax("ne", "{0} != {1}", **DECIDING)),
     "lt": _test(scalar.LESS),
-    "le": _test(of_lax("le", "{0} <= {1}", **STEPS)),
-    "gt": _test(of_lax("gt", "{0} > {1}", **STEPS)),
+    "le": _test(of_lax("le", "{0} <= {1}", **DECIDING)),
+    "gt": _test(of_lax("gt", "{0} > {1}", **DECIDING)),
     "ge": _test(_AT_LEAST),
-    "is_finite": _test(of_lax("is_finite", "is_finite({0})", **STEPS)),
+    "is_finite": _test(of_lax("is_finite", "is_finite({0})", **DECIDING)),
     "and": _elementwise(Op("and", "decltype({0})({0} & {1})", lax.bitwise_and), _ANY),
     "or": _elementwise(scalar.OR, _ANY),
     "xor": _elementwise(Op("xor", "decltype({0})({0} ^ {1})", lax.bitwise_xor), _ANY),
     "not": _elementwise(Op("not", "invert({0})", lax.bitwise_not), _ANY),
     **{
-        name: _elementwise(of_lax(name, name + "({args})", 2, **STEPS), INTEGERS)
+        name: _elementwise(of_lax(name, name + "({args})", 2, **DECIDING), INTEGERS)
         for name in ("shift_left", "shift_right_logical", "shift_right_arithmetic")
     },
     "select_n": _elementwise(_select, _STORED),
     # Changes of type, or of nothing that a kernel sees.
     "convert_element_type": _elementwise(_convert, _STORED, params=["new_dtype"], is_merged=True),
     "bitcast_convert_type": _elementwise(_bit_cast, _ANY, params=["new_dtype"]),
-    **dict.fromkeys(["copy", "copy_p", "stop_gradient"], _elementwise(lambda x: x, _STORED)),
+    **dict.fromkeys(["copy", "stop_gradient"], _elementwise(lambda x: x, _STORED)),
     **dict.fromkeys(["reshard", "pvary"], Rule(emit=lambda _, *args: args)),
     # Reductions.
     "reduce_sum": _reduction(scalar.SUM),
@@ -277,9 +280,6 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(
         ["concatenate", "stack"], _slicing(Kind.JOIN, partial(slices.side_by_side, -1))
     ),
-    # No kernel has these, but they matter to the regions beside them.
-    **dict.fromkeys(["dot_general", "conv_general_dilated"], Rule(Kind.PRODUCT)),
-    **dict.fromkeys(["dynamic_slice", "atan2", "tan", "erf_inv", "cbrt"], Rule(is_merged=True)),
 }
 
 

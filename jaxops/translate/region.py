@@ -25,7 +25,6 @@ from jaxops.jaxpr.flat import Flat
 from jaxops.lowering import xla
 from jaxops.lowering.fusion import Direction, Fusion, Masks, kept_masks
 from jaxops.lowering.space import Space
-from jaxops.ops.operator import show_to_checkify
 from jaxops.passes import pipeline
 from jaxops.passes.facts import Facts
 from jaxops.translate import picking
@@ -107,15 +106,13 @@ class RegionFusion(Fusion):
         return self._flatten(flat.any_body)
 
     def compute(self, *operands: Array) -> list[Array]:
-        return flat.compute(self.body.outputs, dict(zip(self.body.inputs, operands, strict=True)))
+        return self.body.run(operands)
 
     def without_rules(self, *operands: Array) -> list[Array]:
-        inputs, outputs, _ = self._plain_body
-
         def plain(*xs: Array) -> list[Array]:
-            return flat.compute(outputs, dict(zip(inputs, xs, strict=True)), bind_forwards)
+            return self._plain_body.run(xs, bind_forwards)
 
-        avals = [var.aval for var in inputs]
+        avals = [var.aval for var in self._plain_body.inputs]
         return self.tracing(plain, avals, linear=len(self._linear), primal=None)(*operands)
 
     @property
@@ -125,8 +122,7 @@ class RegionFusion(Fusion):
         return [k for k, i in enumerate(self.taken) if i >= first]
 
     def _operations(self, *operands: Array) -> list[Array]:
-        inputs, outputs, _ = self._plain_body
-        return flat.compute(outputs, dict(zip(inputs, operands, strict=True)), bind_for_xla)
+        return self._plain_body.run(operands, bind_for_xla)
 
     @functools.cached_property
     def _dead_code(self) -> Callable[..., None]:
@@ -265,7 +261,7 @@ def bind_for_xla(eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
         outputs = flat.bind(
             eqn.replace(params={"fusion": replace(fusion, implementation="xla")}), args
         )
-        show_to_checkify(fusion.function, outputs[0])
+        fusion.function.show_to_checkify(outputs[0])
         return outputs
     return bind_forwards(eqn, args)
 

@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 
 import jaxops
-from jaxops.translate import limits
+from jaxops.translate import limits, primitives
 from tests import hlo
 from tests.fusion.checks import cpu_jit, jit, uniform
 
@@ -207,3 +207,22 @@ def test_a_base_that_only_looks_positive_keeps_its_zeros_and_signs(dtype):
     x, y = jnp.array(list(pairs), dtype).T
     for fused, plain in zip(step(jaxops.fuse(power))(x, y), step(power)(x, y), strict=True):
         np.testing.assert_array_equal(np.float32(fused), np.float32(plain))
+
+
+@pytest.mark.parametrize("name", ["tan", "atan"])
+def test_a_line_in_the_table_adds_a_primitive_to_regions_and_loops(name, every_region, monkeypatch):
+    monkeypatch.setitem(primitives.RULES, name, primitives._math(name, 60))
+    f, x = getattr(lax, name), uniform(4, 64) / 4
+
+    def loop(x):
+        return lax.scan(lambda h, x: (f(h * x), h), x[0], x)[1]
+
+    for function, kernel in (lambda x: f(x) * x, "jaxops_fused"), (loop, "jaxops_loop"):
+        ours, theirs = (
+            jax.value_and_grad(lambda x, g=g: g(x).sum()) for g in (jaxops.fuse(function), function)
+        )
+        launched = {op.name for op in hlo.operations(jit(ours).lower(x))}
+        assert {kernel, f"{kernel}_backward"} <= launched
+        assert not launched & {"stablehlo.tan", "chlo.tan", "stablehlo.atan2"}
+        for a, b in zip(jit(ours)(x), on_the_cpu(theirs, x), strict=True):
+            np.testing.assert_allclose(a, b, rtol=1e-5)
