@@ -80,11 +80,13 @@ casting_jit = functools.partial(jax.jit, compiler_options={"xla_allow_excess_pre
 @contextlib.contextmanager
 def regions_made():
     """Grows with each region that `fuse` makes, starting from an empty cache."""
-    made, like = [], SharedFusions.like
-    with (
-        without_programs(),
-        mock.patch.object(SharedFusions, "like", lambda *args: made.append(args[1]) or like(*args)),
-    ):
+    made, running = [], SharedFusions.running
+
+    def noting(*args):
+        made.append(running(*args))
+        return made[-1]
+
+    with without_programs(), mock.patch.object(SharedFusions, "running", noting):
         yield made
 
 
