@@ -57,7 +57,7 @@ class FusibleOp:
     def footprint(self) -> tuple[Any, ...]:
         return footprint(self.points)
 
-    @property
+    @functools.cached_property
     def is_movement(self) -> bool:
         return self.rule.kind in Kind.MOVEMENT
 
@@ -82,7 +82,8 @@ class FusibleOp:
         return footprint(var) if self.is_movement else self.footprint
 
     def is_whole(self, var: Var) -> bool:
-        return self.reads[var].source.long_extents == self.footprint_read(var)[0]
+        like = var if self.is_movement else self.points
+        return self.reads[var].source.long_extents == like.long_extents
 
 
 def footprint(var: Var) -> tuple[Any, ...]:

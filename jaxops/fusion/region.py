@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -57,7 +57,8 @@ class Region:
             if op.footprint == ops[0].footprint:
                 unify(domains[op], domains[ops[0]])
 
-        widest = max(ops, key=lambda op: len(looped(domains[op])))
+        ranks = {op: len(looped(domains[op])) for op in ops}
+        widest = max(ops, key=ranks.__getitem__)
         self.like = widest.points
         self._dimensions = looped(domains[widest])
         arrays = [*self._made.values(), *self._read.values()]
@@ -80,7 +81,7 @@ class Region:
             loads > limits.LOADS or self.cost > limits.COST or len(ops) > limits.OPERATIONS
         ):
             raise TooLargeError
-        self.has_statistics, self.mixes_slices = self._reuses(domains), self._mixes_slices()
+        self.has_statistics, self.mixes_slices = self._reuses(ranks), self._mixes_slices()
 
     def is_whole(self, placed: Placed) -> bool:
         return not long_dims(self.space.shape) & ~long_dims(placed.shape)
@@ -110,11 +111,13 @@ class Region:
             unify(source, (placing[axis] for axis in axes_of(long_dims(read.shape))))
         return placing
 
-    def _slots(self, placing: Placing) -> Iterator[tuple[tuple[SubAxis | None, bool], int]]:
+    def _slots(self, placing: Placing) -> list[tuple[tuple[SubAxis | None, bool], int]]:
         """Where each sub-axis goes, and its extent. An unrolled one goes before the next other."""
-        own = finest(placing)
-        for k, part in enumerate(own):
-            yield (next(iter(looped(own[k:])), None), part.is_unrolled), part.extent
+        slots, following = [], None
+        for part in reversed(finest(placing)):
+            following = following if part.is_unrolled else part
+            slots.append(((following, part.is_unrolled), part.extent))
+        return slots[::-1]
 
     def _lay_out(self, domain: Placing, arrays: Sequence[Placing]) -> dict[Any, int]:
         """The dimension of each slot. The domain's own axes of extent 1 stay."""
@@ -180,11 +183,11 @@ class Region:
             if any(partitions[axis] for axis in op.equation.params["dimensions"]):
                 raise UnsupportedError("it moves elements along an axis that is sharded")
 
-    def _reuses(self, domains: dict[FusibleOp, Placing]) -> bool:
+    def _reuses(self, ranks: dict[FusibleOp, int]) -> bool:
         small: set[Var] = set()
         for op in self.ops:
             reads_small = any(read.source in small for read in op.reads.values())
-            is_whole = len(looped(domains[op])) == len(self._dimensions)
+            is_whole = ranks[op] == len(self._dimensions)
             if op.has_statistics or (reads_small and is_whole):
                 return True
             if op.reduced or reads_small:

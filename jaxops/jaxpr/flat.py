@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from math import prod
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -37,7 +39,7 @@ class Var:
 
     @property
     def long_extents(self) -> tuple[int, ...]:
-        return _long_extents(self.aval)
+        return _long_extents(self.aval.shape)
 
     @property
     def elements(self) -> Any:
@@ -173,13 +175,13 @@ def needed(targets: Iterable[Var], given: Container[Var] = ()) -> list[Equation]
         if var not in given and var.producer and var.producer not in found:
             found.add(var.producer)
             pending += var.producer.inputs
-    return sorted(found, key=lambda equation: equation.position)
+    return sorted(found, key=attrgetter("position"))
 
 
 def needs_x64(eqn: JaxprEqn) -> bool:
     """Whether it has 64-bit values though x64 is off. JAX's rules would then round them."""
-    dtypes = (getattr(atom.aval, "dtype", None) for atom in (*eqn.invars, *eqn.outvars))
-    return not jax.enable_x64.value and not _WIDE.isdisjoint(dtypes)
+    dtypes = [getattr(atom.aval, "dtype", None) for atom in (*eqn.invars, *eqn.outvars)]
+    return not _WIDE.isdisjoint(dtypes) and not jax.enable_x64.value
 
 
 def bind(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
@@ -210,13 +212,14 @@ def _is_alias(eqn: Any) -> bool:
     if eqn.primitive.name == "broadcast_in_dim":
         return list(axes := eqn.params["broadcast_dimensions"]) == sorted(axes)
     if eqn.primitive.name == "reshape":
-        before, after = (_long_extents(atom.aval) for atom in (eqn.invars[0], *eqn.outvars))
+        before, after = (_long_extents(atom.aval.shape) for atom in (eqn.invars[0], *eqn.outvars))
         return before == after and eqn.params["dimensions"] is None
     return eqn.primitive.name in ("squeeze", "pvary")
 
 
-def _long_extents(aval: Any) -> tuple[int, ...]:
-    return tuple(n for n in aval.shape if n != 1)
+@functools.lru_cache(maxsize=1024)
+def _long_extents(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(n for n in shape if n != 1)
 
 
 def before_reshapes(var: Var) -> Var:

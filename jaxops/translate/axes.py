@@ -81,7 +81,7 @@ def unrolled_shape(placing: Placing) -> Shape:
 
 def unify(first: Iterable[SubAxis], second: Iterable[SubAxis]) -> None:
     """The two count through the same elements in the same order."""
-    while (first := finest(first)) and (second := finest(second)):
+    while first and (first := finest(first)) and (second := finest(second)):
         a, b = first[0], second[0]
         if a.extent == b.extent:
             first, second = first[1:], second[1:]

@@ -65,7 +65,8 @@ class RegionFusion(Fusion):
     def running(self, jaxpr: Any) -> Self:
         taken, kept = (tuple(range(len(side))) for side in (jaxpr.in_avals, jaxpr.out_avals))
         fusion = replace(self, jaxpr=jaxpr, taken=taken, kept=kept)
-        return fusion.keeping([True] * len(kept), len(taken))[0]
+        pruned, read = fusion._keeping(*[True] * len(kept))
+        return fusion if all(read) else pruned  # The first has its body already.
 
     def once(self, derive: Callable[..., _Derived], *args: Hashable) -> _Derived:
         """`derive(self, *args)`, kept as long as the fusion is, for all the places that bind it."""
