@@ -9,6 +9,7 @@ from jax.interpreters import mlir
 
 from jaxops import _native
 from jaxops.jaxpr import compat, flat
+from jaxops.jaxpr.fingerprint import fingerprint
 
 
 @pytest.mark.parametrize(
@@ -54,6 +55,19 @@ def test_the_functions_and_the_static_arguments_of_a_rule_are_found():
     assert rule(lambda x: with_vjp(x, 7)) == ([forward, backward], [7])
     assert rule(lambda x: with_jvp(x, 7)) == ([tangent], [7])
     assert list(map(compat.is_jaxs_own, [*rule(jax.nn.relu)[0], tangent])) == [True, False]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(jax.nn.logsumexp, jax.nn.softplus, jax.nn.relu6, jnp.sinc),
+        *(jax.scipy.special.logit, jax.scipy.special.log_ndtr, jax.scipy.special.ndtr),
+        lambda x: jnp.logaddexp2(x, x),
+    ],
+)
+def test_the_rules_of_jaxs_mathematics_are_known_as_its_own(function):
+    """Which functions have one depends on the version."""
+    assert not fingerprint(jax.make_jaxpr(function)(jnp.ones(3))).has_users_rule
 
 
 def test_a_jit_without_shardings_has_a_marker_in_their_place():

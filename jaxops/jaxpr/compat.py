@@ -5,6 +5,7 @@ import copy
 import functools
 import gc
 import importlib
+import re
 import sys
 import weakref
 from collections.abc import Iterator, Sequence
@@ -18,8 +19,9 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, find_top_trace, get_opaque_trace_state
 from jax.interpreters import mlir, partial_eval
 
-_MATHEMATICS = tuple(
-    f"{Path(jax.__file__).parent}/_src/{folder}/" for folder in ("cudnn", "nn", "numpy", "scipy")
+_MATHEMATICS = re.compile(
+    re.escape(f"{Path(jax.__file__).parent}/_src/")
+    + r"((cudnn|nn|numpy|ops|scipy|third_party)/|lax/(erf|lax|other)\.py)"
 )
 _SYNONYMS = {
     "CustomJVPTraced": "custom_jvp_call",
@@ -78,7 +80,7 @@ def custom_rule(eqn: JaxprEqn) -> tuple[list[Any], list[Any]]:
 
 def is_jaxs_own(rule: Any) -> bool:
     """Whether it is the derivative of one of JAX's own functions, and so reads nothing else."""
-    return isinstance(rule, FunctionType) and rule.__code__.co_filename.startswith(_MATHEMATICS)
+    return isinstance(rule, FunctionType) and bool(_MATHEMATICS.match(rule.__code__.co_filename))
 
 
 def _closed_over(function: Any, name: str) -> Any:

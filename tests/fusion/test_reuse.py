@@ -168,5 +168,5 @@ def test_an_eager_gradient_does_not_also_run_the_unfused_function(under, monkeyp
     monkeypatch.setattr(lax.erf_p, "impl", lambda *xs, **kw: ran.append(xs) or run(*xs, **kw))
     x = uniform(2**11, 2**10)
     jax.clear_caches()
-    under(jaxops.fuse(lambda x: jax.nn.logsumexp(lax.erf(x), -1).mean()))(x)
+    under(jaxops.fuse(lambda x: (jax.nn.log_softmax(lax.erf(x)) * x).mean()))(x)
     assert not ran
