@@ -98,6 +98,8 @@ _WIDTHS = _where(
     name=".*, width .*",
 ) + _where(Column("Lead on 8 rows of `2**22`", _GAIN), name=".*, 8 rows .*")
 _LOOP_GAIN = Column("Lead", _GAIN, "**{:.3g}**")
+_PROGRAMS = [Column("Step (µs)", _TIME, WHOLE), Column("Lead", _GAIN, BOLD)]
+_PROGRAMS += _values(("fuse-jnp", "xla"), "temporary_bytes", 2**20, ", temporary memory (MiB)")
 _LOOPS = _where(Column("Forward (µs)", _TIME, WHOLE), _LOOP_GAIN, mode="forward")
 _LOOPS += _where(Column("Step (µs)", _TIME, WHOLE), _LOOP_GAIN, Column(_STEP, _FUSED), mode="step")
 _LENGTHS = [
@@ -119,6 +121,8 @@ TABLES = [
     Table("models|held-out", "Kernel time under `fuse` (ms)", _MODELS, _SHARES),
     Table("blocks", _STEP, _TYPES, _BLOCKS),
     Table("widths", _STEP, _NORMS, _WIDTHS),
+    Table("programs", "Program", _NAMES, _PROGRAMS),
+    Table("launches", "Each layer has", _NAMES, _PROGRAMS[:2]),
     Table("loops", "Loop", _NAMES, _LOOPS),
     Table("loop-sizes", "Least lead", _SIZES, _LENGTHS),
     Table("operators", _STEP, _MAIN, _MEANS),

@@ -8,7 +8,7 @@ from itertools import product
 from benchmarks.runner import job
 from benchmarks.runner.job import Job, Method
 from benchmarks.workload import Workload
-from benchmarks.workloads import blocks, layers, loops, operators
+from benchmarks.workloads import blocks, layers, loops, operators, programs
 
 # Nothing in jaxops was tuned on the widths that this draws.
 SEED = 11
@@ -67,6 +67,8 @@ SUITES: dict[str, Callable[[int], Jobs]] = {
     "elementwise": lambda _: _jobs(_both(blocks.with_a_users_operator), ("fuse", "fuse-jnp")),
     "barrier": lambda _: _jobs(_both(layers.lone_operators), (*UNFUSED, "fuse", "xla")),
     "broadcast": lambda _: _jobs(operators.both_broadcast(), ("jaxops", "xla")),
+    "programs": lambda _: _jobs(programs.PROGRAMS, FUSED, job.WALL_TIME),
+    "launches": lambda _: _jobs(programs.of_every_size(), FUSED, job.WALL_TIME),
     "loops": lambda _: _loops([*loops.LOOPS, loops.ASSOCIATIVE]),
     "loop-sizes": lambda _: _loops(loops.of_every_size()),
     "models": lambda _: _models("models", FUSED, job.TRAINING_TIME),

@@ -17,6 +17,7 @@ import jax
 from jaxops.api import programs
 from jaxops.fusion import profit
 from jaxops.ir.verifier import verify
+from jaxops.lowering import cost
 from jaxops.passes import pipeline
 from jaxops.translate import limits
 from tests import emulator
@@ -125,6 +126,25 @@ def compiles():
 @pytest.fixture
 def every_region():
     with kernels_of_every_region():
+        yield
+
+
+@pytest.fixture
+def every_power():
+    """A region with a power is a kernel at any size, so that a tiny program can have one."""
+    is_demanded = profit.is_demanded
+
+    def has_power(region):
+        is_constant = all(source.value is not None for source, _ in region.inputs)
+        return is_demanded(region) or (not is_constant and any(x.beats_xla for x in region.ops))
+
+    with without_programs(), mock.patch.object(profit, "is_demanded", has_power):
+        yield
+
+
+@pytest.fixture
+def every_trial_won():
+    with without_programs(), mock.patch.object(cost, "SHARE", 100):
         yield
 
 

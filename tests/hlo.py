@@ -11,6 +11,8 @@ from jax.extend.mlir import ir
 from jaxops.cuda.runtime import TARGET
 
 COLLECTIVES = "all-reduce", "all-gather", "all-to-all", "collective-permute", "reduce-scatter"
+# Of a compiled program: its name, its types, its opcode and its operands.
+INSTRUCTION = r"(%\S+) = (.*?) ([\w-]+)\((.*?)\)"
 
 
 class Tensor(NamedTuple):
@@ -20,6 +22,10 @@ class Tensor(NamedTuple):
     @property
     def size(self):
         return prod(self.shape)
+
+    @property
+    def bytes(self):
+        return self.size * int([*re.findall(r"\d+", self.dtype), 8][0]) // 8
 
 
 class Operation(NamedTuple):

@@ -23,6 +23,7 @@ from jaxops.lowering import lower
 from jaxops.lowering.fusion import Direction
 from jaxops.lowering.primitive import PRIMITIVES
 from jaxops.passes import stages
+from jaxops.translate.region import RegionFusion
 
 _DERIVATIVES = {Direction.BACKWARD: "gradient", Direction.TANGENT: "tangent"}
 _PASSING_ON = {
@@ -97,7 +98,10 @@ def _launches_of(eqn: JaxprEqn, repeats: int) -> Iterator[Launch]:
     fusion, operands = eqn.params["fusion"], [atom.aval for atom in eqn.invars]
     if lower.is_xlas(fusion, operands):
         return
-    endings = () if fusion.direction in _DERIVATIVES else getattr(fusion, "notes", ())
+    endings: tuple[str, ...] = ()
+    if isinstance(fusion, RegionFusion) and fusion.direction not in _DERIVATIVES:
+        verdict = (fusion.primal or fusion).verdict
+        endings = (*fusion.notes, str(verdict)) if verdict else fusion.notes
 
     def launch(reads: Any, writes: Any, sums: Any, remarks: tuple[str, ...]) -> Launch:
         """Each array is a type and a shape."""
@@ -158,18 +162,28 @@ def _left_to_xla(*traces: Any) -> tuple[LeftToXla, ...]:
     for eqn, _ in (each for closed in traces for each in _walk(closed.jaxpr, None, 1)):
         if eqn.primitive is notes.LEFT_TO_XLA:
             operations, dtype, shape, reason = (eqn.params[key] for key in notes.FIELDS)
-        elif eqn.primitive in PRIMITIVES:
-            try:
-                eqn.params["fusion"].graph([atom.aval for atom in eqn.invars])
-                continue
-            except UnsupportedError as error:
-                aval, reason = max((v.aval for v in eqn.outvars), key=_bytes), str(error)
-                operations, dtype, shape = (eqn.primitive.name,), aval.dtype, aval.shape
+        elif eqn.primitive in PRIMITIVES and (refusal := _refusal(eqn)):
+            aval, (operations, reason) = (
+                max((v.aval for v in (*eqn.outvars, *eqn.invars)), key=_bytes),
+                refusal,
+            )
+            dtype, shape = aval.dtype, aval.shape
         else:
             continue
         array, size = _array(dtype, shape), _bytes(jax.ShapeDtypeStruct(shape, dtype))
         found.append(LeftToXla(operations, array, sources.source_line(eqn), reason, size))
     return tuple(found)
+
+
+def _refusal(eqn: JaxprEqn) -> tuple[tuple[str, ...], str] | None:
+    """The operations of a fusion that is no kernel, and why."""
+    fusion = eqn.params["fusion"]
+    try:
+        graph = fusion.graph([atom.aval for atom in eqn.invars])
+    except UnsupportedError as error:
+        return (eqn.primitive.name,), str(error)
+    verdict = fusion.verdict if isinstance(fusion, RegionFusion) else None
+    return (_operations(graph), str(verdict)) if verdict and not verdict.wins else None
 
 
 def _array(dtype: Any, shape: Sequence[int]) -> str:

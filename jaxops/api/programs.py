@@ -92,9 +92,12 @@ class _Program:
         is_loss = any(map(_is_large, jaxpr.invars)) and not any(map(_is_large, jaxpr.outvars))
         try:
             # A loss is written into its caller, where a lowering can see that its logits are spent.
+            # So is a function with no fusion, since XLA's choices depend on where calls begin.
             # `jit`'s own inlining would give every equation the caller's source line.
-            if is_loss and compat.is_staging():
-                return jaxpr_as_fun(self._fused.trace(*operands).jaxpr)(*map(_as_array, operands))
+            if compat.is_staging():
+                traced = self._fused.trace(*operands).jaxpr
+                if is_loss or not flat.has_fusion(traced):
+                    return jaxpr_as_fun(traced)(*map(_as_array, operands))
             if shows and compat.is_linearizing() and not jaxpr.effects:
                 self._unfused(*operands)  # The derivative of a `jit` drops the dead code in it.
             return self._fused(*operands)

@@ -1,20 +1,21 @@
 """A region's primitives, and their derivatives: JAX's own, of the region's jaxpr."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 from jax import Array
 from jax.interpreters import ad
 
-from jaxops.autodiff import residuals
+from jaxops.autodiff import prod, residuals
 from jaxops.autodiff.jvp import linearised, moving_among, replacing, zero_tangent
 from jaxops.ir.domain import long_dims
 from jaxops.ir.graph import UnsupportedError
 from jaxops.ir.types import MASKS
 from jaxops.jaxpr import flat
 from jaxops.jaxpr.flat import Var
-from jaxops.lowering import primitive
+from jaxops.lowering import cost, primitive
 from jaxops.lowering.fusion import Direction
 from jaxops.translate.axes import looped
 from jaxops.translate.inference import Placement
@@ -38,21 +39,53 @@ def _jvp(primals: Any, tangents: Any, *, fusion: RegionFusion) -> tuple[Any, Any
 def _pushforward(fusion: RegionFusion, *moving: int) -> tuple[list[int], Push]:
     """Which outputs have tangents, and the function that gives the outputs and those."""
     avals = [var.aval for var in fusion.body.inputs]
-    both, moved = linearised(fusion.compute, avals, moving) if moving else (fusion.body, [])
+    sums = any(long_dims(fusion.space.shape) & ~long_dims(avals[i].shape) for i in moving)
+    may_win = not fusion.borders or (fusion.is_large and (fusion.saves_work or sums))
+    if moving and may_win:
+        both, moved = linearised(lambda *xs: fusion.body.run(xs, prod.bind), avals, moving)
+        if moved:
+            first, second, push = _in_two_fusions(fusion, both, moved)
+            if not fusion.borders or _wins(fusion, first, second, moving, moved):
+                return moved, push
+
+    written = fusion.as_written
+    plain, moved = (
+        linearised(lambda *xs: written.run(xs), avals, moving) if moving else (written, [])
+    )
     if not moved:
         return moved, lambda primals, _: (fusion.primitive.bind(*primals, fusion=fusion), [])
 
     def by_xla(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
-        values = both.run([*primals, *tangents])
+        values = plain.run([*primals, *tangents])
         return values[: -len(moved)], values[-len(moved) :]
 
-    awake = fusion.woken(
-        sums=any(long_dims(fusion.space.shape) & ~long_dims(avals[i].shape) for i in moving)
-    )
-    return moved, by_xla if awake.implementation == "xla" else _in_two_fusions(awake, both)
+    return moved, by_xla
 
 
-def _in_two_fusions(fusion: RegionFusion, both: flat.Flat) -> Push:
+def _wins(
+    fusion: RegionFusion,
+    first: RegionFusion,
+    second: RegionFusion,
+    moving: Sequence[int],
+    moved: Sequence[int],
+) -> bool:
+    """Whether a forward and a backward pass do, as kernels. Forward mode follows their verdict."""
+    known = tuple(k for k in range(len(second.taken)) if k not in second.linear_operands)
+    _, backward = second.once(_transposed, known, tuple(range(len(moved))), *second.outputs(()))
+    ends = [*moving, *(len(fusion.taken) + j for j in moved)]
+    try:
+        parts = [fusion.forward_cost(first.graph(), in_step=True)]
+        parts += [cost.of_pass(backward.graph(), is_forward=False)] if backward else []
+    except UnsupportedError:
+        return False
+    parts += [cost.of_gradient(fusion.borders[k], fusion.sizes[k]) for k in ends]
+    fusion.step_costs.append(cost.total(parts))
+    return fusion.step_costs[-1].wins
+
+
+def _in_two_fusions(
+    fusion: RegionFusion, both: flat.Flat, moved: Sequence[int]
+) -> tuple[RegionFusion, RegionFusion, Push]:
     """This one, which also writes what is saved, and one for the tangents."""
     avals, count = [var.aval for var in fusion.body.inputs], len(fusion.kept)
     inputs, linear = both.inputs[: len(avals)], both.inputs[len(avals) :]
@@ -65,7 +98,7 @@ def _in_two_fusions(fusion: RegionFusion, both: flat.Flat) -> Push:
         return [*values[:count], *(saved.placed(var).to_space(x) for var, x in new)]
 
     changes = fusion.derived(fusion.direction, 0, fusion.masks_read, saved.masks_written)
-    first = fusion.tracing(forward, avals, space=saved.space, **changes)
+    first = fusion.tracing(forward, avals, space=saved.space, private=(), **changes)
 
     def tangent(*xs: Array) -> list[Array]:
         values = dict(zip([*inputs, *saved.places, *linear], xs, strict=True))
@@ -79,15 +112,23 @@ def _in_two_fusions(fusion: RegionFusion, both: flat.Flat) -> Push:
     direction = fusion.direction or Direction.TANGENT
     changes = fusion.derived(direction, len(linear), (*fusion.masks_read, *masks))
     kept = [first.jaxpr.out_avals[j] for j in places]
+    private = fusion.private if not fusion.primal else (False,) * (len(avals) + count)
+    changes["private"] = (
+        *private[: len(avals)],
+        *[False] * (len(kept) + len(linear)),
+        *(private[len(avals) + j] for j in moved),
+    )
     second = fusion.tracing(
         tangent, [*avals, *kept, *(x.aval for x in linear)], space=saved.space, **changes
     )
+    unsaved = (private[i] and i not in second.taken for i in first.taken)
+    first = replace(first, private=(*unsaved, *[False] * len(first.kept)))
 
     def push(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
         outputs = first(*primals)
         return outputs[:count], second(*primals, *(outputs[j] for j in places), *tangents)
 
-    return push
+    return first, second, push
 
 
 class _Saved:
@@ -194,6 +235,8 @@ def _transposed(
 
     masks = tuple((known.index(i), dtype) for i, dtype in fusion.masks_read)
     changes = fusion.derived(fusion.direction.transposed, len(moved), masks)
+    read = *known, *(len(inputs) + j for j in moved)
+    changes["private"] = (*(fusion.private[k] for k in read), *[False] * len(unknown))
     avals = [*(inputs[i].aval for i in known), *cotangents]
     return unknown, fusion.tracing(backward, avals, **changes)
 

@@ -26,6 +26,12 @@ class Run(Protocol):
     def __call__(self, closed: Any, *args: Any, tangents: int = 0) -> list[Any]: ...
 
 
+def is_open(eqn: JaxprEqn) -> bool:
+    """Whether it holds jaxprs that may be fused in their turn, or a loop to report."""
+    is_known = compat.name_of(eqn) in (*CONTROL_FLOW, *_REBUILT)
+    return is_known or any(map(flat.is_loop, flat.nested(eqn)))
+
+
 def bind(eqn: JaxprEqn, args: Sequence[Any], run: Run) -> list[Any]:
     if (plain := _with_bodies_run_by(eqn, run)) is not None:
         return flat.bind(plain, args)

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
+from jax import lax
 
 from jaxops.autodiff.jvp import replacing
-from jaxops.ir import power
-from jaxops.ir.domain import Axes, Shape
+from jaxops.ir.domain import Axes, Shape, dims_of, shape_along
 from jaxops.ir.graph import Graph, UnsupportedError
 from jaxops.ir.types import DIFFERENTIABLE, FLOATS
 from jaxops.jaxpr import compat, flat
@@ -20,8 +20,9 @@ from jaxops.jaxpr.fingerprint import IncomparableError, fingerprint
 from jaxops.jaxpr.flat import Equation, Var
 from jaxops.lowering.fusion import Implementation
 from jaxops.lowering.space import partitions_of
-from jaxops.translate import limits, picking, slices
-from jaxops.translate.axes import reduced_axes
+from jaxops.translate import expansions, limits, slices
+from jaxops.translate.axes import reduced_axes, widest
+from jaxops.translate.expansions import contraction
 from jaxops.translate.inference import Inference
 from jaxops.translate.operator import OperatorFusion
 from jaxops.translate.primitives import Kind, Rule, is_a, rule_of
@@ -29,6 +30,7 @@ from jaxops.translate.translate import check_type, graph_of, translate
 
 # The largest expression of literals that each kernel using it is left to fold. XLA does the rest.
 MOST_FOLDED = 32
+PAIRS = 4  # How many times as large as the arrays that it is made from a value of pairs is.
 
 
 class Broadcast(NamedTuple):
@@ -46,7 +48,9 @@ class FusibleOp:
     points: Var  # A value with an element for each point that it visits.
     reduced: Axes = ()
     cost: int = 1
-    beats_xla: bool = False  # Even alone: it has a power, or a user's operator.
+    # The most elements of a stored array that its result follows from. Pairs have far more.
+    fed_by: int = 0
+    beats_xla: bool = False  # Even alone: it has a power, say, or a user's operator.
     has_statistics: bool = False  # Of a custom rule: it reduces, and uses the result again.
     gradients: Graph | None = None  # Of a custom rule: its inputs and cotangents are the operands.
     implementations: Set[Implementation] = frozenset()  # Those of the operators in it.
@@ -60,6 +64,20 @@ class FusibleOp:
     @functools.cached_property
     def is_movement(self) -> bool:
         return self.rule.kind in Kind.MOVEMENT
+
+    @functools.cached_property
+    def is_of_pairs(self) -> bool:
+        """Whether its result is a float that is far larger than all that it is made from."""
+        result = self.equation.outputs[0]
+        is_larger = isinstance(result.elements, int) and result.elements >= PAIRS * self.fed_by > 0
+        return is_larger and result.aval.dtype in FLOATS
+
+    @functools.cached_property
+    def is_unrolled(self) -> bool:
+        """Whether it reduces a few coordinates of each pair, which one thread then does."""
+        if self.rule.kind not in Kind.REDUCTION | Kind.PRODUCT or not self.is_of_pairs:
+            return False
+        return self.points.elements <= limits.UNROLLED * self.equation.outputs[0].elements
 
     @property
     def is_plain(self) -> bool:
@@ -135,13 +153,8 @@ class FusibleOps(dict[Equation, FusibleOp]):
     def _op(self, equation: Equation) -> FusibleOp:
         eqn, inputs, outputs = equation.eqn, equation.inputs, equation.outputs
         rule, is_custom = rule_of(eqn), compat.rule_body(eqn) is not None and not eqn.effects
-        is_known = rule.kind not in Kind.OTHER | Kind.PRODUCT | Kind.IOTA or is_custom
-        if (
-            not is_known
-            or not outputs
-            or not inputs
-            or (rule.kind is Kind.PICK and not picking.is_pick(eqn))
-        ):
+        is_known = rule.emit and rule.kind not in Kind.OTHER | Kind.IOTA
+        if not (is_known or is_custom or self._can_expand(equation)) or not outputs or not inputs:
             raise UnsupportedError(f"no kernel has {equation.name}")
         for var in (*inputs, *outputs):
             check_type(var.aval)
@@ -154,10 +167,11 @@ class FusibleOps(dict[Equation, FusibleOp]):
         op = FusibleOp(
             equation, rule, {}, outputs[0], implementations={x.implementation for x in fusions}
         )
-        if rule.kind in Kind.REDUCTION | Kind.PICK:
+        if rule.kind in Kind.REDUCTION | Kind.PICK | Kind.PRODUCT:
             if eqn.params.get("out_sharding") is not None:
                 raise UnsupportedError(f"no kernel has such a {equation.name}")
-            op.points, op.reduced = inputs[0], reduced_axes(equation)
+            op.points = inputs[contraction.matrix_side(eqn) or 0]
+            op.reduced = reduced_axes(equation)
         if is_custom:
             self._weigh_rule(op)
         elif op.is_movement:
@@ -181,16 +195,32 @@ class FusibleOps(dict[Equation, FusibleOp]):
                     raise UnsupportedError("XLA slices a broadcast or an iota for nothing")
                 if not is_iota:
                     op.reads[var] = read
+                    op.fed_by = max(op.fed_by, self._fed_by(read.source))
         return op
+
+    def _can_expand(self, equation: Equation) -> bool:
+        """XLA does the product of a stored matrix well. That of pairs it might store first."""
+        if (side := contraction.matrix_side(equation.eqn)) is None:
+            return expansions.expansion_of(equation.eqn) is not None
+        maker = self.get(equation.inputs[side].producer)  # type: ignore[arg-type]
+        return bool(maker and maker.is_of_pairs)
+
+    def _fed_by(self, var: Var) -> int:
+        maker = self.get(var.producer)  # type: ignore[arg-type]
+        if maker and (maker.is_unrolled or not maker.reduced):
+            return maker.fed_by
+        return var.elements if isinstance(var.elements, int) else 2**62  # Or symbolic.
 
     def _weigh_rule(self, op: FusibleOp) -> None:
         """Both the function and its derivative must fit a kernel."""
-        equation, shape = op.equation, op.points.aval.shape
-        name = equation.label
-        avals = [var.aval for var in equation.inputs]
-        if any(var.aval.shape != shape for var in equation.outputs) or not all(
-            aval.ndim in (0, len(shape))
-            and all(n in (1, m) for n, m in zip(aval.shape, shape, strict=False))
+        equation, name = op.equation, op.equation.label
+        op.points, op.reduced = widest(equation), reduced_axes(equation)
+        avals, shape = [var.aval for var in equation.inputs], op.points.aval.shape
+        kept = shape_along(shape, ~dims_of(op.reduced))
+        dropped = tuple(n for axis, n in enumerate(shape) if axis not in op.reduced)
+        if any(var.aval.shape not in (kept, dropped) for var in equation.outputs) or not all(
+            aval.ndim <= len(shape)
+            and all(n in (1, m) for n, m in zip(aval.shape[::-1], shape[::-1], strict=False))
             for aval in avals
         ):
             raise UnsupportedError(f"the custom rule of {name} changes the shape")
@@ -199,10 +229,19 @@ class FusibleOps(dict[Equation, FusibleOp]):
             for i, var in enumerate(equation.inputs)
             if var.aval.dtype in DIFFERENTIABLE and not self._constant(var)
         ]
-        floats = [var.aval for var in equation.outputs if var.aval.dtype in DIFFERENTIABLE]
 
+        # On trial its arrays have the rank of the space, as those of any fusion do.
         def function(*xs: Any) -> list[Any]:
-            return flat.bind(equation.eqn, xs)
+            args = (lax.reshape(x, aval.shape) for x, aval in zip(xs, avals, strict=True))
+            return [lax.reshape(y, kept) for y in flat.bind(equation.eqn, list(args))]
+
+        def with_rank(aval: Any) -> Any:
+            missing = (len(shape) - aval.ndim) * bool(aval.ndim)
+            return (
+                jax.eval_shape(lambda x: lax.expand_dims(x, range(missing)), aval)
+                if missing
+                else aval
+            )
 
         def gradients(xs: list[Any], cotangents: list[Any]) -> Any:
             def of_moving(*changed: Any) -> list[Any]:
@@ -214,11 +253,12 @@ class FusibleOps(dict[Equation, FusibleOp]):
 
         try:
             key: Hashable = equation
-            value = jax.make_jaxpr(function)(*avals)
+            value = jax.make_jaxpr(function)(*map(with_rank, avals))
             with contextlib.suppress(IncomparableError):
                 key = fingerprint(value, source=lambda _: None), *moving
             if key not in self._graphs:
-                jaxprs = value, jax.make_jaxpr(gradients)(avals, floats)
+                floats = [y for y in value.out_avals if y.dtype in DIFFERENTIABLE]
+                jaxprs = value, jax.make_jaxpr(gradients)(value.in_avals, floats)
                 self._graphs[key] = [
                     translate(flat.flatten(x, flat.any_body), shape) for x in jaxprs
                 ]
@@ -251,7 +291,7 @@ def _place_movement(op: FusibleOp) -> None:
 
 def _weigh(op: FusibleOp, graph: Graph) -> None:
     op.cost = graph.cost
-    op.beats_xla = any(op.header == power.HEADER or op.snippet for op in graph.ops)
+    op.beats_xla = any(op.beats_xla or op.snippet for op in graph.ops)
 
 
 def _broadcast_of(var: Var) -> Broadcast:

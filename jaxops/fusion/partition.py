@@ -55,7 +55,7 @@ def _might_fit(ops: Sequence[FusibleOp]) -> bool:
         return False
     own = {op.equation for op in ops}
     sources = {read.source for op in ops for read in op.reads.values()}
-    return sum(source.producer not in own for source in sources) <= limits.LOADS
+    return sum(x.producer not in own and bool(x.long_axes) for x in sources) <= limits.LOADS
 
 
 class Groups:
@@ -106,6 +106,10 @@ class Groups:
         maker = self._ops.get(source.producer)  # type: ignore[arg-type]
         if maker is None or maker.footprint[-1] != reader.footprint[-1] or reader.window:
             return False
+        if maker.is_of_pairs and (maker.is_unrolled or not maker.reduced):
+            elements = reader.points.elements
+            if isinstance(elements, int) and elements <= limits.UNROLLED * source.elements:
+                return True
         spaces = self.statistics.get(maker.equation, set())
         reader_spaces = self.statistics.get(reader.equation, set())
         if reader.points.elements in spaces or spaces & reader_spaces:
@@ -129,20 +133,23 @@ class Groups:
                     groups[self._leader(first)] = both
 
     def _siblings(self) -> list[tuple[Equation, Equation]]:
-        """Readers of one whole array that take parts of it, or whose groups might be kernels.
+        """Readers of one whole array, of which one takes parts of it or might be in a kernel.
 
         Each is paired with the first, and with the one before it in case the first is out of reach.
         """
         weighty = {self._leader(each) for each, x in self._ops.items() if x.may_pay}
         readers: dict[Var, list[Equation]] = defaultdict(list)
+        others: list[tuple[Var, Equation]] = []
         pairs = []
         for each, op in self._ops.items():
-            if self._leader(each) in weighty or (op.rule.kind is Kind.SLICE and not op.window):
-                for var in filter(op.is_whole, op.reads):
-                    earlier = readers[op.reads[var].source]
+            for source in (op.reads[var].source for var in filter(op.is_whole, op.reads)):
+                if self._leader(each) in weighty or (op.rule.kind is Kind.SLICE and not op.window):
+                    earlier = readers[source]
                     pairs += [(other, each) for other in earlier[:1] + earlier[1:][-1:]]
                     earlier.append(each)
-        return pairs
+                elif op.is_plain:
+                    others.append((source, each))
+        return pairs + [(first, each) for source, each in others for first in readers[source][:1]]
 
     def _leader(self, each: Equation) -> Equation:
         while self._leaders[each] is not each:

@@ -1,8 +1,10 @@
-"""Whether a region is worth a kernel. docs/fuse.md has the rules as a table."""
+"""Which regions may be worth a kernel. `lowering/cost.py` judges those, once their use is known."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from itertools import repeat
 
+from jaxops.fusion.borders import Borders
 from jaxops.fusion.fusible import FusibleOp, FusibleOps
 from jaxops.fusion.region import Region
 from jaxops.ir.domain import is_large
@@ -10,10 +12,13 @@ from jaxops.ir.types import BOOL, FLOATS
 from jaxops.ir.views import View, Window
 from jaxops.jaxpr import compat, flat
 from jaxops.jaxpr.flat import Equation, Var
+from jaxops.lowering import cost
+from jaxops.lowering.cost import Cost
 from jaxops.translate.placed import Placed
-from jaxops.translate.primitives import Kind, is_a, rule_of
+from jaxops.translate.primitives import Kind
 
-EPILOGUE_COST = 8  # A bias, a cast and a ReLU.
+LONGEST_STEP = 8  # Times the bytes of its forward pass, in XLA.
+PICKED = "XLA reads only the elements that it picks"
 NARROWEST = 4  # The fewest elements that a view may let a kernel move at a time.
 
 
@@ -31,15 +36,17 @@ class Readers:
     def results(self, region: Region) -> dict[Var, list[Equation | None]]:
         """What the region makes for others, and for which."""
         own = {op.equation for op in region.ops}
-        found = {var: [e for _, e in self.of[var] if e not in own] for var in region.made}
+        made = (var for op in region.ops[region.repeated :] for var in op.equation.outputs)
+        found = {var: [e for _, e in self.of[var] if e not in own] for var in made}
         return {var: others for var, others in found.items() if others}
 
 
 def is_demanded(region: Region) -> bool:
-    """Whether it is a kernel at any size, for an operator or a power in it."""
-    implementations = {each for op in region.ops for each in op.implementations}
+    """Whether it is a kernel at any size, for an operator in it."""
+    operators = [op for op in region.ops if op.implementations]
+    implementations = {each for op in operators for each in op.implementations}
     is_constant = all(source.value is not None for source, _ in region.inputs)  # XLA folds it.
-    if "cuda" in implementations or (not is_constant and any(x.beats_xla for x in region.ops)):
+    if "cuda" in implementations or (not is_constant and any(x.beats_xla for x in operators)):
         return True
     # XLA can merge a lone operator's definition with a matrix product.
     is_alone = len(region.ops) - len(region.moves) == 1
@@ -50,12 +57,12 @@ def is_of_large_arrays(region: Region) -> bool:
     return any(is_large(op.points.aval.shape) for op in region.ops)
 
 
-def always_pays(region: Region) -> bool:
-    """Whether it is a kernel whatever is differentiated, if it is not refused.
+def saves_work(region: Region) -> bool:
+    """Whether a kernel is faster than XLA's even on the same bytes.
 
     Where two slices meet, XLA repeats the work for each part of the concatenated gradient.
     """
-    return is_demanded(region) or (region.mixes_slices and is_of_large_arrays(region))
+    return region.has_statistics or region.mixes_slices or any(op.beats_xla for op in region.ops)
 
 
 def _has_parameter(region: Region) -> bool:
@@ -69,29 +76,34 @@ def refusal(region: Region, readers: Readers) -> str | None:
     """Why XLA would run the region as fast under any transformation, unless it might not."""
     if len(region.moves) == len(region.ops):
         return "it only moves elements, which XLA does on the way"
-    if region.moves and _is_narrow(region, readers):
+    if region.has_views and _is_narrow(region, readers):
         return f"a kernel would have to move fewer than {NARROWEST} elements at a time"
     if is_demanded(region):
         return None
-    if not region.has_statistics:
-        if not is_of_large_arrays(region):
-            return "its arrays are small"
-        if any(op.rule.kind is Kind.PICK for op in region.ops):
-            return "XLA reads only the elements that it picks"
-        if not _has_parameter(region) and not region.mixes_slices:
-            return "XLA makes one pass of it each way too"
-        is_unrolled = any(region.copies(placed) > 1 for _, placed in region.inputs)
-        if (
-            region.cost <= EPILOGUE_COST
-            and not is_unrolled
-            and any(is_a(flat.before_reshapes(x).producer, Kind.PRODUCT) for x, _ in region.inputs)
-        ):
-            return "XLA can do it at the end of the product before it"
-    # A copy costs about as many passes as each reduction along rows, after the first, saves.
-    moves = _moves_beside(region, readers)
-    if sum(moves.values()) > max(_reductions_along_rows(region) - 1, 0):
-        return f"XLA merges it with the {next(iter(moves)).name} beside it, which a kernel cannot"
+    if region.has_statistics:
+        return None
+    if not is_of_large_arrays(region):
+        return "its arrays are small"
+    if any(op.rule.kind is Kind.PICK for op in region.ops):
+        return PICKED
+    if not saves_work(region) and not _has_parameter(region):
+        return "XLA makes one pass of it each way too"
     return None
+
+
+def lost_at_borders(region: Region, readers: Readers, borders: Borders) -> str | None:
+    """The cost of its forward pass, if that keeps so much that no backward pass could make up for
+    it. XLA then gets the very equations that were written."""
+    results = readers.results(region)
+    arrays = [*(source for source, _ in region.inputs), *results]
+    sizes = [var.elements * var.aval.dtype.itemsize for var in arrays]
+    if is_demanded(region) or not all(isinstance(n, int) for n in sizes):
+        return None
+    at_borders = map(cost.of_value, borders.of(region, results, {}), sizes, repeat(True))
+    forward = cost.total([Cost(sum(sizes), sum(sizes)), *at_borders])
+    return (
+        None if forward.kept <= Cost(moved_by_xla=LONGEST_STEP * sum(sizes)).tie else str(forward)
+    )
 
 
 def _is_narrow(region: Region, readers: Readers) -> bool:
@@ -109,42 +121,6 @@ def _is_narrow(region: Region, readers: Readers) -> bool:
     return (is_flipped and any(n % NARROWEST for n in last)) or any(
         is_narrow(var, placed) for var, placed in arrays if region.is_whole(placed)
     )
-
-
-def _reductions_along_rows(region: Region) -> int:
-    def is_along_rows(op: FusibleOp) -> bool:
-        axes = op.points.long_axes
-        return axes[-1] in op.reduced and axes == sorted(axes, key=op.reduced.__contains__)
-
-    whole = [each for each in region.ops if each.points.elements == region.like.elements]
-    return region.has_statistics * sum(map(is_along_rows, whole))
-
-
-def _moves_beside(region: Region, readers: Readers) -> dict[Equation, float]:
-    """For each whole array that the region reads or writes, the equation that would make XLA copy
-    it, where with no kernel in the way XLA merges it. Each has that array's size,
-    as a multiple of the smallest."""
-
-    def is_move(other: Equation | None) -> bool:
-        if other is None or other in readers.ops:
-            return False
-        if not is_a(other, Kind.RESHAPE):
-            return rule_of(other.eqn).is_merged
-        after = (each for _, each in readers.of[other.outputs[0]])
-        is_fed = other.inputs[0].origin.producer in readers.ops
-        return is_fed and any(each in readers.ops for each in after)
-
-    sides: list[tuple[Var, Sequence[Equation | None]]] = [
-        *((var, [var.origin.producer]) for var, placed in region.inputs if region.is_whole(placed)),
-        *(
-            each
-            for each in readers.results(region).items()
-            if region.is_whole(region.made[each[0]])
-        ),
-    ]
-    least = max(min((var.aval.dtype.itemsize for var, _ in sides), default=0), 2)
-    moves = ((next(filter(is_move, others), None), var) for var, others in sides)
-    return {move: var.aval.dtype.itemsize / least for move, var in moves if move}
 
 
 # The scope that a custom rule is traced in. What lies before it in a name stack is our own doing.

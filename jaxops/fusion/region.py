@@ -47,18 +47,19 @@ class Region:
     def __init__(self, ops: Sequence[FusibleOp]) -> None:
         self.ops, self.repeated, self.is_full = ops, 0, False
         self.moves = [op for op in ops if op.is_movement]
+        self.has_views = bool(self.moves) or any(op.is_unrolled for op in ops)
         self._axes = Inference()
         self._made = self._axes.placings
         self._whole: dict[Var, Placing] = {}  # Operands that are not broadcast.
         self._read: dict[tuple[FusibleOp, Var], Placing] = {}
         domains = {op: self._relate(op) for op in ops}
         # What has no movement is laid out as its shape says, even before its parts are connected.
-        for op in () if self.moves else ops:
+        for op in () if self.has_views else ops:
             if op.footprint == ops[0].footprint:
                 unify(domains[op], domains[ops[0]])
 
         ranks = {op: len(looped(domains[op])) for op in ops}
-        widest = max(ops, key=ranks.__getitem__)
+        widest = max(ops, key=lambda op: (ranks[op], sum(map(bool, op.footprint[1]))))
         self.like = widest.points
         self._dimensions = looped(domains[widest])
         arrays = [*self._made.values(), *self._read.values()]
@@ -76,7 +77,8 @@ class Region:
         self.inputs = list(dict.fromkeys(self.operands.values()))
         self._check_movements(domains)
         self.cost = sum(each.cost * prod(unrolled_shape(domains[each])) for each in ops)
-        loads = sum(self.copies(placed) for _, placed in self.inputs)
+        arrays_read = (placed for source, placed in self.inputs if source.long_axes)
+        loads = sum(self.copies(x) if self.is_whole(x) else 1 for x in arrays_read)
         if len(ops) > 1 and (
             loads > limits.LOADS or self.cost > limits.COST or len(ops) > limits.OPERATIONS
         ):
@@ -89,13 +91,23 @@ class Region:
     def copies(self, placed: Placed) -> int:
         return prod(n for n, m in zip(placed.shape, self.space.shape, strict=True) if m == 1)
 
+    def transposed(self, var: Var, order: Sequence[int]) -> Placed:
+        """How a value that is made here would lie in the space, with its axes in that order."""
+        return self._placed([self._made[var][axis] for axis in order])
+
     def _relate(self, op: FusibleOp) -> Placing:
         equation = op.equation
         if op.window:
             self._read[op, equation.inputs[0]] = self._axes.of(equation.outputs[0])
             return self._axes.of(equation.outputs[0])
         self._axes.relate(equation, functools.partial(self._placing, op))
-        return self._axes.domains[equation]
+        domain = self._axes.domains[equation]
+        for axis in op.reduced if op.is_unrolled else ():
+            if partitions_of(op.points.aval)[axis]:
+                raise UnsupportedError("it sums over a short axis that is sharded")
+            for part in finest([domain[axis]]):
+                part.is_unrolled = True
+        return domain
 
     def _placing(self, op: FusibleOp, var: Var) -> Placing:
         """Each use of a broadcast operand from outside may lie along other dimensions."""
@@ -161,7 +173,7 @@ class Region:
 
     def _check_movements(self, domains: dict[FusibleOp, Placing]) -> None:
         """A kernel moves nothing between devices, and adds no two gradients of one array."""
-        if not self.moves:
+        if not self.has_views:
             return
         readers = Counter(source for source, _ in self.inputs)
         if any(placed.windows and readers[source] > 1 for source, placed in self.inputs):

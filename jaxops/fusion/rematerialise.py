@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from jaxops.fusion.fusible import FusibleOp, FusibleOps, footprint
 from jaxops.fusion.profit import Readers
 from jaxops.fusion.region import Region
+from jaxops.fusion.storage import has_gradient
 from jaxops.ir.graph import UnsupportedError
 from jaxops.ir.types import DIFFERENTIABLE
 from jaxops.jaxpr import compat
@@ -45,13 +46,14 @@ class Rematerialiser:
 
     def widened(self, region: Region, readers: Readers) -> Region:
         own = {op.equation for op in region.ops}
-        whole = (x for x, placed in region.inputs if region.is_whole(placed) and not placed.windows)
-        repeated = {
-            op
-            for var in whole
-            for op in self.from_indices.get(var.producer) or self._to_narrower(var, own, readers)
-        }.difference(region.ops)
-        if repeated:
+        repeated: set[FusibleOp] = set()
+        for var, placed in (each for each in region.inputs if not each.placed.windows):
+            is_whole = region.is_whole(placed)
+            if var.producer in self.from_indices and (is_whole or len(var.long_axes) > 1):
+                repeated |= self.from_indices[var.producer]
+            elif is_whole:
+                repeated.update(self._to_narrower(var, own, readers))
+        if repeated := repeated.difference(region.ops):
             with contextlib.suppress(UnsupportedError):
                 first = sorted(repeated, key=lambda op: op.equation.position)
                 wider = Region([*first, *region.ops])
@@ -74,17 +76,10 @@ class Rematerialiser:
             if len(large) != 1 or compat.rule_body(maker.equation.eqn):
                 break
             others = {x for _, x in readers.of[source]} - own - {each.equation for each in chain}
-            if any(map(_has_gradient, others)):
+            if any(map(has_gradient, others)):
                 break
             chain.append(maker)
             source = large[0].source
             if source.aval.dtype.itemsize < var.aval.dtype.itemsize:
                 return chain
         return []
-
-
-def _has_gradient(reader: Equation | None) -> bool:
-    if reader is None:
-        return True
-    is_float = any(var.aval.dtype in DIFFERENTIABLE for var in reader.outputs)
-    return is_float and reader.name != "stop_gradient"

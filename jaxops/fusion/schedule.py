@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, count
+from operator import itemgetter
 
 from jax import lax
 
-from jaxops.fusion import profit
+from jaxops.fusion import notes, profit
+from jaxops.fusion.borders import Borders
 from jaxops.fusion.fusible import FusibleOp, FusibleOps
 from jaxops.fusion.partition import Groups
 from jaxops.fusion.profit import Readers
@@ -27,35 +29,70 @@ RegionOf = Callable[[tuple[FusibleOp, ...]], Region]
 
 
 def schedule(
-    function: flat.Flat, ops: FusibleOps, remat: Rematerialiser
-) -> Iterator[tuple[Region, str | None] | Equation]:
-    """Each region with its `refusal`, and each other equation, in an order that can run."""
+    function: flat.Flat, ops: FusibleOps, remat: Rematerialiser, borders: Borders
+) -> list[Region | Equation]:
+    """Each region that may be worth a kernel, and each other equation, in an order that can run."""
     readers, region_of = Readers(function, ops), functools.cache(Region)
-    for group in _groups(function.equations, readers, region_of):
-        if group[0] not in ops:
-            yield from group
-            continue
-        for region in _cut(tuple(ops[each] for each in group), region_of):
-            reason = profit.refusal(region, readers)
-            yield region if reason else remat.widened(region, readers), reason
+
+    def units_of(group: tuple[FusibleOp, ...]) -> Iterator[Region | Equation]:
+        for region in _cut(group, region_of):
+            equations = [op.equation for op in region.ops]
+            if not (reason := profit.refusal(region, readers)):
+                wider = remat.widened(region, readers)
+                reason = profit.lost_at_borders(wider, readers, borders)
+                start = borders.merged_start(region) if reason else set()
+                if 0 < len(start) < len(region.ops):
+                    for is_start in True, False:
+                        yield from units_of(
+                            tuple(x for x in region.ops if (x in start) == is_start)
+                        )
+                    continue
+            yield from equations if reason else [wider]
+            if reason and not remat.from_indices.keys() >= set(equations):
+                notes.of_equations(equations, reason)
             if reason or not (profit.is_demanded(region) or profit.is_of_large_arrays(region)):
                 remat.left_to_xla.update((op.equation, op) for op in region.ops)
+
+    units: list[Region | Equation] = []
+    for group in _groups(function.equations, readers, region_of):
+        units += units_of(tuple(ops[each] for each in group)) if group[0] in ops else group
+    return _as_written(units)
+
+
+def _as_written(units: Sequence[Region | Equation]) -> list[Region | Equation]:
+    """As near the function's own order as the regions allow. XLA's choices depend on it."""
+    turns: dict[Equation | None, int] = {None: 0}
+    keyed, last_effect = [], None
+    for unit in units:
+        ops = () if isinstance(unit, Equation) else unit.ops
+        own = [unit] if isinstance(unit, Equation) else [x.equation for x in ops[unit.repeated :]]
+        before = [
+            x.origin.producer for each in (*own, *(op.equation for op in ops)) for x in each.inputs
+        ]
+        if own[0].is_ordered:
+            before, last_effect = [*before, last_effect], own[0]
+        turn = max(*(each.position for each in own), *(turns.get(each, 0) for each in before), 0)
+        turns.update(dict.fromkeys(own, turn))
+        keyed.append((turn, unit))
+    return [unit for _, unit in sorted(keyed, key=itemgetter(0))]
 
 
 def _groups(
     equations: Sequence[Equation], readers: Readers, region_of: RegionOf
 ) -> list[list[Equation]]:
-    """Each that still has a movement is one region, and worth a kernel."""
+    """Each that still has a movement, a pick or an unrolled sum is one region that may pay."""
     ops = readers.ops
     for attempt in count(1):
         groups = Groups(equations, ops).in_order()
         refusals: dict[Equation, str] = {}
         for group in (tuple(ops[each] for each in g) for g in groups if g[0] in ops):
             moves = [op.equation for op in group if op.is_movement]
+            picks = [op.equation for op in group if op.rule.kind is Kind.PICK]
+            optional = moves or [op.equation for op in group if op.is_unrolled] or picks
             if idle := _idle_movements(group, readers) if moves else []:
                 refusals |= dict.fromkeys(idle if attempt < MOST_ATTEMPTS else moves, _IDLE)
-            elif moves and (reason := _refusal(group, readers, region_of)):
-                refusals |= dict.fromkeys(moves, reason)
+            elif optional and (reason := _refusal(group, readers, region_of)):
+                refusals |= dict.fromkeys(picks if reason == profit.PICKED else optional, reason)
         if not refusals:
             break
         ops.refuse(refusals)
@@ -69,7 +106,7 @@ def _refusal(group: tuple[FusibleOp, ...], readers: Readers, region_of: RegionOf
     try:
         return profit.refusal(region_of(group), readers)
     except UnsupportedError as reason:
-        return str(reason)
+        return str(reason) if any(op.is_movement or op.is_unrolled for op in group) else None
 
 
 def _idle_movements(group: Sequence[FusibleOp], readers: Readers) -> list[Equation]:

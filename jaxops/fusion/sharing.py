@@ -25,7 +25,7 @@ class SharedFusions:
             rest = (getattr(like, field.name) for field in fields(like))
             key = fingerprint(jaxpr, source=lambda eqn: eqn.source_info.traceback), *rest
         if key not in self._fusions:
-            self._fusions[key] = like.running(_without_scopes(jaxpr)).woken()
+            self._fusions[key] = like.running(_without_scopes(jaxpr))
         return self._fusions[key]
 
 

@@ -40,6 +40,7 @@ class Op:
         inexact: Whether the result may need more bits than its arguments have.
         is_product: Whether it multiplies its first argument by its last.
         approximate: A cheaper function that is a few float32 roundings further from the truth.
+        beats_xla: Whether it takes far less time than XLA's, on the same bytes.
         snippet: The user's source that `cuda` needs.
     """
 
@@ -54,6 +55,7 @@ class Op:
     inexact: bool = True
     is_product: bool = False
     approximate: Op | None = None
+    beats_xla: bool = False
     snippet: str = ""
 
     def __call__(self, *args: Value, dtype: DType | None = None) -> Value:

@@ -23,7 +23,9 @@ def _analysis(dtype: DType) -> Op:
     hints = "{exact[0]}, {constant[1]}, {positive[0]}"
     cuda = f"pow::analyse<{spell(dtype)}, {hints}, Fast>({{args}})"
     cost = {F32: 36, F64: 100}.get(dtype, 8)
-    return Op("", cuda, lambda x, y: (x, y), HEADER, cost, has_fast_path=dtype != F64)
+    return Op(
+        "", cuda, lambda x, y: (x, y), HEADER, cost, has_fast_path=dtype != F64, beats_xla=True
+    )
 
 
 def value(dtype: DType, xla: Definition, x: Value, y: Value) -> Value:

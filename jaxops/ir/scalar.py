@@ -32,7 +32,8 @@ def _extreme_across(extreme: Any, x: Array, names: Any) -> Array:
 
 
 def of_lax(name: str, cuda: str, cost: int = 1, **traits: Any) -> Op:
-    return Op(name, cuda, getattr(lax, name), cost=cost, **traits)
+    """A JAX that lacks the function has no such primitive either."""
+    return Op(name, cuda, lambda *xs: getattr(lax, name)(*xs), cost=cost, **traits)
 
 
 DECIDING: dict[str, Any] = {"decides": True, "inexact": False}  # The traits of a step function.
@@ -52,6 +53,13 @@ OR = Op("or", "decltype({0})({0} | {1})", jnp.bitwise_or)
 WHERE = Op("where", "{0} ? {1} : {2}", jnp.where, inexact=False)
 
 SUM = Reducer("sum", "Plus", _keeping_axes(lax.reduce_sum), lax.psum, ADD)
+PRODUCT = Reducer(
+    "prod",
+    "Times",
+    _keeping_axes(lax.reduce_prod),
+    lambda x, names: lax.reduce_prod(lax.all_gather(x, names), [0]),
+    MUL,
+)
 MAX, MIN = (
     Reducer(op.name, cuda, _keeping_axes(xla), functools.partial(_extreme_across, across), op)
     for op, cuda, xla, across in [

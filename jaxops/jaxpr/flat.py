@@ -115,6 +115,10 @@ def nested(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
             yield from nested(inner)
 
 
+def has_fusion(closed: Any) -> bool:
+    return any("fusion" in inner.params for eqn in closed.eqns for inner in nested(eqn))
+
+
 def is_loop(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in ("scan", "while")
 
@@ -203,9 +207,14 @@ def compute(targets: Sequence[Var], values: dict[Var, Any], bind: Binder = bind)
 
 def _is_alias(eqn: Any) -> bool:
     """Whether it only adds or drops axes, of extent 1 or as a broadcast, or changes just a type."""
-    if eqn.primitive.name == "reshard":  # Of a replicated operand, which no device has to send.
+    if eqn.primitive.name == "reshard":  # Along replicated axes, which no device has to send.
         before, after = eqn.invars[0].aval.sharding, eqn.outvars[0].aval.sharding
-        moves = any(before.spec.partitions) or before.spec.unreduced or before.spec.reduced
+        pairs = zip(before.spec.partitions, after.spec.partitions, strict=False)
+        moves = (
+            any(x not in (None, y) for x, y in pairs)
+            or before.spec.unreduced
+            or before.spec.reduced
+        )
         return not moves and (before.mesh.empty or before.mesh == after.mesh)
     if eqn.primitive.name == "reduce_sum":
         return not eqn.params["axes"] and not eqn.invars[0].aval.sharding.spec.unreduced

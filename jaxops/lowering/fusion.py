@@ -63,6 +63,16 @@ class Fusion(Signed, abc.ABC):
     def has_operator(self) -> bool:
         return True
 
+    @property
+    def pays(self) -> bool:
+        """Whether it is to run as kernels, where it can."""
+        return self.implementation != "xla"
+
+    @property
+    def spent(self) -> frozenset[int]:
+        """The operands that nothing else is known to need, which its kernels may overwrite."""
+        return frozenset()
+
     def without_rules(self, *operands: Array) -> list[Array]:
         """Runs it in a form with no custom rule, which could refer to anything of the user's."""
         return self.primitive.bind(*operands, fusion=self)

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxops.cuda import call
 from jaxops.cuda.device import Device
+from jaxops.cuda.rows import along_row, row_passes
 from jaxops.ir import scalar
 from jaxops.ir.domain import axes_of, shape_along
 from jaxops.ir.graph import Builder, Graph, Iota, Load, Node, Reduce, Store, Value
@@ -42,14 +43,14 @@ class Launcher:
                 for n, node in enumerate(graph.nodes)
                 if isinstance(node.op, Load)
             }
-            loads = [node.op for node in graph.nodes if isinstance(node.op, Load)]
-            plain = set(map(Load, self.spent - {load.operand for load in loads if load.view}))
-            spent = {each for each in arrays if graph.nodes[each.node].op in plain}
-            for stage in stages:
+            # XLA may find that two operands are one array, and one of them may have a view.
+            viewed = {x[1:] for x in arrays if graph.view_of(x.node)}
+            plain = set(map(Load, self.spent))
+            spent = {x for x in arrays if graph.nodes[x.node].op in plain and x[1:] not in viewed}
+            for k, stage in enumerate(stages):
                 given = [arrays[each] for each in stage.operands]
-                results = self._run(
-                    stage, space, shard, given, spent if stage is stages[-1] else set()
-                )
+                needed = {*graph.stores, *(x for later in stages[k + 1 :] for x in later.operands)}
+                results = self._run(stage, space, shard, given, spent - needed)
                 arrays.update(zip(stage.results, results, strict=True))
         return [arrays[store] for store in graph.stores]
 
@@ -84,7 +85,7 @@ class Launcher:
             for store, node in zip(graph.stores, nodes, strict=True)
         )
         local = replace(graph, stores=stores).resized(domain.extents(shard.shape))
-        overwrites = () if domain.row or domain.sequential else _overwrites(stage, spent)
+        overwrites = () if domain.sequential else _overwrites(stage, spent)
         values = call.launch(
             self.name, local, self.device, domain, operands, overwrites, self.prefetch
         )
@@ -99,15 +100,19 @@ class Launcher:
 
 
 def _overwrites(stage: Stage, spent: set[Store]) -> tuple[tuple[int, int], ...]:
-    """A thread reads an element before it writes that one, and no other thread reads it."""
-    pairs = (
-        (i, j)
-        for i, operand in enumerate(stage.operands)
-        for j, result in enumerate(stage.results)
-        if operand in spent and operand[1:] == result[1:] == (result.dtype, stage.graph.every)
-        if not stage.graph.view_of(stage.graph.stores[j].node)
-    )
-    return tuple(islice(pairs, 1))
+    """A thread reads an element before it writes that one, and no other thread uses it. A long
+    row is read again at each pass, so there it must be the last pass that writes."""
+    graph, row = stage.graph, stage.domain.row if stage.domain else 0
+    passes = graph.stages(along_row(graph, row))
+    last = max(row_passes(graph, row), default=0) if row else 0
+    pairs: dict[int, int] = {}
+    for j, (n, dtype, dims) in enumerate(graph.stores):
+        if dims == graph.every and passes[n] == last and not graph.view_of(n):
+            alike = (
+                i for i, x in enumerate(stage.operands) if x in spent and x[1:] == (dtype, dims)
+            )
+            pairs.update((i, j) for i in islice((i for i in alike if i not in pairs), 1))
+    return tuple(pairs.items())
 
 
 def _counting_from_shard(

@@ -18,9 +18,8 @@ from jaxops.lowering.fusion import Direction, Fusion
 from jaxops.lowering.launch import Launcher
 from jaxops.lowering.space import mesh_of
 
-_LINEAR = {
-    f"stablehlo.{name}" for name in ("dot_general", "add", "multiply", "convert", "transpose")
-}
+_RENAMING = "stablehlo.reshape", "stablehlo.transpose"
+_LINEAR = {f"stablehlo.{name}" for name in ("dot_general", "add", "multiply", "convert")}
 
 Runner = Callable[[Fusion, Sequence[Array]], Sequence[Array]]
 
@@ -65,7 +64,7 @@ def is_xlas(fusion: Fusion, operands: Sequence[Any]) -> bool:
     A fusion over scalars may be a reducer or a comparator, which XLA compiles into a kernel of its
     own, and where a custom call aborts it.
     """
-    if fusion.implementation == "xla" or not fusion.space.shape or 0 in fusion.space.shape:
+    if not fusion.space.shape or 0 in fusion.space.shape or not fusion.pays:
         return True
     try:
         fusion.graph(operands)
@@ -75,20 +74,20 @@ def is_xlas(fusion: Fusion, operands: Sequence[Any]) -> bool:
 
 
 def _spent(fusion: Fusion, operands: Sequence[Any], values: Sequence[Any]) -> frozenset[int]:
-    """The residuals that the gradient of a loss may overwrite, having no large cotangent.
+    """Those that the fusion knows of, and the residuals of a loss, which has no large cotangent.
 
     Where one is still needed XLA copies it first, which is safe but slow. So it must have been made
-    in this very function, by an operation whose own gradient does not need it.
+    in this very function, and a loss's by an operation whose own gradient does not need it.
     """
-    whole = [i for i, x in enumerate(operands) if x.shape == fusion.space.shape]
-    if fusion.direction is not Direction.BACKWARD or len(operands) - 1 in whole:
-        return frozenset()
 
     def maker(value: Any) -> str | None:
         name = getattr(value.owner, "name", None)  # A block, for an argument.
-        return maker(value.owner.operands[0]) if name == "stablehlo.reshape" else name
+        return maker(value.owner.operands[0]) if name in _RENAMING else name
 
-    return frozenset(i for i in whole if maker(values[i]) in _LINEAR)
+    whole = [i for i, x in enumerate(operands) if x.shape == fusion.space.shape]
+    is_loss = fusion.direction is Direction.BACKWARD and len(operands) - 1 not in whole
+    logits = (i for i in whole if is_loss and maker(values[i]) in _LINEAR)
+    return frozenset([*logits, *(i for i in fusion.spent if maker(values[i]))])
 
 
 def target(ctx: Any) -> Device:

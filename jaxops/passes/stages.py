@@ -102,7 +102,7 @@ def _stages(graph: Graph, row: Dims, merged: Dims) -> list[Stage]:
         part = graph.subgraph(results := tuple(results), given)
         return Stage(part, tuple(given[n] for n in part.loads), results, None)
 
-    def kernel_of(turn: int, dims: Dims) -> Stage:
+    def kernel_of(turn: int, dims: Dims, results: Iterable[Store]) -> Stage:
         """It reads what an earlier kernel has written, if that spares it larger operands."""
         given = {n: array_of(graph, n) for n in passed if ready[n] <= turn}
         for n, array in given.items():
@@ -110,7 +110,7 @@ def _stages(graph: Graph, row: Dims, merged: Dims) -> list[Stage]:
         written = {n: x for n, x in _stored(graph, dims).items() if ready[n] < turn} if turn else {}
         choices = [given, written | given] if written else [given]
         best = min(
-            (stage(kernels[turn, dims], each) for each in choices),
+            (stage(results, each) for each in choices),
             key=lambda each: sum(x.dtype.itemsize for x in each.operands if x.dims == dims),
         )
         held = row if along_row(best.graph, row) else 0
@@ -138,6 +138,22 @@ def _stages(graph: Graph, row: Dims, merged: Dims) -> list[Stage]:
     stages = provide(graph.stores)
     for turn, dims in sorted(product(range(max(ready, default=0) + 1), large), reverse=True):
         if kernels[turn, dims]:
-            kernel = kernel_of(turn, dims)
-            stages = [*provide(kernel.operands), kernel, *stages]
+            whole = kernel_of(turn, dims, kernels[turn, dims])
+            parts = [kernel_of(turn, dims, x) for x in _sums_of_pairs(whole, dims)] or [whole]
+            stages = [*provide(x for part in parts for x in part.operands), *parts, *stages]
     return stages
+
+
+def _sums_of_pairs(kernel: Stage, dims: Dims) -> list[list[Store]]:
+    """A kernel that moves no whole array is split, so that the sums of each part have a dimension
+    in common to run along. Otherwise their parts would take memory in proportion to the space."""
+    assert kernel.domain is not None
+    if kernel.domain.row or any(x.dims == dims for x in (*kernel.operands, *kernel.results)):
+        return []
+    groups: list[list[Store]] = []
+    for result in sorted(kernel.results, key=lambda x: -x.dims.bit_count()):
+        fitting = (x for x in groups if result.dims | x[0].dims == x[0].dims)
+        if (group := next(fitting, None)) is None:
+            groups.append(group := [])
+        group.append(result)
+    return groups if len(groups) > 1 else []

@@ -9,11 +9,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from math import prod
+from typing import Any
 
 from jaxops.ir.domain import Axes, Shape
 from jaxops.ir.graph import UnsupportedError
-from jaxops.jaxpr.flat import Equation
+from jaxops.jaxpr import compat, flat
+from jaxops.jaxpr.flat import Equation, Var
 from jaxops.translate import limits
+from jaxops.translate.expansions import contraction
 from jaxops.translate.slices import Finder
 
 
@@ -114,6 +117,30 @@ def of_reduction(equation: Equation, arrays: Sequence[Placing]) -> Placing:
     return arrays[0]
 
 
+def of_contraction(equation: Equation, arrays: Sequence[Placing]) -> Placing:
+    if (side := contraction.matrix_side(equation.eqn)) is None:
+        raise UnsupportedError(f"no kernel has {equation.name}")
+    met = contraction.vector_axes(equation.eqn, side)
+    broadcast(arrays[1 - side], [arrays[side][axis] for axis in met])
+    return of_reduction(equation, [arrays[side], arrays[-1]])
+
+
+def of_custom_rule(equation: Equation, arrays: Sequence[Placing]) -> Placing:
+    """Its operands broadcast as NumPy's do, and its results may all drop the same axes."""
+    count, reduced = len(equation.inputs), reduced_axes(equation)
+    domain = arrays[(*equation.inputs, *equation.outputs).index(widest(equation))]
+    for each in arrays[:count]:
+        broadcast(each[::-1], domain[::-1])
+    for each in arrays[count:]:
+        unify((part for axis, part in enumerate(domain) if axis not in reduced), each)
+    return domain
+
+
+def widest(equation: Equation) -> Var:
+    """Of its arrays, the first result that is as wide as any, or else the first such operand."""
+    return max((*equation.outputs, *equation.inputs), key=lambda x: len(x.long_axes))
+
+
 def of_permutation(equation: Equation, arrays: Sequence[Placing]) -> Placing:
     unify((arrays[0][axis] for axis in order_of(equation)), arrays[-1])
     return arrays[-1]
@@ -149,9 +176,18 @@ def of_slices(find: Finder, equation: Equation, arrays: Sequence[Placing]) -> Pl
 
 
 def reduced_axes(equation: Equation) -> Axes:
-    """Of a reduction, or of a gather that picks one element a row."""
-    numbers = equation.params.get("dimension_numbers")
-    return tuple(equation.params["axes"] if numbers is None else numbers.start_index_map)
+    """Of a reduction, a product with a vector, a pick of one element a row, or a custom rule."""
+    if compat.rule_body(equation.eqn) is not None:
+        if (points := widest(equation)).producer is equation:
+            return ()
+        inner: Iterable[Any] = (x for x in flat.nested(equation.eqn) if "axes" in x.params)
+        whole = (x for x in inner if x.invars[0].aval.shape == points.aval.shape)
+        return next((tuple(x.params["axes"]) for x in whole), ())
+    if (side := contraction.matrix_side(equation.eqn)) is not None:
+        return tuple(equation.params["dimension_numbers"][0][side])
+    if numbers := equation.params.get("dimension_numbers"):
+        return tuple(numbers.start_index_map)
+    return tuple(equation.params.get("axes", equation.inputs[0].long_axes[-1:]))
 
 
 def order_of(equation: Equation) -> Sequence[int]:

@@ -21,8 +21,8 @@ from jaxops.ir.domain import Axes, Shape, dims_of
 from jaxops.ir.graph import Builder, Iota, Load, Reducer, UnsupportedError, Value
 from jaxops.ir.types import FLOATS, I32, DType, register
 from jaxops.jaxpr.flat import Equation
-from jaxops.translate import picking
 from jaxops.translate.axes import Placing, finest, looped, order_of, reduced_axes, unrolled_shape
+from jaxops.translate.expansions import picking
 from jaxops.translate.slices import Finder, Slice
 
 # Of `Value`s, with the rank of the jaxpr's value. It may be broadcast along any axis.
@@ -177,8 +177,10 @@ def reduced(reducer: Reducer, site: Site, x: Unrolled, axes: Axes) -> Unrolled:
         over = [x for x in along if x.dimension is not None and term.dims >> x.dimension & 1]
         value = term.builder.reduce(reducer, dims_of(x.dimension or 0 for x in over), term)
         repeats = prod(part.extent for part in along if part not in over)
-        if reducer is not scalar.SUM or site.keeps_terms or repeats == 1:
+        if reducer not in (scalar.SUM, scalar.PRODUCT) or site.keeps_terms or repeats == 1:
             return value
+        if reducer is scalar.PRODUCT:
+            raise UnsupportedError("it multiplies along a broadcast")
         if jax.export.is_symbolic_dim(repeats):
             raise UnsupportedError("it sums a broadcast of symbolic length")
         return scalar.MUL(value, value.constant(repeats))

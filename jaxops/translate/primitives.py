@@ -2,21 +2,38 @@
 
 import enum
 import functools
+import math
 from collections.abc import Callable, Container, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Primitive, primitives
 
 from jaxops.ir import power, scalar
 from jaxops.ir.graph import Op, Reducer, UnsupportedError, Value
 from jaxops.ir.scalar import DECIDING, of_lax
-from jaxops.ir.types import BF16, BOOL, F16, F32, F64, FLOAT8S, FLOATS, INTEGERS, DType, spell
+from jaxops.ir.types import (
+    BF16,
+    BOOL,
+    F16,
+    F32,
+    F64,
+    FLOAT8S,
+    FLOATS,
+    INTEGERS,
+    U32,
+    DType,
+    register,
+    spell,
+)
+from jaxops.jaxpr import compat
 from jaxops.jaxpr.flat import Equation
-from jaxops.translate import axes, emit, picking, slices
+from jaxops.translate import axes, emit, slices
 from jaxops.translate.axes import AxisRule, Placing, fresh
 from jaxops.translate.emit import Emitter, Site, Unrolled
+from jaxops.translate.expansions import picking
 from jaxops.translate.operator import OperatorFusion
 from jaxops.translate.slices import Finder
 
@@ -39,13 +56,24 @@ class Kind(enum.Flag):
     MOVEMENT = RESHAPE | TRANSPOSE | REVERSAL | REPETITION | SLICE | JOIN
 
 
+class Stores(enum.Flag):
+    """Which arrays around one of XLA's own operations are always in memory."""
+
+    NOTHING = 0
+    OPERANDS = enum.auto()
+    RESULTS = enum.auto()
+    GRADIENTS = enum.auto()  # Of its operands.
+    COTANGENTS = enum.auto()  # Of its results.
+    NOTHING_NEW = enum.auto()  # Its result is its operand's memory.
+    ALL = OPERANDS | RESULTS | GRADIENTS | COTANGENTS
+
+
 class Rule(NamedTuple):
     """
     Attributes:
         emit: None if no kernel has it.
         cost: Its instructions an element, unless they are those of the operations that it emits.
         slices: Those that it takes or joins.
-        is_merged: Whether XLA merges it into a neighbour's kernel, where ours does not hold it.
         is_irrational: Whether its derivative has a constant that JAX would round to 16 bits.
     """
 
@@ -54,10 +82,11 @@ class Rule(NamedTuple):
     emit: Emitter | None = None
     cost: int | None = None
     slices: Finder | None = None
-    is_merged: bool = False
+    stores: Stores = Stores.NOTHING
     is_irrational: bool = False
 
 
+_SPECIAL, _BITS = "kernels/special.cuh", "kernels/bits.cuh"
 _NUMBERS = *FLOATS, *INTEGERS
 _ANY = *_NUMBERS, BOOL
 _STORED = *_ANY, *FLOAT8S
@@ -91,9 +120,23 @@ def _elementwise(
     return Rule(Kind.ELEMENTWISE, emit=emitter, **traits)
 
 
-def _math(name: str, cost: int, arguments: str = "{0}", **traits: Any) -> Rule:
-    """A function of floats that CUDA has under the same name."""
-    return _elementwise(of_lax(name, f"{name}({arguments})", cost), **traits)
+def _math(name: str, cost: int, cuda: str = "", **traits: Any) -> Rule:
+    """A function of floats. By default CUDA has it under the same name."""
+    return _elementwise(of_lax(name, cuda or name + "({args})", cost), **traits)
+
+
+def _special(name: str, cost: int, cuda: str) -> Rule:
+    return _elementwise(of_lax(name, f"special::{cuda}({{args}})", cost, header=_SPECIAL))
+
+
+def _iterated(name: str, cuda: str) -> Rule:
+    """XLA takes each of its steps over whole arrays. Here they are one call, whatever they cost."""
+    op = of_lax(name, cuda, 100, header="kernels/incomplete.cuh", beats_xla=True)
+    return _elementwise(op)
+
+
+def _of_bits(name: str, cuda: str) -> Rule:
+    return _elementwise(of_lax(name, cuda + "({args})", 4, header=_BITS, **DECIDING), INTEGERS)
 
 
 def _by_type(op_for: Callable[[DType], Op], **options: Any) -> Rule:
@@ -117,7 +160,7 @@ def _reduction(reducer: Reducer, types: Container[DType] = _ANY) -> Rule:
 
 def _slicing(kind: Kind, find: Finder) -> Rule:
     emitter = partial(emit.taken if kind is Kind.SLICE else emit.joined, find)
-    return Rule(kind, partial(axes.of_slices, find), emitter, 0, find, is_merged=True)
+    return Rule(kind, partial(axes.of_slices, find), emitter, 0, find)
 
 
 def _multiply(a: Value, b: Value) -> Value:
@@ -138,9 +181,30 @@ def _convert(x: Value, new_dtype: DType) -> Value:
 
 
 def _bit_cast(x: Value, new_dtype: DType) -> Value:
-    if not x.dtype.itemsize == new_dtype.itemsize >= 4:
+    """A register would not keep the bits of a float16 NaN, nor a store those of any narrow one."""
+    is_whole = x.dtype.itemsize >= 4 or {x.dtype, new_dtype} <= {*INTEGERS}
+    if x.dtype.itemsize == new_dtype.itemsize and is_whole:
+        return scalar.bit_cast(new_dtype)(x, dtype=new_dtype)
+    if x.dtype != BF16 or new_dtype not in INTEGERS or new_dtype.itemsize != 2:
         raise UnsupportedError(f"no kernel has a bit cast from {x.dtype} to {new_dtype}")
-    return scalar.bit_cast(new_dtype)(x, dtype=new_dtype)
+    bits = scalar.bit_cast(U32)(x, dtype=U32)
+    return scalar.convert(_SHIFTS["shift_right_logical"](bits, bits.constant(16)), new_dtype)
+
+
+def _in_own_type(function: Callable[..., Array], dtype: DType, *xs: Array) -> Array:
+    return function(*(jnp.asarray(x).astype(dtype) for x in xs)).astype(register(dtype))
+
+
+def _next_after(dtype: DType) -> Op:
+    cuda, xla = f"next_after<{spell(dtype)}>({{args}})", partial(_in_own_type, lax.nextafter, dtype)
+    return Op("nextafter", cuda, xla, _BITS, 8, **DECIDING)
+
+
+@functools.cache
+def _precision(dtype: DType, exponent: int, mantissa: int) -> Op:
+    cuda = f"reduce_precision<{spell(dtype)}, {exponent}, {mantissa}>({{0}})"
+    xla = partial(_in_own_type, lambda x: lax.reduce_precision(x, exponent, mantissa), dtype)
+    return Op("reduce_precision", cuda, xla, _BITS, 8, **DECIDING)
 
 
 def _select(which: Value, chosen: Value, *others: Value) -> Value:
@@ -179,6 +243,10 @@ def _logarithm(dtype: DType) -> Op:
 
 _SQUARE = of_lax("square", "times({0}, {0})", is_product=True)
 _AT_LEAST = of_lax("ge", "{0} >= {1}", **DECIDING)
+_SHIFTS = {
+    name: of_lax(name, name + "({args})", 2, **DECIDING)
+    for name in ("shift_left", "shift_right_logical", "shift_right_arithmetic")
+}
 _ROUNDINGS = {
     method: Op("round", cuda, partial(lax.round, rounding_method=method), cost=2, **DECIDING)
     for method, cuda in {
@@ -187,10 +255,25 @@ _ROUNDINGS = {
     }.items()
 }
 
+_PI, _LN2 = (f"decltype({{0}})({x!r})" for x in (math.pi, math.log(2)))
+_GAMMA = "decltype({{0}})(special::incomplete_gamma({{args}}).{})"
+_OPAQUE = (
+    *("scan", "while", "cond", "optimization_barrier", "ragged_dot_general"),
+    *("ffi_call", "pallas_call", "custom_partitioning", "pure_callback"),
+    *("dot_product_attention_fwd_wrapper", "scaled_matmul_wrapper"),  # cuDNN's.
+    *("psum", "psum_invariant", "all_gather", "all_to_all", "ppermute", "reduce_scatter"),
+)
+_RESHAPE = Rule(Kind.RESHAPE, axes.of_permutation, emit.permuted, 0, stores=Stores.NOTHING_NEW)
+_SCATTERS = [f"scatter{each}" for each in ("", "-add", "-sub", "-mul", "-min", "-max")]
+
 RULES: dict[str, Rule] = {
-    # No kernel has these, but they matter to the regions beside them. A later entry wins.
-    **dict.fromkeys(["dot_general", "conv_general_dilated"], Rule(Kind.PRODUCT)),
-    **dict.fromkeys(["dynamic_slice", "atan2", "tan", "erf_inv", "cbrt"], Rule(is_merged=True)),
+    # No kernel has these, but they matter to the regions beside them.
+    "conv_general_dilated": Rule(Kind.PRODUCT, stores=Stores.ALL),
+    **dict.fromkeys(_OPAQUE, Rule(stores=Stores.ALL)),
+    **dict.fromkeys(_SCATTERS, Rule(stores=Stores.RESULTS)),
+    **dict.fromkeys(["sort", "top_k"], Rule(stores=Stores.RESULTS | Stores.GRADIENTS)),
+    "fft": Rule(stores=Stores.ALL & ~Stores.GRADIENTS),
+    **dict.fromkeys(["sharding_constraint", "name", "device_put"], Rule(stores=Stores.NOTHING_NEW)),
     # Arithmetic.
     **dict.fromkeys(["add", "add_any"], _elementwise(scalar.ADD, _NUMBERS)),
     "sub": _elementwise(scalar.SUB, _NUMBERS),
@@ -231,10 +314,40 @@ RULES: dict[str, Rule] = {
     "exp2": _math("exp2", 10, is_irrational=True),
     "expm1": _math("expm1", 25),
     "log1p": _math("log1p", 25),
+    "log2": _math("log2", 20, is_irrational=True),
+    "cbrt": _math("cbrt", 15, is_irrational=True),
+    **{name: _math(name, 60) for name in ("sin", "cos", "tan")},
+    **{name: _math(name, 25) for name in ("asin", "acos", "atan", "sinh", "cosh")},
+    **{name: _math(name, 45) for name in ("atan2", "asinh", "acosh", "atanh")},
+    # From JAX 0.12 on.
+    **{name: _math(name, 1, "fma({args})") for name in ("fma", "fmuladd")},
+    **{name: _math(name, 25, is_irrational=True) for name in ("sinpi", "cospi")},
+    "tanpi": _math("tanpi", 45, "sinpi({0}) / cospi({0})", is_irrational=True),
+    **{
+        f"{name}pi": _math(f"{name}pi", 45, f"{name}({{args}}) / {_PI}", is_irrational=True)
+        for name in ("asin", "acos", "atan", "atan2")
+    },
+    "log2p1": _math("log2p1", 35, f"log1p({{0}}) / {_LN2}", is_irrational=True),
+    "exp2m1": _math(
+        "exp2m1",
+        35,
+        f"fabs({{0}}) < 1 ? expm1({{0}} * {_LN2}) : exp2({{0}}) - 1",
+        is_irrational=True,
+    ),
+    # Special functions.
     "erf": _math("erf", 25, is_irrational=True),
     "erfc": _math("erfc", 60, is_irrational=True),
-    "sin": _math("sin", 60),
-    "cos": _math("cos", 60),
+    "erf_inv": _math("erf_inv", 35, "erfinv({0})", is_irrational=True),
+    "lgamma": _math("lgamma", 70),
+    "digamma": _special("digamma", 60, "digamma"),
+    "polygamma": _special("polygamma", 100, "polygamma"),
+    "zeta": _special("zeta", 100, "zeta"),
+    "bessel_i0e": _special("bessel_i0e", 90, "scaled_bessel<0>"),
+    "bessel_i1e": _special("bessel_i1e", 90, "scaled_bessel<1>"),
+    "igamma": _iterated("igamma", _GAMMA.format("lower")),
+    "igammac": _iterated("igammac", _GAMMA.format("upper")),
+    "igamma_grad_a": _iterated("igamma_grad_a", _GAMMA.format("slope")),
+    "regularized_incomplete_beta": _iterated("betainc", "special::incomplete_beta({args})"),
     # Logic.
     "eq": _test(scalar.EQUAL),
     "ne": _test(of_lax("ne", "{0} != {1}", **DECIDING)),
@@ -247,32 +360,41 @@ RULES: dict[str, Rule] = {
     "or": _elementwise(scalar.OR, _ANY),
     "xor": _elementwise(Op("xor", "decltype({0})({0} ^ {1})", lax.bitwise_xor), _ANY),
     "not": _elementwise(Op("not", "invert({0})", lax.bitwise_not), _ANY),
-    **{
-        name: _elementwise(of_lax(name, name + "({args})", 2, **DECIDING), INTEGERS)
-        for name in ("shift_left", "shift_right_logical", "shift_right_arithmetic")
-    },
+    **{name: _elementwise(op, INTEGERS) for name, op in _SHIFTS.items()},
+    "population_count": _of_bits("population_count", "population_count"),
+    "clz": _of_bits("clz", "leading_zeros"),
+    "mulhi": _of_bits("mulhi", "high_product"),
+    "nextafter": _by_type(_next_after),
+    "reduce_precision": _elementwise(
+        lambda x, **bits: _precision(x.dtype, *bits.values())(x),
+        params=["exponent_bits", "mantissa_bits"],
+    ),
     "select_n": _elementwise(_select, _STORED),
     # Changes of type, or of nothing that a kernel sees.
-    "convert_element_type": _elementwise(_convert, _STORED, params=["new_dtype"], is_merged=True),
+    "convert_element_type": _elementwise(_convert, _STORED, params=["new_dtype"]),
     "bitcast_convert_type": _elementwise(_bit_cast, _ANY, params=["new_dtype"]),
-    **dict.fromkeys(["copy", "stop_gradient"], _elementwise(lambda x: x, _STORED)),
-    **dict.fromkeys(["reshard", "pvary"], Rule(emit=lambda _, *args: args)),
+    **dict.fromkeys(
+        ["copy", "stop_gradient"], _elementwise(lambda x: x, _STORED, stores=Stores.NOTHING_NEW)
+    ),
+    **dict.fromkeys(["reshard", "pvary"], Rule(emit=lambda _, *xs: xs, stores=Stores.NOTHING_NEW)),
     # Reductions.
     "reduce_sum": _reduction(scalar.SUM),
+    "reduce_prod": _reduction(scalar.PRODUCT),
     "reduce_max": _reduction(scalar.MAX),
     "reduce_min": _reduction(scalar.MIN),
     "reduce_or": _reduction(scalar.MAX, [BOOL]),
     "reduce_and": _reduction(scalar.MIN, [BOOL]),
     picking.LONE_SUM.name: Rule(Kind.REDUCTION, axes.of_reduction, emit.lone_sum, cost=1),
-    "gather": Rule(Kind.PICK, axes.of_reduction, cost=3),  # `picking` expands it.
+    # A kernel holds those of these that have one of the `expansions`.
+    "dot_general": Rule(Kind.PRODUCT, axes.of_contraction, cost=2, stores=Stores.ALL),
+    "gather": Rule(Kind.PICK, axes.of_reduction, cost=3, stores=Stores.GRADIENTS),
+    **dict.fromkeys(["argmax", "argmin"], Rule(Kind.REDUCTION, axes.of_reduction, cost=10)),
     # Shapes.
     "iota": Rule(Kind.IOTA, emit=emit.iota),
-    **dict.fromkeys(
-        ["reshape", "squeeze"], Rule(Kind.RESHAPE, axes.of_permutation, emit.permuted, 0)
-    ),
-    "transpose": Rule(Kind.TRANSPOSE, axes.of_permutation, emit.permuted, 0, is_merged=True),
-    "rev": Rule(Kind.REVERSAL, axes.of_elementwise, emit.reversal, 0, is_merged=True),
-    "tile": Rule(Kind.REPETITION, axes.of_tile, emit.tiled, 0, is_merged=True),
+    **dict.fromkeys(["reshape", "squeeze"], _RESHAPE),
+    "transpose": Rule(Kind.TRANSPOSE, axes.of_permutation, emit.permuted, 0),
+    "rev": Rule(Kind.REVERSAL, axes.of_elementwise, emit.reversal, 0),
+    "tile": Rule(Kind.REPETITION, axes.of_tile, emit.tiled, 0),
     "broadcast_in_dim": Rule(Kind.REPETITION, axes.of_broadcast, emit.broadcast_in_dim, 0),
     "slice": _slicing(Kind.SLICE, slices.of_slice),
     "pad": _slicing(Kind.JOIN, slices.of_pad),
@@ -305,6 +427,8 @@ def _operator(site: Site, *args: Unrolled) -> list[Unrolled]:
 
 
 _OPERATOR, _UNKNOWN = Rule(Kind.ELEMENTWISE, _of_operator, _operator), Rule()
+_PICKING_SLICE = RULES["gather"]._replace(stores=Stores.NOTHING)
+_CUSTOM_RULE = Rule(axes=axes.of_custom_rule)
 _JAXS_OWN = {p.name: p for p in vars(primitives).values() if isinstance(p, Primitive)}
 
 
@@ -312,6 +436,10 @@ def rule_of(eqn: JaxprEqn) -> Rule:
     name = eqn.primitive.name
     if isinstance(eqn.params.get("fusion"), OperatorFusion):
         return _OPERATOR
+    if compat.rule_body(eqn) is not None:
+        return _CUSTOM_RULE
+    if eqn.primitive is lax.slice_p and picking.is_pick(eqn):
+        return _PICKING_SLICE
     # Another library's primitive may have the name of one of JAX's.
     is_foreign = _JAXS_OWN.get(name, eqn.primitive) is not eqn.primitive
     return _UNKNOWN if is_foreign or eqn.effects else RULES.get(name, _UNKNOWN)

@@ -9,6 +9,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress, repeat
+from math import prod
 from typing import Any, Self, TypeVar
 
 import jax
@@ -22,12 +24,13 @@ from jaxops.ir.graph import Graph, UnsupportedError
 from jaxops.ir.types import F32, HALVES
 from jaxops.jaxpr import compat, flat, sources
 from jaxops.jaxpr.flat import Flat
-from jaxops.lowering import xla
+from jaxops.lowering import cost, xla
+from jaxops.lowering.cost import Border, Cost
 from jaxops.lowering.fusion import Direction, Fusion, Masks, kept_masks
 from jaxops.lowering.space import Space
 from jaxops.passes import pipeline
 from jaxops.passes.facts import Facts
-from jaxops.translate import picking
+from jaxops.translate import expansions
 from jaxops.translate.operator import OperatorFusion
 from jaxops.translate.primitives import rule_of
 from jaxops.translate.translate import translate
@@ -37,13 +40,18 @@ _Derived = TypeVar("_Derived")
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class RegionFusion(Fusion):
-    """With the implementation "xla" it is dormant: it stands for its own operations, unless a batch
-    or a parameter's gradient makes a kernel pay.
+    """One that has `borders` is on trial. The cost model judges it when it is lowered or
+    differentiated, since only then are its batch and its gradients known. If it loses, it stands
+    for its own operations.
 
     Attributes:
         taken, kept: The jaxpr's inputs that are operands, and its outputs that are wanted.
         linear: How many of its last inputs are tangents or cotangents.
         has_statistics: Whether the region uses the result of a reduction again.
+        saves_work: Whether a kernel gains even if it saves no bytes.
+        borders: Those of its operands, and then of its outputs.
+        convolutions: How many times its largest array the function's mean convolution writes.
+        private: For each of those, `Border.is_private`. A derivative keeps it.
         is_transposed: Whether some of its arrays lie in memory in another order than the space.
         primal: The fusion that this one is a derivative of.
         notes: What `explain` says of where the region ends.
@@ -54,6 +62,10 @@ class RegionFusion(Fusion):
     kept: tuple[int, ...] = ()
     linear: int = 0
     has_statistics: bool = False
+    saves_work: bool = False
+    borders: tuple[Border, ...] = ()
+    convolutions: float = 0
+    private: tuple[bool, ...] = ()
     is_transposed: bool = False
     primal: RegionFusion | None = None
     notes: tuple[str, ...] = ()
@@ -86,11 +98,49 @@ class RegionFusion(Fusion):
         if not self.masks_read:
             self._dead_code(*(inputs[i] for i in self.taken))
 
-    def woken(self, sums: bool = False) -> Self:
-        """`sums` says that a broadcast operand is differentiated."""
+    @property
+    def is_large(self) -> bool:
         shapes = self.space.shape, *(x.shape for x in (*self.jaxpr.in_avals, *self.jaxpr.out_avals))
-        pays = (self.has_statistics or sums) and any(map(is_large, shapes))
-        return replace(self, implementation=None) if pays and self.implementation == "xla" else self
+        return any(map(is_large, shapes)) and all(isinstance(n, int) for n in self.space.shape)
+
+    @functools.cached_property
+    def sizes(self) -> list[int]:
+        """In bytes, one for each of `borders`."""
+        avals = *(self.jaxpr.in_avals[i] for i in self.taken), *self.outputs(())
+        return [x.size * x.dtype.itemsize for x in avals]
+
+    def forward_cost(self, graph: Graph, in_step: bool) -> Cost:
+        kernels = cost.of_pass(graph, is_forward=True)
+        launches = cost.of_launches(
+            kernels, max(*self.sizes, prod(self.space.shape)), self.convolutions
+        )
+        ends = map(cost.of_value, self.borders, self.sizes, repeat(in_step))
+        return cost.total([kernels, launches, Cost(saves_work=self.saves_work), *ends])
+
+    @functools.cached_property
+    def _cost_alone(self) -> Cost | None:
+        """None if it could gain nothing without a gradient."""
+        try:
+            may_win = self.borders and self.saves_work and self.is_large
+            return self.forward_cost(self._graph, in_step=False) if may_win else None
+        except UnsupportedError:
+            return None
+
+    @property
+    def pays(self) -> bool:
+        return super().pays and (
+            not self.borders or bool(self._cost_alone and self._cost_alone.wins)
+        )
+
+    @functools.cached_property
+    def step_costs(self) -> list[Cost]:
+        """What each trial with a gradient has found."""
+        return []
+
+    @property
+    def verdict(self) -> Cost | None:
+        """For `explain`: the cost of its step if it has been differentiated, or else its own."""
+        return self.step_costs[-1] if self.step_costs else self._cost_alone
 
     def _flatten(self, body_of: Callable[[JaxprEqn], Any]) -> Flat:
         inputs, outputs, _ = flat.flatten(self.jaxpr, body_of)
@@ -99,12 +149,16 @@ class RegionFusion(Fusion):
 
     @functools.cached_property
     def body(self) -> Flat:
-        return self._flatten(lambda eqn: flat.jit_body(eqn) or picking.as_masked_sum(eqn))
+        return self._flatten(lambda eqn: flat.jit_body(eqn) or expansions.for_derivative(eqn))
 
     @functools.cached_property
     def _plain_body(self) -> Flat:
         """Without the custom rules, which matter only to derivatives."""
         return self._flatten(flat.any_body)
+
+    @functools.cached_property
+    def as_written(self) -> Flat:
+        return self._flatten(flat.jit_body)
 
     def compute(self, *operands: Array) -> list[Array]:
         return self.body.run(operands)
@@ -114,10 +168,10 @@ class RegionFusion(Fusion):
             return self._plain_body.run(xs, bind_forwards)
 
         avals = [var.aval for var in self._plain_body.inputs]
-        return self.tracing(plain, avals, linear=len(self._linear), primal=None)(*operands)
+        return self.tracing(plain, avals, linear=len(self.linear_operands), primal=None)(*operands)
 
     @property
-    def _linear(self) -> list[int]:
+    def linear_operands(self) -> list[int]:
         """The operands that are tangents or cotangents."""
         first = len(self.jaxpr.in_avals) - self.linear
         return [k for k, i in enumerate(self.taken) if i >= first]
@@ -134,13 +188,13 @@ class RegionFusion(Fusion):
         if 0 in self.space.shape:
             raise UnsupportedError("it has no elements")
         graph = translate(
-            self._flatten(lambda eqn: flat.any_body(eqn) or picking.as_masked_sum(eqn)),
+            self._flatten(lambda eqn: flat.any_body(eqn) or expansions.for_kernel(eqn)),
             self.space.shape,
             self.masks_read,
             self.masks_written,
             self.is_transposed,
         )
-        facts = Facts(self._linear, has_statistics=self.has_statistics)
+        facts = Facts(self.linear_operands, has_statistics=self.has_statistics)
         return pipeline.run(pipeline.Phase.ARITHMETIC, graph, facts)
 
     def graph(self, operands: Sequence[Any] = ()) -> Graph:
@@ -149,13 +203,20 @@ class RegionFusion(Fusion):
     @property
     def signature(self) -> Hashable:
         try:
-            return self.primitive, self.implementation, self.space, self._graph, *self.outputs(())
+            how = self.primitive, self.implementation, self.pays
+            return *how, self.space, self._graph, *self.outputs(())
         except UnsupportedError:
             return self
 
     @property
     def has_operator(self) -> bool:
         return any("fusion" in each.params for each in self._plain_body.equations)
+
+    @property
+    def spent(self) -> frozenset[int]:
+        """A tangent's operands are its forward pass's too."""
+        private = self.private * (self.direction is not Direction.TANGENT)
+        return frozenset(compress(range(len(self.taken)), private))
 
     def shapes_as_made(self, operands: Sequence[Any]) -> list[Shape]:
         return [flat.before_reshapes(var).aval.shape for var in self._plain_body.outputs]
@@ -167,7 +228,7 @@ class RegionFusion(Fusion):
         return [self.jaxpr.out_avals[j] for j in self.kept]
 
     def by_xla(self, operands: Sequence[Array]) -> list[Array]:
-        if self.implementation == "xla":
+        if not self.pays:
             return self._operations(*operands)
         try:
             graph = self._graph
@@ -187,6 +248,8 @@ class RegionFusion(Fusion):
             self,
             taken=tuple(i for i, is_read in zip(self.taken, read, strict=True) if is_read),
             kept=tuple(j for j, wanted in zip(self.kept, used, strict=True) if wanted),
+            borders=tuple(compress(self.borders, [*read, *used])),
+            private=tuple(compress(self.private, [*read, *used])),
             masks_read=kept_masks(self.masks_read, read),
             masks_written=kept_masks(self.masks_written, used),
         )
@@ -206,14 +269,15 @@ class RegionFusion(Fusion):
             sharding = avals[i].sharding.update(spec=space.spec(shape))
             avals[i] = avals[i].update(shape=shape, sharding=sharding)
         fusion = self.tracing(
-            mapped, avals, space=space.on_mesh_of(operands), linear=len(self._linear)
+            mapped, avals, space=space.on_mesh_of(operands), linear=len(self.linear_operands)
         )
-        return fusion.woken()(*operands)
+        return fusion(*operands)
 
     def derived(self, direction: Direction, linear: int, read: Masks, written: Masks = ()) -> Any:
         """What `tracing` changes for a derivative."""
         masks = {"masks_read": read, "masks_written": written}
-        return {"direction": direction, "linear": linear, "primal": self.primal or self, **masks}
+        origin = {"primal": self.primal or self, "borders": ()}
+        return {"direction": direction, "linear": linear, **origin, **masks}
 
 
 def unfused_body(eqn: JaxprEqn) -> Any:
@@ -244,7 +308,8 @@ def as_dead_code(function: Callable[..., Any]) -> Callable[..., None]:
 def bind_for_kernel(eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
     if rule_of(eqn).is_irrational and (dtype := jax.typeof(args[0]).dtype) in HALVES:
         with sources.in_place_of(eqn):
-            return [eqn.primitive.bind(args[0].astype(F32), **eqn.params).astype(dtype)]
+            wide = (lax.convert_element_type(x, F32) for x in args)
+            return [eqn.primitive.bind(*wide, **eqn.params).astype(dtype)]
     if isinstance(fusion := eqn.params.get("fusion"), OperatorFusion):
         eqn = eqn.replace(params={"fusion": replace(fusion, packs=False)})
     return flat.bind(eqn, args)

@@ -35,6 +35,23 @@ struct Plus {
   }
 };
 
+struct Times {
+  template <class V>
+  static JAXOPS_FN V none() {
+    return 1;
+  }
+
+  template <class V>
+  static JAXOPS_FN V start() {
+    return 1;
+  }
+
+  template <class V>
+  static JAXOPS_FN V of(V a, V b) {
+    return times(a, b);
+  }
+};
+
 template <bool Largest>
 struct Extreme {
   template <class V>

@@ -164,6 +164,8 @@ inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b)
   return (unsigned __int128)a * b >> 64;
 }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline int __popcll(unsigned long long bits) { return __builtin_popcountll(bits); }
+inline int __clzll(unsigned long long bits) { return bits ? __builtin_clzll(bits) : 64; }
 inline int __float2int_rd(float x) {
   if (x != x) return 0;
   return x < -0x1p31f ? -0x7fffffff - 1 : x >= 0x1p31f ? 0x7fffffff : int(__builtin_floorf(x));
@@ -231,6 +233,32 @@ OVERLOAD(tan)
 OVERLOAD(tanh)
 OVERLOAD(tgamma)
 OVERLOAD(trunc)
+
+// Those that C lacks, by way of long double.
+template <class F>
+F sinpi(F x) {
+  const long double whole = __builtin_rintl(x);
+  const long double sine = __builtin_sinl((x - whole) * __builtin_acosl(-1));
+  return x == whole && x - x == 0 ? x * 0 : __builtin_fmodl(whole, 2) ? -sine : sine;
+}
+
+template <class F>
+F cospi(F x) {
+  const long double shifted = 0.5L - __builtin_fabsl(__builtin_remainderl(x, 2));
+  return sinpi(shifted) + 0;
+}
+
+template <class F>
+F erfinv(F y) {
+  if (!(fabs(y) < 1)) return fabs(y) == 1 ? y / F(0) : __builtin_nan("");
+  long double x = 0;  // Newton's method rises to it from here, since erf is concave.
+  for (int i = 0; i < 64; ++i) {
+    const long double gap =
+        fabs(y) < 0.5 ? fabs(y) - __builtin_erfl(x) : __builtin_erfcl(x) - (1 - fabs(y));
+    x += gap * __builtin_expl(x * x) * __builtin_sqrtl(__builtin_acosl(-1)) / 2;
+  }
+  return copysign(F(x), y);
+}
 
 // Where the GPU approximates, these err by as much as the PTX manual allows.
 namespace jaxops::hardware {

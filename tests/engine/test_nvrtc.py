@@ -8,6 +8,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import pytest
+from jax import lax
 
 import jaxops
 from jaxops.cuda import call, runtime
@@ -19,6 +20,7 @@ from jaxops.ir.types import F32, F64, FLOAT8S
 from tests import hlo
 from tests.engine import kinds, loop_kinds, row_kinds, view_kinds
 from tests.engine.cases import Case
+from tests.fusion.test_functions import FUNCTIONS
 
 pytestmark = pytest.mark.slow
 
@@ -162,3 +164,20 @@ def test_each_operator_compiles_under_cuda_12(cuda_12, name):
     launches = launches_of(name, ["bfloat16", "float64", "int8"], SHAPES[:1])
     for launch, capability in zip(launches, itertools.cycle(CAPABILITIES)):
         assert_compiles(cuda_12, launch, capability)
+
+
+@pytest.mark.parametrize(("library", "dtype"), [("nvrtc", "float32"), ("cuda_12", "float64")])
+def test_every_special_function_compiles(library, dtype, request, every_region):
+    def of_bits(x):
+        bits = x.astype("int64")
+        counts = lax.clz(bits) + lax.population_count(bits) + lax.mulhi(bits, bits)
+        return counts, lax.nextafter(x, lax.reduce_precision(x, 4, 3)), x.prod()
+
+    nvrtc, x = request.getfixturevalue(library), jax.ShapeDtypeStruct((64,), dtype)
+    with jax.enable_x64(True), mock.patch.object(call, "describe", wraps=call.describe) as spy:
+        for function, ranges in {**FUNCTIONS, of_bits: [()]}.items():
+            hlo.lower(jaxops.fuse(function), *[x] * len(ranges))
+    launches = {each.args: call.describe(*each.args) for each in spy.call_args_list}
+    assert len(launches) >= len(FUNCTIONS)
+    for launch in launches.values():
+        assert_compiles(nvrtc, launch, 75)

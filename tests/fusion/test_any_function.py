@@ -21,6 +21,8 @@ from tests.fusion.checks import (
     with_gradients,
 )
 
+pytestmark = pytest.mark.usefixtures("every_power")
+
 
 @pytest.fixture
 def args():

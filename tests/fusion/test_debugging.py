@@ -23,6 +23,8 @@ from tests.fusion.checks import (
     with_gradients,
 )
 
+pytestmark = pytest.mark.usefixtures("every_power")
+
 
 def error_of(function, *args):
     error = checkify.checkify(function, checkify.float_checks)(*args)[0].get()

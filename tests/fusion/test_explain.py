@@ -14,6 +14,7 @@ from jaxops.autodiff import residuals
 from tests import hlo
 from tests.fusion.checks import abstract, layer, with_gradients
 
+pytestmark = pytest.mark.usefixtures("every_power")
 X, P = abstract(1000, 500), abstract(500)
 
 
@@ -114,7 +115,7 @@ def test_it_takes_whatever_fuse_takes():
 
     args = abstract(8, dtype="int32"), jax.random.key(0), jax.new_ref(jnp.zeros(()))
     report = jaxops.explain(jaxops.fuse(function), *args, label="text")
-    assert [launch.operations for launch in report.forward] == [("pow", "add")]
+    assert [launch.operations for launch in report.forward] == [("pow", "add", "gt")]
     assert (report.backward, report.no_gradient) == ((), None)
 
 

@@ -14,6 +14,7 @@ from tests import hlo
 from tests.fusion.checks import abstract, assert_same, uniform, with_gradients
 from tests.transformations.meshes import make_mesh, place
 
+pytestmark = pytest.mark.usefixtures("every_power")
 X, W, MATRIX = abstract(2048, 1024), abstract(1024), abstract(1024, 1024)
 WHOLE = "f32[2048,1024]"
 BOTH = ["jaxops_fused", "jaxops_fused_backward"]
@@ -49,6 +50,7 @@ def test_siblings_share_a_kernel():
     assert [launch.writes.count(WHOLE) for launch in report.backward] == [1]
 
 
+@pytest.mark.usefixtures("every_trial_won")
 def test_siblings_share_a_kernel_that_the_first_reader_cannot():
     def layer(x, v):
         s = v @ jax.nn.softmax(x)
@@ -58,6 +60,7 @@ def test_siblings_share_a_kernel_that_the_first_reader_cannot():
     assert [launch.reads.count(WHOLE) for launch in report.forward] == [1, 1]
 
 
+@pytest.mark.usefixtures("every_trial_won")
 def test_siblings_that_would_not_fit_are_kept_whole():
     report = explain(lambda x, ws: [rms(x + a, b) for a, b in ws], X, [(W, W)] * 10)
     assert 1 < len(report.forward) < 10
@@ -76,7 +79,7 @@ def attending_twice(mask):
         visible = mask()
         for _ in range(2):
             x = jax.nn.softmax(jnp.where(visible, x @ matrix, -1e9))
-        return x, jnp.where(visible, lax.cumsum(x), 0)
+        return x, jnp.where(visible, x @ matrix, 0)
 
     return model
 
@@ -159,7 +162,7 @@ def test_what_comes_before_a_gradient_is_fused():
         x = jax.nn.standardize(x)
         return jax.grad(lambda w: (x @ w).sum())(w)
 
-    assert hlo.kernels(jaxops.fuse(step), W, X) == ["jaxops_fused"]
+    assert hlo.kernels(jaxops.fuse(step), MATRIX, X) == ["jaxops_fused"]
 
 
 @pytest.mark.parametrize("scope", ["conv_transpose(3x3)", "jvp(x)"])
@@ -279,6 +282,7 @@ def test_equal_layers_share_their_source():
     assert 0 < sources(*deep(12)) == sources(*deep(3))
 
 
+@pytest.mark.usefixtures("every_trial_won")
 def test_the_report_on_a_model_fits_a_screen():
     def model(x, layers):
         for w, matrix in layers:

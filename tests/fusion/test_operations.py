@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, mlir
 
 import jaxops
 from jaxops.translate import limits, primitives
@@ -35,7 +37,7 @@ OF_NUMBERS = {
 UNARY = [
     *(jnp.floor, jnp.ceil, jnp.rint, lax.round, jnp.sqrt, lax.rsqrt, jnp.exp, jnp.expm1, jnp.log),
     *(jnp.log1p, jnp.tanh, jax.nn.sigmoid, lax.erf, jnp.sin, jnp.cos, lax.stop_gradient),
-    *(jnp.isfinite, jnp.reciprocal),
+    *(jnp.isfinite, jnp.reciprocal, lax.tan, lax.asin, lax.acos, lax.atan, lax.cbrt),
 ]
 OF_FLOATS = {
     **OF_NUMBERS,
@@ -57,6 +59,10 @@ OF_INTEGERS = {
     },
     "div": lax.div,
     "rem": lax.rem,
+    "mulhi": lax.mulhi,
+    "clz": lambda x, y: lax.clz(x),
+    "population_count": lambda x, y: lax.population_count(x),
+    "to signed bits": lambda x, y: x.view(f"i{x.itemsize}"),
     "not": lambda x, y: ~x,
     "to int16": lambda x, y: x.astype("int16"),
     "to float32": lambda x, y: x.astype("float32"),
@@ -163,7 +169,7 @@ def test_integers_have_jaxs_values(dtype, unlimited):
     operands = dict.fromkeys(OF_INTEGERS, pairs(values, dtype))
     fused = jaxops.fuse(functools.partial(in_one_kernel, OF_INTEGERS))
     (launch,) = jaxops.explain(fused, operands).forward
-    assert len(launch.writes) >= len(OF_INTEGERS) - 2  # `x**0` and an unsigned `abs` are no work.
+    assert len(launch.writes) >= len(OF_INTEGERS) - 2  # `x**0`, and `abs` or the view, are no work.
     actual, expected = fused(operands), on_the_cpu(functools.partial(each, OF_INTEGERS), operands)
     for name in OF_INTEGERS:
         np.testing.assert_array_equal(actual[name], expected[name], name, strict=True)
@@ -209,13 +215,17 @@ def test_a_base_that_only_looks_positive_keeps_its_zeros_and_signs(dtype):
         np.testing.assert_array_equal(np.float32(fused), np.float32(plain))
 
 
-@pytest.mark.parametrize("name", ["tan", "atan"])
-def test_a_line_in_the_table_adds_a_primitive_to_regions_and_loops(name, every_region, monkeypatch):
-    monkeypatch.setitem(primitives.RULES, name, primitives._math(name, 60))
-    f, x = getattr(lax, name), uniform(4, 64) / 4
+def test_a_line_in_the_table_adds_a_primitive_to_regions_and_loops(every_region, monkeypatch):
+    primitive = Primitive("tgamma")
+    primitive.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(primitive, mlir.lower_fun(jax.scipy.special.gamma, False))
+    ad.defjvp2(primitive, lambda t, y, x: t * y * lax.digamma(x))
+    monkeypatch.setitem(primitives.RULES, "tgamma", primitives._math("tgamma", 60))
+    monkeypatch.setattr(lax, "tgamma", primitive.bind, raising=False)
+    f, x = primitive.bind, 2 + uniform(4, 64) / 4
 
     def loop(x):
-        return lax.scan(lambda h, x: (f(h * x), h), x[0], x)[1]
+        return lax.scan(lambda h, x: (f(h / 8 + x), h), x[0], x)[1]
 
     for function, kernel in (lambda x: f(x) * x, "jaxops_fused"), (loop, "jaxops_loop"):
         ours, theirs = (
@@ -223,6 +233,6 @@ def test_a_line_in_the_table_adds_a_primitive_to_regions_and_loops(name, every_r
         )
         launched = {op.name for op in hlo.operations(jit(ours).lower(x))}
         assert {kernel, f"{kernel}_backward"} <= launched
-        assert not launched & {"stablehlo.tan", "chlo.tan", "stablehlo.atan2"}
+        assert not launched & {"chlo.lgamma", "chlo.digamma"}
         for a, b in zip(jit(ours)(x), on_the_cpu(theirs, x), strict=True):
             np.testing.assert_allclose(a, b, rtol=1e-5)

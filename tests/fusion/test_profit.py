@@ -17,8 +17,9 @@ def rms(x, w):
 
 LEFT = {
     "XLA makes one pass": lambda x, w: jax.nn.silu(x) * x,
-    "end of the product": lambda x, w: jax.nn.relu(x @ jnp.diag(w) + w),
-    "the concatenate beside it": lambda x, w: jnp.tanh(jnp.concatenate([x[1:], w[None]]) * w),
+    "where XLA moves": lambda x, w: jax.nn.relu(x @ jnp.diag(w) + w),
+    "the second product adds it": lambda x, w: x @ jnp.diag(w) + x @ jnp.diag(-w),
+    "merges with the concatenate": lambda x, w: jnp.tanh(jnp.concatenate([x[1:], w[None]]) * w),
     "on the way to what follows": lambda x, w: jax.lax.rev(x, [0]),
     "fewer than 4 elements": lambda x, w: rms(x, w).T,
     "no kernel has cumsum": lambda x, w: jax.lax.cumsum(x),
@@ -56,6 +57,7 @@ def test_a_lone_pick_stays_a_gather():
     assert "stablehlo.gather" in {op.name for op in hlo.operations(lowered)}
 
 
+@pytest.mark.usefixtures("every_trial_won")
 def test_an_unbatched_long_row_beside_a_batched_one():
     def entropy(x, teacher):
         return (jax.nn.softmax(teacher) * jax.nn.log_softmax(x)).sum(-1)
@@ -77,5 +79,5 @@ def test_a_norm_saves_its_inputs_and_a_few_numbers_a_row():
 
 
 def test_a_sum_that_is_a_result_is_saved_in_place_of_its_terms():
-    report = jaxops.explain(jaxops.fuse(lambda x, y, w: (x + y, rms(x + y, w))), X, X, W)
+    report = jaxops.explain(jaxops.fuse(lambda x, y, w: (h := x + y, rms(h, w))), X, X, W)
     assert report.backward[0].reads.count("f32[2048,1024]") == 3  # With the two cotangents.

@@ -22,6 +22,7 @@ from tests.fusion.checks import (
 )
 from tests.work import lines_run
 
+pytestmark = pytest.mark.usefixtures("every_power")
 X = abstract(8, 8)
 
 
@@ -92,7 +93,7 @@ def test_work_on_parameters_alone_is_outside_the_large_kernel():
 def test_a_region_reads_the_narrow_array_that_xla_would_widen():
     def normalised(x):
         wide = x.astype("float32")
-        return clip(wide - wide.argmax(0)) * 2
+        return clip(wide - (wide > 0).cumsum(0)[-1]) * 2
 
     (launch,) = jaxops.explain(jaxops.fuse(normalised), abstract(8, 8, dtype="bfloat16")).forward
     assert sorted(launch.reads) == ["bf16[8,8]", "f32[1,8]"]

@@ -11,6 +11,8 @@ from jax.experimental import checkify
 import jaxops
 from tests.fusion.checks import abstract, assert_same, regions, uniform
 
+pytestmark = pytest.mark.usefixtures("every_power")
+
 
 def stacked(layer, settings):
     """Every layer comes from the same source line, and is a region of its own."""

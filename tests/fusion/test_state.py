@@ -20,6 +20,7 @@ from tests.fusion.checks import Plain, Tree, abstract, layer
 from tests.fusion.training import assert_alike
 from tests.work import lines_run
 
+pytestmark = pytest.mark.usefixtures("every_power")
 X = np.float32([1, 2])
 LAST = None
 

@@ -22,6 +22,7 @@ from tests.fusion.checks import (
 )
 from tests.transformations.meshes import make_mesh, place
 
+pytestmark = pytest.mark.usefixtures("every_power")
 BOTH = {"jaxops_fused", "jaxops_fused_backward"}
 
 TRANSFORMATIONS = {

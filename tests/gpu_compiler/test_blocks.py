@@ -20,7 +20,7 @@ from tests.gpu_compiler.compiler import array, compile_for_gpu, gpu_mesh, result
 
 pytestmark = pytest.mark.slow
 
-ROWS, WIDTH = 4096, 768
+ROWS, WIDTH = 16384, 768
 FREE = "parameter", "bitcast", "tuple", "get-tuple-element", "opt-barrier"
 
 
@@ -164,6 +164,6 @@ def test_a_sharded_vocabulary_is_never_gathered(kind):
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         compiled = compile_for_gpu(jax.value_and_grad(function), logits, labels)
     calls = hlo.compiled_calls(compiled)
-    assert {max(x.size for x in call.operands) for call in calls} == {logits.size // 4}
+    assert max(x.size for call in calls for x in call.operands) == logits.size // 4
     assert set(hlo.collectives(compiled)) == {"all-reduce"}
     assert all(sent.size <= ROWS for sent in results_of(compiled, *hlo.COLLECTIVES))

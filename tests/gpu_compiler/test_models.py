@@ -61,8 +61,8 @@ def test_on_eight_gpus_a_step_keeps_its_kernels_and_sends_no_more(name):
         compiled_step(variant, gpu_mesh(**sizes), spec_of, P("data"))
         for variant in ("xla", "fuse-jnp")
     )
-    # A split along the sharded columns of a product is XLA's, and a sharded row takes two rounds.
+    # A sharded row takes two stages.
     assert Counter(kernels(fused)) == (
-        {"jaxops_fused": 7, "jaxops_fused_backward": 6 if sizes["model"] > 1 else 7}
+        {"jaxops_fused": 7 if sizes["model"] > 1 else 6, "jaxops_fused_backward": 6}
     )
     assert 0 < bytes_sent(fused) <= bytes_sent(plain)

@@ -30,7 +30,7 @@ def returning(expression, parameters="T x", before="", **formulas):
 j0 = returning("j0(x)", partials=lambda x: (-j1(x),))
 j1 = returning("j1(x)", partials=lambda x: (j0(x) - j1(x) / x,))
 # No kernel has its derivative.
-log_gamma = returning("lgamma(x)", reference=lax.lgamma)
+length = returning("hypot(x, T(1))", reference=lambda x: abs(x + 1j))
 
 
 @pytest.fixture
@@ -83,11 +83,11 @@ def test_operators_with_no_reference_have_higher_derivatives_on_the_gpu():
 @pytest.mark.emulated
 def test_a_derivative_that_no_kernel_holds_is_xlas(implementation):
     x = uniform(9)
-    gradient = jax.grad(lambda x: log_gamma(x, implementation=implementation).sum())
-    np.testing.assert_allclose(gradient(x), special.digamma(x), atol=1e-5)
-    report = jaxops.explain(log_gamma, x)
+    gradient = jax.grad(lambda x: length(x, implementation=implementation).sum())
+    np.testing.assert_allclose(gradient(x), x / np.hypot(x, 1), atol=1e-5)
+    report = jaxops.explain(length, x)
     assert (len(report.forward), len(report.backward)) == (1, 0)
-    assert "no kernel has digamma" in report.left_to_xla[0].reason
+    assert "complex64" in report.left_to_xla[0].reason
 
 
 def test_partials_take_the_place_of_the_references_derivative():
@@ -275,7 +275,7 @@ def test_it_joins_a_norm_both_ways():
 LAYERS = {
     "a norm": norm(softsign),
     "no reference": norm(j0, j0),
-    "a derivative that is XLA's": norm(log_gamma),
+    "a derivative that is XLA's": norm(length),
     "on a column's statistic": lambda x, w: x * j0(x.mean(0) * w),
 }
 

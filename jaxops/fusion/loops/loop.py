@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxops.autodiff.loops import LOOP
 from jaxops.fusion.bodies import Run
-from jaxops.fusion.loop_body import Body, BodyAxes
+from jaxops.fusion.loops.body import Body, BodyAxes
 from jaxops.ir.graph import UnsupportedError
 from jaxops.ir.loop import Role, Timeline, Yield
 from jaxops.jaxpr import flat, sources

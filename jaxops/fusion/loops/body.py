@@ -7,8 +7,9 @@ import jax
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
-from jaxops.fusion import loop_rules
 from jaxops.fusion.fusible import FusibleOps, footprint
+from jaxops.fusion.loops import rules
+from jaxops.fusion.loops.unrolling import straight_body
 from jaxops.ir.graph import UnsupportedError
 from jaxops.ir.loop import Role, Yield
 from jaxops.ir.types import DIFFERENTIABLE
@@ -19,7 +20,7 @@ from jaxops.translate import limits
 from jaxops.translate.axes import SubAxis, unify
 from jaxops.translate.inference import Inference, distinct
 from jaxops.translate.primitives import Kind, is_a
-from jaxops.translate.region import bind_for_kernel, unfused_body
+from jaxops.translate.region import bind_for_kernel
 from jaxops.translate.step import Step, Wanted, alike, as_element, avals, traced
 from jaxops.translate.translate import check_type
 
@@ -56,7 +57,7 @@ class Body:
         get no gradient from an infinite derivative, so a `while` hoists only what it has to."""
         changing, equations = set(self.roles), flat.needed(self.yields)
         for each in equations:
-            if not changing.isdisjoint(each.inputs) or loop_rules.has_backward_rule(each.eqn):
+            if not changing.isdisjoint(each.inputs) or rules.has_backward_rule(each.eqn):
                 changing.update(each.outputs)
         ops = FusibleOps(x for x in equations if changing.isdisjoint(x.outputs) and not x.is_alias)
         fixed, pending, seen = [], list(self.yields), set()
@@ -116,7 +117,7 @@ def _inner_body(eqn: JaxprEqn) -> Any:
     params = compat.inner_params(eqn)
     if compat.name_of(eqn) == "checkpoint" and not params.get("differentiated"):
         return compat.as_closed(params["jaxpr"])
-    return unfused_body(eqn)
+    return straight_body(eqn)
 
 
 def is_choice(eqn: JaxprEqn) -> bool:
@@ -199,4 +200,4 @@ def _obstacle(equation: Equation, ops: FusibleOps) -> str | None:
         return ops.refusals.get(equation)
     if op.reduced or op.is_movement or op.has_statistics:
         return f"{equation.label} is not elementwise"
-    return loop_rules.obstacle(equation, op.gradients) if op.gradients else None
+    return rules.obstacle(equation, op.gradients) if op.gradients else None

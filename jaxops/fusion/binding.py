@@ -1,0 +1,123 @@
+"""Binds a region as one primitive, whose fusion has the region's own jaxpr."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops.autodiff.regions import FUSED
+from jaxops.fusion import profit
+from jaxops.fusion.borders import Borders, Passed
+from jaxops.fusion.fusible import FusibleOps
+from jaxops.fusion.loops.loop import FirstReaders
+from jaxops.fusion.region import Operand, Region
+from jaxops.fusion.sharing import SharedFusions
+from jaxops.jaxpr import flat, sources
+from jaxops.jaxpr.flat import Equation, Var
+from jaxops.lowering.space import partitions_of, varying_over
+from jaxops.translate.placed import reshaped
+from jaxops.translate.region import RegionFusion, bind_for_kernel
+
+
+class Binder:
+    """For the regions of one function."""
+
+    def __init__(self, ops: FusibleOps, borders: Borders) -> None:
+        self._ops, self._borders, self._shared = ops, borders, SharedFusions()
+
+    def __call__(
+        self, region: Region, results: FirstReaders, passed: Passed, values: dict[Var, Any]
+    ) -> list[Array]:
+        """Returns the results, and then the operands that it passes on."""
+        inputs = region.inputs
+        orders = {var: self._borders.order_of(var) or range(var.aval.ndim) for var in results}
+        written = {var: region.transposed(var, order) for var, order in orders.items()}
+        whole = {x.source: x for x in inputs if region.is_whole(x.placed) and not x.placed.windows}
+
+        def body(*operands: Array) -> list[Array]:
+            given = dict(zip(inputs, operands, strict=True))
+            inside = _operations(region, given)
+            made = (written[x].to_space(lax.transpose(inside[x], orders[x])) for x in results)
+            return [*made, *(given[whole[var]] for var in passed)]
+
+        def as_made(var: Var, y: Array) -> Array:
+            if var in passed:
+                return whole[var].placed.from_space(y, var.aval.shape)
+            y = written[var].from_space(y, tuple(var.aval.shape[axis] for axis in orders[var]))
+            return lax.transpose(y, np.argsort(orders[var]).tolist())
+
+        arrays = flat.compute([source for source, _ in inputs], values)
+        varying = region.like.aval.manual_axis_type.varying
+        operands = region.space.conform(
+            [
+                varying_over(x.placed.to_space(y), varying)
+                for x, y in zip(inputs, arrays, strict=True)
+            ]
+        )
+        is_transposed = any(x.order for x in (*(x.placed for x in inputs), *written.values()))
+        like = self._fusion(region, results, passed, is_transposed)
+        fusion = self._shared.running(jax.make_jaxpr(body)(*map(jax.typeof, operands)), like)
+        fusion.show_to_checkify(*operands)
+        return list(map(as_made, [*results, *passed], fusion(*operands)))
+
+    def _fusion(
+        self, region: Region, results: FirstReaders, passed: Passed, is_transposed: bool
+    ) -> RegionFusion:
+        """Without its jaxpr."""
+        endings = [self._ending(var, reader) for var, reader in results.items()]
+        endings += ["the rest would not fit in one kernel"] * region.is_full
+        demands = any("cuda" in op.implementations for op in region.ops)
+        borders = tuple(self._borders.of(region, results, passed))
+        return RegionFusion(
+            primitives=FUSED,
+            implementation="cuda" if demands else None,
+            space=region.space,
+            has_statistics=region.has_statistics,
+            saves_work=profit.saves_work(region),
+            borders=() if profit.is_demanded(region) else borders,
+            convolutions=self._borders.convolutions([*(x.source for x in region.inputs), *results]),
+            private=tuple(border.is_private for border in borders),
+            is_transposed=is_transposed,
+            notes=tuple(dict.fromkeys(endings)),
+        )
+
+    def _ending(self, var: Var, reader: Equation | None) -> str:
+        """Why the region does not go on past this result."""
+        assert var.producer is not None
+        last = var.producer if self._ops[var.producer].reduced else reader
+        if last is None:
+            return "ends at a result of the function"
+        return f"ends at {last.label}, {sources.source_line(last.eqn)}"
+
+
+def _operations(region: Region, given: dict[Operand, Array]) -> dict[Var, Any]:
+    """Runs them on operands that lie in the space, and returns all that they make."""
+    inside: dict[Var, Any] = {}
+
+    @functools.cache
+    def gathered(operand: Operand) -> Array:
+        return operand.placed.in_own_order(given[operand])
+
+    for op in region.ops:
+        args = []
+        for var in op.equation.inputs:
+            if (operand := region.operands.get((op, var))) is not None:
+                seen = op.points if op.window else var
+                shape = seen.aval.shape if op.window else op.reads[var].shape
+                args.append(_as(seen, reshaped(gathered(operand), shape)))
+            else:  # Each use has its own copy of an iota, which may lie along any dimension.
+                args += flat.compute([var], inside if var in op.reads else {})
+        outputs = args if op.window else bind_for_kernel(op.equation.eqn, args)
+        inside.update(zip(op.equation.outputs, outputs, strict=True))
+    return inside
+
+
+def _as(var: Var, x: Array) -> Array:
+    """Broadcasts and shards `x` as `var` is."""
+    sharding = var.aval.sharding if any(partitions_of(var.aval)) else None
+    if x.shape != var.aval.shape:
+        return jnp.broadcast_to(x, var.aval.shape, out_sharding=sharding)
+    return x if partitions_of(x) == partitions_of(var.aval) else jax.reshard(x, var.aval.sharding)

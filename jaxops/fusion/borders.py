@@ -1,0 +1,131 @@
+"""What a kernel would change at each operand and result of a region, given what XLA stores."""
+
+from collections.abc import Container, Iterable, Set
+from statistics import fmean
+
+from jax import lax
+
+from jaxops.fusion import products
+from jaxops.fusion.fusible import FusibleOp
+from jaxops.fusion.region import Region
+from jaxops.fusion.storage import Reader, Storage, bytes_of, has_gradient
+from jaxops.ir.types import BOOL, FLOATS
+from jaxops.jaxpr.flat import Equation, Var
+from jaxops.lowering.cost import Border
+from jaxops.translate.primitives import Kind, Stores, is_a
+
+# The operands that later readers take from a region, as if it had made them, and those readers.
+Passed = dict[Var, set[Reader]]
+
+
+class Borders:
+    """Those of one function's regions. `drawn` are its equations that make random numbers."""
+
+    def __init__(self, storage: Storage, drawn: Container[Reader]) -> None:
+        self._storage, self._drawn = storage, drawn
+        convolved = [bytes_of(x.outputs[0]) for x in storage.stores if products.is_convolution(x)]
+        self._convolved = fmean(convolved or [0])
+
+    def of(self, region: Region, results: Iterable[Var], passed: Passed) -> list[Border]:
+        """Of its operands, its results, and then the operands that it passes on."""
+        own = {op.equation for op in region.ops}
+        found = [self._of_operand(var, own, passed.get(var, ())) for var, _ in region.inputs]
+        found += [self._of_result(var, self._readers(var) - own) for var in results]
+        for border in map(self._of_result, passed, passed.values()):
+            found.append(Border(border.beside, is_gradient_merged=border.is_gradient_merged))
+        return found
+
+    def passed_on(self, region: Region, done: Set[Equation]) -> Passed:
+        """The later readers' gradients then come back through the region's backward kernel, which
+        adds them to its own as XLA's would. A product can do that by itself."""
+        found = {}
+        for var, placed in region.inputs:
+            later = self._readers(var) - done
+            sends = any(has_gradient(x) and not is_a(x, Kind.PRODUCT) for x in later)
+            is_plain = region.is_whole(placed) and not placed.windows and var is var.origin
+            if sends and is_plain and var.aval.dtype in FLOATS:
+                found[var] = later
+        return found
+
+    def order_of(self, var: Var) -> list[int] | None:
+        """If only a product reads it, and XLA would transpose it for that, the order of its axes in
+        which a kernel had better write it."""
+        reader, *others = self._storage.readers.get(var) or [None]
+        if others or var in self._storage.stored or not reader or var not in reader.inputs:
+            return None
+        is_product = is_a(reader, Kind.PRODUCT)
+        return products.suitable_order(reader, reader.inputs.index(var)) if is_product else None
+
+    def merged_start(self, region: Region) -> set[FusibleOp]:
+        """The operations that lead from a merged operand to an array that XLA stores in any case.
+        The rest of the region does better without them."""
+        is_stored, wanted, start = self._storage.is_stored, set[Var](), set()
+        merged = {x for x, placed in region.inputs if region.is_whole(placed) and not is_stored(x)}
+        for op in region.ops:
+            if any(read.source in merged for read in op.reads.values()):
+                for var in op.equation.outputs:
+                    is_end = region.is_whole(region.made[var]) and is_stored(var)
+                    (wanted if is_end else merged).add(var)
+        for op in reversed(region.ops):
+            if not wanted.isdisjoint(op.equation.outputs):
+                start.add(op)
+                wanted.update(read.source for read in op.reads.values())
+        return start
+
+    def convolutions(self, arrays: Iterable[Var]) -> float:
+        """The bytes that the function's mean one writes, over those of the largest of these."""
+        return self._convolved / max(1, *map(bytes_of, arrays))
+
+    def _readers(self, var: Var) -> set[Reader]:
+        return set(self._storage.readers[self._storage.array(var)])
+
+    def _waits(self, array: Var) -> bool:
+        """Whether it outlives a layer, so that its gradient has to as well."""
+        return array in self._storage.stored and self._storage.is_long_lived(array)
+
+    def _of_operand(self, var: Var, own: Set[Equation], passed_to: Container[Reader]) -> Border:
+        storage, array = self._storage, self._storage.array(var)
+        others = [x for x in storage.readers[array] if x not in own]
+        # XLA adds the gradients of these to the region's. A product can do that as it writes.
+        adding = [x for x in others if x not in passed_to]
+        merging = [x for x in adding if (array, x) not in storage.with_gradient]
+        joins_product = any(is_a(x, Kind.PRODUCT) and x not in merging for x in adding)
+        is_taken = array in storage.with_cotangent and not merging
+        beside = merging[0] if array in storage.with_cotangent and merging else array.producer
+
+        depths = {storage.depths[x] for x in storage.readers[array] if x in own}
+        siblings = (x for x in others if x and Stores.OPERANDS not in storage.stores[x])
+        return self._border(
+            array, beside, is_taken or joins_product or self._waits(array)
+        )._replace(
+            is_free=any(storage.depths[x] in depths for x in siblings),
+            is_private=_writes_afresh(array.producer) and not others,
+        )
+
+    def _of_result(self, var: Var, others: Container[Reader]) -> Border:
+        if self.order_of(var):
+            return Border(is_private=True)
+        storage, array = self._storage, self._storage.array(var)
+
+        def stores_cotangent(reader: Reader) -> bool:
+            is_stream = self._waits(array) and reader and reader.eqn.primitive is lax.add_p
+            return bool(is_stream) or (array, reader) in storage.with_gradient
+
+        readers = [x for x in storage.readers[array] if x in others]
+        merging = [x for x in readers if not stores_cotangent(x)]
+        return self._border(array, next(iter([*merging, *readers]), None), not merging)._replace(
+            is_free=array in storage.epilogues, is_private=any(map(_writes_afresh, readers))
+        )
+
+    def _border(self, array: Var, beside: Reader, stores_gradient: bool) -> Border:
+        is_merged = array not in self._storage.stored and array.value is None
+        is_saved = array.producer in self._drawn and array.aval.dtype == BOOL  # A dropout's mask.
+        name = beside.label if beside else "caller"
+        return Border(name, is_merged, is_merged and not is_saved, not stores_gradient)
+
+
+def _writes_afresh(equation: Reader) -> bool:
+    """Whether it and its gradient write arrays that neither of them needs again."""
+    return is_a(equation, Kind.PRODUCT) or bool(
+        equation and equation.name in ("fft", "scatter-add")
+    )

@@ -1,0 +1,45 @@
+"""A short `scan` that JAX unrolls is straight code to XLA, and so it is to a region."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import JaxprEqn, jaxpr_as_fun
+
+from jaxops.jaxpr import flat, sources
+from jaxops.translate import limits
+from jaxops.translate.region import unfused_body
+
+
+def is_unrolled(eqn: JaxprEqn) -> bool:
+    """Whether JAX leaves no loop of it."""
+    if eqn.primitive is not lax.scan_p or not isinstance(steps := eqn.params["length"], int):
+        return False
+    return 1 < steps <= (eqn.params["unroll"] or steps)
+
+
+def straight_body(eqn: JaxprEqn) -> Any:
+    """For `flatten`: the jaxpr that takes the place of a call or of such a scan, or None."""
+    if not is_unrolled(eqn) or eqn.effects or flat.needs_x64(eqn):
+        return unfused_body(eqn)
+    if eqn.params["length"] * sum(1 for _ in flat.nested(eqn)) > limits.OPERATIONS:
+        return None
+    with sources.in_place_of(eqn):
+        closed = jax.make_jaxpr(lambda *xs: _steps(eqn, *xs))(*(x.aval for x in eqn.invars))
+    return closed if closed.out_avals == [y.aval for y in eqn.outvars] else None
+
+
+def _steps(eqn: Any, *args: Array) -> list[Array]:
+    body, direction = eqn.params["jaxpr"], -1 if eqn.params["reverse"] else 1
+    end = sum(x.ndim == inner.ndim for x, inner in zip(args, body.in_avals, strict=True))
+    count = sum(
+        y.aval.ndim == inner.ndim for y, inner in zip(eqn.outvars, body.out_avals, strict=True)
+    )
+    carries, stacked = list(args[end - count : end]), []
+    for t in range(eqn.params["length"])[::direction]:
+        xs = (lax.index_in_dim(x, t, keepdims=False) for x in args[end:])
+        results = jaxpr_as_fun(body)(*args[: end - count], *carries, *xs)
+        carries = results[:count]
+        stacked.append(results[count:])
+    return [*carries, *map(jnp.stack, zip(*stacked[::direction], strict=True))]

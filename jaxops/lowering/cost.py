@@ -1,0 +1,166 @@
+"""The cost model: the bytes that a region moves and keeps as kernels, and at least moves in XLA."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from math import prod
+from typing import NamedTuple
+
+from jaxops.cuda.device import H200
+from jaxops.ir.domain import Dims, size_along
+from jaxops.ir.graph import Graph, Load
+from jaxops.ir.types import F32, DType, size_in_bytes
+from jaxops.passes import stages
+
+# Small arrays are counted loosely, so a difference of this share, and so many bytes, is a tie.
+SHARE, SLACK = 0.02, 2**20
+# No CUDA graph holds a convolution, nor fewer than five kernels between two. The host launches
+# those one by one, and ours more slowly than XLA's. That is hidden only if a layer's arrays have so
+# many bytes: `python -m benchmarks launches` finds the size, with this set to 0.
+HIDES_LAUNCHES = 2**24
+CHEAP = 8  # Instructions an element: a bias, a cast and a ReLU.
+LONGEST_MERGED_ROW = 2**16  # Up to here, XLA may reduce a row in the kernel that uses the result.
+
+
+class Border(NamedTuple):
+    """What XLA would do with an operand or a result of a region, if no kernel stood there.
+
+    An array is *merged* if XLA makes it inside the kernel that uses it, and so never stores it.
+    """
+
+    beside: str = ""  # The operation on its other side.
+    is_merged: bool = False
+    is_merged_in_step: bool = False  # Even where a backward pass follows.
+    is_gradient_merged: bool = False
+    is_free: bool = False  # Whether XLA reads or writes it in a kernel that it runs anyway.
+    # Whether nothing else needs an operand, or a result's cotangent, so a kernel may overwrite it.
+    is_private: bool = False
+
+
+class Cost(NamedTuple):
+    """In bytes.
+
+    Attributes:
+        kept: Of the arrays that exist only because a kernel cannot merge them.
+        saves_work: Whether kernels are faster even on the same bytes.
+        launches: Of kernels.
+        waits_for_host: Whether the GPU would be done before the next launch came.
+        beside: An operation that XLA would have merged with the region.
+    """
+
+    moved: int = 0
+    moved_by_xla: int = 0
+    kept: int = 0
+    saves_work: bool = False
+    launches: int = 0
+    waits_for_host: bool = False
+    beside: str = ""
+
+    @property
+    def tie(self) -> float:
+        return SHARE * self.moved_by_xla + SLACK
+
+    @property
+    def wins(self) -> bool:
+        """Speed is never bought with memory."""
+        enough = -self.tie if self.saves_work else self.tie
+        is_faster = self.moved_by_xla - self.moved > enough and not self.waits_for_host
+        return is_faster and self.kept <= self.tie
+
+    def __str__(self) -> str:
+        ours, xlas, kept = (f"{n / 1e6:.1f} MB" for n in (self.moved, self.moved_by_xla, self.kept))
+        keeps = f", and keep {kept} that XLA merges with the {self.beside}" * (self.kept > SLACK)
+        waits = ", and take longer to launch than to run" * self.waits_for_host
+        return f"kernels move {ours} where XLA moves {xlas} or more{keeps}{waits}"
+
+
+def total(parts: Iterable[Cost]) -> Cost:
+    moved, by_xla, kept, saves, launches, waits, beside = zip(*parts, strict=True)
+    widest = beside[kept.index(max(kept))]
+    return Cost(sum(moved), sum(by_xla), sum(kept), any(saves), sum(launches), any(waits), widest)
+
+
+def of_launches(forward: Cost, size: int, convolutions: float) -> Cost:
+    """`size` is the bytes of the largest array. The function's mean convolution writes so many
+    times that. With none its caller may have them, which matters if there are several launches."""
+    typical = size * (convolutions or 1)
+    is_exposed = bool(convolutions) or forward.launches > 1
+    return Cost(waits_for_host=is_exposed and typical < HIDES_LAUNCHES)
+
+
+def of_value(border: Border, size: int, in_step: bool) -> Cost:
+    if border.is_merged_in_step if in_step else border.is_merged:
+        return _stored(border, size)
+    return Cost(moved_by_xla=-size * border.is_free)
+
+
+def of_gradient(border: Border, size: int) -> Cost:
+    return _stored(border, size) if border.is_gradient_merged else Cost()
+
+
+def _stored(border: Border, size: int) -> Cost:
+    """One side writes it, and the other reads it."""
+    return Cost(2 * size, kept=size, beside=border.beside)
+
+
+def of_pass(graph: Graph, is_forward: bool) -> Cost:
+    """Of a forward or a backward pass alone, between arrays that are stored."""
+    _, steps = stages.split(graph, graph.space, H200)
+    moved = sum(_bytes(x.graph, _loads(x.graph)) + _written(x.graph) for x in steps)
+    # With arithmetic to spare, XLA saves intermediate values that a kernel works out again.
+    saves_work = not is_forward and graph.cost > CHEAP
+    by_xla, launches = _read_by_xla(graph, is_forward), sum(bool(x.domain) for x in steps)
+    return Cost(moved, by_xla + _written(graph), 0, saves_work, launches)
+
+
+def _loads(graph: Graph) -> list[int]:
+    return [n for n, node in enumerate(graph.nodes) if isinstance(node.op, Load)]
+
+
+def _size(graph: Graph, dims: Dims, dtype: DType) -> int:
+    return size_in_bytes(size_along(graph.space, dims), dtype)
+
+
+def _bytes(graph: Graph, nodes: Iterable[int]) -> int:
+    return sum(_size(graph, graph.nodes[n].dims, graph.nodes[n].dtype) for n in nodes)
+
+
+def _written(graph: Graph) -> int:
+    return sum(_size(graph, x.dims, x.dtype) for x in graph.writes if not _is_given(graph, x.store))
+
+
+def _is_given(graph: Graph, store: int) -> bool:
+    n, dtype, dims = graph.stores[store]
+    op, _, *array = graph.nodes[n]
+    return isinstance(op, Load) and not op.view and array == [dtype, dims]
+
+
+def _read_by_xla(graph: Graph, is_forward: bool) -> int:
+    """It has a kernel for each set of dimensions that a stage reduces. One of them also does that
+    stage's elementwise work. All that is no reduction is worked out again in each."""
+
+    def is_short_row(over: Dims) -> bool:
+        is_innermost = graph.every & ~over < over & -over
+        return is_innermost and size_along(graph.space, over) <= LONGEST_MERGED_ROW
+
+    barriers = {n for n, x in graph.reductions.items() if not (is_forward and is_short_row(x.over))}
+    ready, kernels = graph.stages(barriers), defaultdict[tuple[int, Dims], list[int]](list)
+    whole = [x.node for x in graph.stores if x.dims == graph.every]
+    awaited = graph.ancestors([*whole, *(arg for n in barriers for arg in graph.nodes[n].args)])
+    for n in barriers:
+        stage = ready[n] - 1 if n in awaited else max([ready[n] - 1, *(ready[k] for k in whole)])
+        kernels[stage, graph.reductions[n].over] += graph.nodes[n].args
+    for j, (n, _, _) in enumerate(graph.stores):
+        if n not in barriers and not _is_given(graph, j):
+            kernels[min((x for x in kernels if x[0] == ready[n]), default=(ready[n], 0))].append(n)
+
+    loads = set(_loads(graph))
+    reads = [graph.ancestors(roots, barriers) for roots in kernels.values()]
+    of_operands = sum(_bytes(graph, each & loads) for each in reads)
+    if is_forward:  # It may store what it has made of several arrays, and go on from that one.
+        widest = max((_bytes(graph, [n]) for n in loads), default=0)
+        of_operands = min(of_operands, _bytes(graph, loads) + widest * len(kernels))
+    elif graph.cost > CHEAP and _bytes(graph, loads) < prod(graph.space):
+        # Of pairs, it stores a value for its kernels to share.
+        sharing = sum(graph.nodes[roots[0]].dims == graph.every for roots in kernels.values())
+        of_operands += _size(graph, graph.every, F32) * (sharing + 1) * (sharing > 1)
+    return of_operands + sum(2 * _bytes(graph, each & barriers) for each in reads)

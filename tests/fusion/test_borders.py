@@ -1,0 +1,192 @@
+"""A region beside what XLA would merge with it, and what a kernel does to fit its neighbours."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+import jaxops
+from tests import hlo
+from tests.fusion.checks import abstract, assert_same, uniform, with_gradients
+
+X, W, MATRIX = abstract(8192, 1024), abstract(1024), abstract(1024, 1024)
+ORDER = abstract(len(X), dtype="int32")
+BOTH = ["jaxops_fused", "jaxops_fused_backward"]
+
+
+def rms(x, w):
+    return x * lax.rsqrt((x * x).mean(-1, keepdims=True)) * w
+
+
+def with_a_rule(function):
+    function = jax.custom_jvp(function)
+    function.defjvp(lambda xs, ts: (function(*xs), ts[0].cumsum(0)))
+    return function
+
+
+WALLS = {
+    "after a gather": lambda x, w, i: rms(x[i], w),
+    "before a scatter": lambda x, w, i: jax.ops.segment_sum(rms(x, w), i, 10),
+    "after noise": lambda x, w, i: rms(x + jax.random.normal(jax.random.key(0), x.shape), w),
+    "before a cumsum": lambda x, w, i: (x**w).cumsum(0),
+    "in a map": lambda x, w, i: lax.map(lambda x: rms(x, w), x.reshape(2, -1, len(w))),
+    "in a custom rule": lambda x, w, i: with_a_rule(lambda x: rms(x, 2.0))(x[i]),
+    "after an unrolled scan": lambda x, w, i: jnp.polyval(w[:16], x[i]),
+    "after a long one": lambda x, w, i: lax.scan(
+        lambda h, c: (h * c + 1, None), x[i], w[:64], unroll=True
+    )[0],
+}
+
+
+@pytest.mark.parametrize("name", WALLS)
+def test_no_kernel_stands_where_xla_would_store_nothing(name):
+    fused = jaxops.fuse(WALLS[name])
+    assert hlo.kernels(fused, X, W, ORDER) == hlo.kernels(with_gradients(fused), X, W, ORDER) == []
+
+
+def test_a_function_with_no_kernel_reaches_xla_as_it_was_written():
+    def lowered(function):
+        text = hlo.lower(with_gradients(function), X, W, ORDER).as_text()
+        return re.findall(r"stablehlo\.\w+|call", text)
+
+    function = WALLS["after an unrolled scan"]
+    assert lowered(jaxops.fuse(function)) == lowered(function)
+
+
+def test_explain_gives_the_bytes_of_both():
+    def numbers(text):
+        return [float(x) * 1e6 / (4 * X.size) for x in re.findall(r"([\d.]+) MB", text)]
+
+    (launch,) = jaxops.explain(jaxops.fuse(rms), X, W).forward
+    assert numbers(launch.notes[-1]) == pytest.approx([5, 7], abs=0.02)
+    left = jaxops.explain(jaxops.fuse(WALLS["after a gather"]), X, W, ORDER).left_to_xla
+    (reason,) = (each.reason for each in left if "merges with the gather" in each.reason)
+    assert numbers(reason) == pytest.approx([4, 2, 1], abs=0.02)
+
+
+def test_a_region_starts_again_at_an_array_that_xla_stores():
+    def model(x, w, i, matrix):
+        h = x[i] + w
+        return rms(h, w) @ matrix + h
+
+    (launch,) = jaxops.explain(jaxops.fuse(model), X, W, ORDER, MATRIX).forward
+    assert "add" not in launch.operations
+
+
+def test_a_gradient_may_make_up_for_what_a_product_would_have_added():
+    fused = jaxops.fuse(lambda x, w, matrix: (h := x @ matrix + x, rms(h, w)))
+    assert hlo.kernels(fused, X, W, MATRIX) == []
+    assert hlo.kernels(with_gradients(fused), X, W, MATRIX) == BOTH
+
+
+def residual(x, w, matrix):
+    return jnp.sin(x + rms(x, w) @ matrix)
+
+
+def by_token(x, w, matrix):
+    return jax.vmap(lambda x: matrix @ jax.nn.gelu(matrix @ x + w))(x)
+
+
+def by_head(x, w, matrix):
+    heads = rms(x.reshape(2, -1, 2, len(w)), w)
+    return jnp.einsum("bthd,bhde->bhte", heads, jnp.tile(matrix, (2, 2, 1, 1)))
+
+
+def in_place(x, w, matrix):
+    return jax.nn.softmax(rms(x @ matrix, w)) @ matrix
+
+
+def overwritten(function, *args):
+    return hlo.lower(function, *args).as_text().count("output_operand_aliases")
+
+
+def test_a_later_readers_gradient_is_added_in_the_backward_kernel():
+    def block(x, w, matrix):
+        return x + rms(x, w) @ matrix
+
+    (launch,) = jaxops.explain(jaxops.fuse(block), X, W, MATRIX).backward
+    assert launch.reads.count("f32[8192,1024]") == 3
+
+
+def test_a_product_does_the_transposes_beside_it():
+    assert hlo.kernels(with_gradients(jaxops.fuse(by_token)), X, W, MATRIX) == BOTH
+
+
+def test_a_kernel_writes_in_the_order_that_a_product_reads():
+    lowered = hlo.lower(jaxops.fuse(by_head), X, W, MATRIX).as_text()
+    assert "result_layouts = [dense<[3, 1, 2, 0]>" in lowered
+
+
+def test_a_kernel_overwrites_what_only_it_needs():
+    assert overwritten(jaxops.fuse(in_place), X, W, MATRIX) == 1
+    assert overwritten(with_gradients(jaxops.fuse(in_place)), X, W, MATRIX) == 1  # A cotangent.
+    assert not overwritten(jaxops.fuse(lambda x, w, m: (h := x @ m, rms(h, w))), X, W, MATRIX)
+    assert not overwritten(jaxops.fuse(rms), X, W)
+
+
+@pytest.mark.emulated
+@pytest.mark.usefixtures("every_region")
+@pytest.mark.parametrize(
+    "width", [24, *(pytest.param(n, marks=pytest.mark.slow) for n in (17, 131, 1000))]
+)
+@pytest.mark.parametrize("function", [residual, by_token, by_head, in_place])
+def test_all_that_keeps_values_and_gradients(function, width):
+    matrix = uniform(width, width, low=-1, high=1) / width**0.5
+    assert_same(function, uniform(12, width), uniform(width), matrix, tolerance=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.emulated
+@pytest.mark.usefixtures("every_region")
+def test_a_row_that_is_read_at_each_pass_may_be_overwritten_at_the_last():
+    def function(x, matrix):
+        h = x @ matrix
+        return jnp.sin(h), jax.nn.standardize(h)
+
+    args = uniform(140, 2), uniform(2, 70_001)
+    assert overwritten(jaxops.fuse(function), *args) == 1
+    assert_same(function, *args, under=lambda f: f, tolerance=1e-4)
+
+
+@pytest.mark.emulated
+@pytest.mark.usefixtures("every_region")
+def test_an_array_that_xla_finds_twice_is_not_overwritten_under_its_view():
+    def function(x, matrix):
+        return x @ matrix + jnp.flip(jnp.sin(x @ matrix), 0)
+
+    args = uniform(2048, 2), uniform(2, 64)
+    assert not overwritten(jaxops.fuse(function), *args)
+    assert_same(function, *args)
+
+
+@pytest.mark.parametrize(("rows", "launches"), [(32, False), (128, True)])
+def test_kernels_between_convolutions_must_outlast_their_launches(rows, launches):
+    def layer(x, weights, w):
+        def convolve(x):
+            layouts = "NHWC", "HWIO", "NHWC"
+            return lax.conv_general_dilated(x, weights, (1, 1), "SAME", dimension_numbers=layouts)
+
+        return convolve(rms(convolve(x), w))
+
+    args = abstract(rows, 32, 32, 64), abstract(3, 3, 64, 64), abstract(64)
+    report = jaxops.explain(jaxops.fuse(layer), *args)
+    assert bool(report.forward) == launches
+    assert ("longer to launch" in str(report)) != launches
+
+
+@pytest.mark.emulated
+@pytest.mark.usefixtures("every_region")
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_short_unrolled_scan_is_straight_code(reverse):
+    def function(x, cs):
+        def step(h, c):
+            return jnp.tanh(h * c + x), h.sum(1)
+
+        h, sums = lax.scan(step, x, cs, reverse=reverse, unroll=True)
+        return jax.nn.softmax(h * jnp.polyval(cs[:, 0], x)), sums
+
+    args = uniform(4, 16), uniform(3, 16)
+    assert set(hlo.kernels(jaxops.fuse(function), *args)) == {"jaxops_fused"}
+    assert_same(function, *args)

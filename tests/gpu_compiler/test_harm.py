@@ -1,0 +1,47 @@
+"""With `fuse`, no program moves more bytes or needs more memory than it does without."""
+
+import jax
+import pytest
+
+from tests.gpu_compiler import harm, public
+from tests.gpu_compiler.mixtures import ENDINGS, FUSING, OTHERS, mixture
+
+pytestmark = pytest.mark.slow
+
+SEEDS = range(1, 61)
+
+
+def assert_no_harm(function, arguments, gradients=(False, True)):
+    for gradient in gradients:
+        ours, plain = harm.compared(function, arguments, gradient)
+        assert not ours.exceed(plain), f"gradient={gradient}"
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_program(seed):
+    assert_no_harm(*mixture(seed)[1:])
+
+
+@pytest.mark.parametrize("name", public.CASES)
+def test_a_public_function(name):
+    function, arguments = public.CASES[name]
+    try:
+        jax.eval_shape(harm.stepped(function, arguments)[0], *harm.stepped(function, arguments)[1])
+    except (ValueError, TypeError, NotImplementedError):  # JAX has no such gradient.
+        assert_no_harm(function, arguments, gradients=[False])
+    else:
+        assert_no_harm(function, arguments)
+
+
+def test_the_random_programs_use_every_operation():
+    used = {step for seed in SEEDS for step in mixture(seed).steps}
+    assert used == {*FUSING, *OTHERS, *ENDINGS}
+
+
+def test_a_kernel_that_costs_more_would_be_noticed(every_region):
+    def function(x, w, order):
+        return (x[order] * w).cumsum(0)
+
+    arguments = [public.X, public.ROW, public.integers(public.ROWS)]
+    with pytest.raises(AssertionError):
+        assert_no_harm(function, arguments)
