@@ -1,7 +1,7 @@
 """explain."""
 
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from math import prod
 from typing import Any
 
@@ -61,10 +61,14 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         if _is_our_fault(error):
             raise
         reason = str(error).partition("\n")[0] or repr(error)
-        return Report(_launches(alone), (), 0, reason, _left_to_xla(alone))
+        return Report(_launches(alone), (), 0, reason, _left_to_xla([alone]))
     residual_bytes = sum(map(_bytes, jax.tree.leaves(pullback)))
     return Report(
-        _launches(first), _launches(second), residual_bytes, None, _left_to_xla(alone, second)
+        _launches(first),
+        _launches(second),
+        residual_bytes,
+        None,
+        _left_to_xla([alone, second], first),
     )
 
 
@@ -100,7 +104,7 @@ def _launches_of(eqn: JaxprEqn, repeats: int) -> Iterator[Launch]:
         return
     endings: tuple[str, ...] = ()
     if isinstance(fusion, RegionFusion) and fusion.direction not in _DERIVATIVES:
-        verdict = (fusion.primal or fusion).verdict
+        verdict = fusion.step_cost or fusion.cost_alone
         endings = (*fusion.notes, str(verdict)) if verdict else fusion.notes
 
     def launch(reads: Any, writes: Any, sums: Any, remarks: tuple[str, ...]) -> Launch:
@@ -156,13 +160,18 @@ def _operations(graph: Graph) -> tuple[str, ...]:
     return tuple(op.name for op in named if op.name)
 
 
-def _left_to_xla(*traces: Any) -> tuple[LeftToXla, ...]:
+def _left_to_xla(traces: Sequence[Any], forward: Any = None) -> tuple[LeftToXla, ...]:
+    """`forward` is the first pass of their step, if they have a gradient."""
+    fusions = (
+        (eqn.params.get("fusion") for eqn, _ in _walk(forward.jaxpr, None, 1)) if forward else ()
+    )
+    won = {x.primal for x in fusions if isinstance(x, RegionFusion)}
     found = []
     aval: Any
     for eqn, _ in (each for closed in traces for each in _walk(closed.jaxpr, None, 1)):
         if eqn.primitive is notes.LEFT_TO_XLA:
             operations, dtype, shape, reason = (eqn.params[key] for key in notes.FIELDS)
-        elif eqn.primitive in PRIMITIVES and (refusal := _refusal(eqn)):
+        elif eqn.primitive in PRIMITIVES and (refusal := _refusal(eqn, won if forward else None)):
             aval, (operations, reason) = (
                 max((v.aval for v in (*eqn.outvars, *eqn.invars)), key=_bytes),
                 refusal,
@@ -175,14 +184,16 @@ def _left_to_xla(*traces: Any) -> tuple[LeftToXla, ...]:
     return tuple(found)
 
 
-def _refusal(eqn: JaxprEqn) -> tuple[tuple[str, ...], str] | None:
-    """The operations of a fusion that is no kernel, and why."""
+def _refusal(eqn: JaxprEqn, won: Container[Any] | None) -> tuple[tuple[str, ...], str] | None:
+    """The operations of a fusion that is no kernel, and why. `won` have won their steps."""
     fusion = eqn.params["fusion"]
     try:
         graph = fusion.graph([atom.aval for atom in eqn.invars])
     except UnsupportedError as error:
         return (eqn.primitive.name,), str(error)
-    verdict = fusion.verdict if isinstance(fusion, RegionFusion) else None
+    if not isinstance(fusion, RegionFusion) or fusion in (won or ()):
+        return None
+    verdict = fusion.lost_steps[-1] if won is not None and fusion.lost_steps else fusion.cost_alone
     return (_operations(graph), str(verdict)) if verdict and not verdict.wins else None
 
 

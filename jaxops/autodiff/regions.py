@@ -16,6 +16,7 @@ from jaxops.ir.types import MASKS
 from jaxops.jaxpr import flat
 from jaxops.jaxpr.flat import Var
 from jaxops.lowering import cost, primitive
+from jaxops.lowering.cost import Cost
 from jaxops.lowering.fusion import Direction
 from jaxops.translate.axes import looped
 from jaxops.translate.inference import Placement
@@ -43,10 +44,8 @@ def _pushforward(fusion: RegionFusion, *moving: int) -> tuple[list[int], Push]:
     may_win = not fusion.borders or (fusion.is_large and (fusion.saves_work or sums))
     if moving and may_win:
         both, moved = linearised(lambda *xs: fusion.body.run(xs, prod.bind), avals, moving)
-        if moved:
-            first, second, push = _in_two_fusions(fusion, both, moved)
-            if not fusion.borders or _wins(fusion, first, second, moving, moved):
-                return moved, push
+        if moved and (push := _as_kernels(fusion, both, moving, moved)):
+            return moved, push
 
     written = fusion.as_written
     plain, moved = (
@@ -62,14 +61,34 @@ def _pushforward(fusion: RegionFusion, *moving: int) -> tuple[list[int], Push]:
     return moved, by_xla
 
 
-def _wins(
+def _as_kernels(
+    fusion: RegionFusion, both: flat.Flat, moving: Sequence[int], moved: Sequence[int]
+) -> Push | None:
+    """None if they lose. Forward mode follows the verdict on a forward and a backward pass."""
+    first, second, places = _in_two_fusions(fusion, both, moved)
+    if fusion.borders:
+        if (step := _step_cost(fusion, first, second, moving, moved)) is None or not step.wins:
+            fusion.lost_steps.extend(filter(None, [step]))
+            return None
+        first = replace(first, step_cost=step)
+
+    def push(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
+        outputs = first(*primals)
+        return outputs[: len(fusion.kept)], second(
+            *primals, *(outputs[j] for j in places), *tangents
+        )
+
+    return push
+
+
+def _step_cost(
     fusion: RegionFusion,
     first: RegionFusion,
     second: RegionFusion,
     moving: Sequence[int],
     moved: Sequence[int],
-) -> bool:
-    """Whether a forward and a backward pass do, as kernels. Forward mode follows their verdict."""
+) -> Cost | None:
+    """None if no kernel can hold one of its passes."""
     known = tuple(k for k in range(len(second.taken)) if k not in second.linear_operands)
     _, backward = second.once(_transposed, known, tuple(range(len(moved))), *second.outputs(()))
     ends = [*moving, *(len(fusion.taken) + j for j in moved)]
@@ -77,16 +96,16 @@ def _wins(
         parts = [fusion.forward_cost(first.graph(), in_step=True)]
         parts += [cost.of_pass(backward.graph(), is_forward=False)] if backward else []
     except UnsupportedError:
-        return False
+        return None
     parts += [cost.of_gradient(fusion.borders[k], fusion.sizes[k]) for k in ends]
-    fusion.step_costs.append(cost.total(parts))
-    return fusion.step_costs[-1].wins
+    return cost.total(parts)
 
 
 def _in_two_fusions(
     fusion: RegionFusion, both: flat.Flat, moved: Sequence[int]
-) -> tuple[RegionFusion, RegionFusion, Push]:
-    """This one, which also writes what is saved, and one for the tangents."""
+) -> tuple[RegionFusion, RegionFusion, list[int]]:
+    """This one, which also writes what is saved; one for the tangents; and the outputs of the
+    first that the second reads."""
     avals, count = [var.aval for var in fusion.body.inputs], len(fusion.kept)
     inputs, linear = both.inputs[: len(avals)], both.inputs[len(avals) :]
     results, pushed = both.outputs[:count], both.outputs[count:]
@@ -122,13 +141,7 @@ def _in_two_fusions(
         tangent, [*avals, *kept, *(x.aval for x in linear)], space=saved.space, **changes
     )
     unsaved = (private[i] and i not in second.taken for i in first.taken)
-    first = replace(first, private=(*unsaved, *[False] * len(first.kept)))
-
-    def push(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
-        outputs = first(*primals)
-        return outputs[:count], second(*primals, *(outputs[j] for j in places), *tangents)
-
-    return first, second, push
+    return replace(first, private=(*unsaved, *[False] * len(first.kept))), second, places
 
 
 class _Saved:

@@ -22,7 +22,7 @@ class Borders:
     """Those of one function's regions. `drawn` are its equations that make random numbers."""
 
     def __init__(self, storage: Storage, drawn: Container[Reader]) -> None:
-        self._storage, self._drawn = storage, drawn
+        self.storage, self._drawn = storage, drawn
         convolved = [bytes_of(x.outputs[0]) for x in storage.stores if products.is_convolution(x)]
         self._convolved = fmean(convolved or [0])
 
@@ -50,8 +50,8 @@ class Borders:
     def order_of(self, var: Var) -> list[int] | None:
         """If only a product reads it, and XLA would transpose it for that, the order of its axes in
         which a kernel had better write it."""
-        reader, *others = self._storage.readers.get(var) or [None]
-        if others or var in self._storage.stored or not reader or var not in reader.inputs:
+        reader, *others = self.storage.readers.get(var) or [None]
+        if others or var in self.storage.stored or not reader or var not in reader.inputs:
             return None
         is_product = is_a(reader, Kind.PRODUCT)
         return products.suitable_order(reader, reader.inputs.index(var)) if is_product else None
@@ -59,7 +59,7 @@ class Borders:
     def merged_start(self, region: Region) -> set[FusibleOp]:
         """The operations that lead from a merged operand to an array that XLA stores in any case.
         The rest of the region does better without them."""
-        is_stored, wanted, start = self._storage.is_stored, set[Var](), set()
+        is_stored, wanted, start = self.storage.is_stored, set[Var](), set()
         merged = {x for x, placed in region.inputs if region.is_whole(placed) and not is_stored(x)}
         for op in region.ops:
             if any(read.source in merged for read in op.reads.values()):
@@ -77,14 +77,14 @@ class Borders:
         return self._convolved / max(1, *map(bytes_of, arrays))
 
     def _readers(self, var: Var) -> set[Reader]:
-        return set(self._storage.readers[self._storage.array(var)])
+        return set(self.storage.readers[self.storage.array(var)])
 
     def _waits(self, array: Var) -> bool:
         """Whether it outlives a layer, so that its gradient has to as well."""
-        return array in self._storage.stored and self._storage.is_long_lived(array)
+        return array in self.storage.stored and self.storage.is_long_lived(array)
 
     def _of_operand(self, var: Var, own: Set[Equation], passed_to: Container[Reader]) -> Border:
-        storage, array = self._storage, self._storage.array(var)
+        storage, array = self.storage, self.storage.array(var)
         others = [x for x in storage.readers[array] if x not in own]
         # XLA adds the gradients of these to the region's. A product can do that as it writes.
         adding = [x for x in others if x not in passed_to]
@@ -105,7 +105,7 @@ class Borders:
     def _of_result(self, var: Var, others: Container[Reader]) -> Border:
         if self.order_of(var):
             return Border(is_private=True)
-        storage, array = self._storage, self._storage.array(var)
+        storage, array = self.storage, self.storage.array(var)
 
         def stores_cotangent(reader: Reader) -> bool:
             is_stream = self._waits(array) and reader and reader.eqn.primitive is lax.add_p
@@ -118,7 +118,7 @@ class Borders:
         )
 
     def _border(self, array: Var, beside: Reader, stores_gradient: bool) -> Border:
-        is_merged = array not in self._storage.stored and array.value is None
+        is_merged = array not in self.storage.stored and array.value is None
         is_saved = array.producer in self._drawn and array.aval.dtype == BOOL  # A dropout's mask.
         name = beside.label if beside else "caller"
         return Border(name, is_merged, is_merged and not is_saved, not stores_gradient)

@@ -73,8 +73,8 @@ class FusibleOp:
         return is_larger and result.aval.dtype in FLOATS
 
     @functools.cached_property
-    def is_unrolled(self) -> bool:
-        """Whether it reduces a few coordinates of each pair, which one thread then does."""
+    def is_short_sum(self) -> bool:
+        """Whether it reduces a few coordinates of each pair, which are then unrolled."""
         if self.rule.kind not in Kind.REDUCTION | Kind.PRODUCT or not self.is_of_pairs:
             return False
         return self.points.elements <= limits.UNROLLED * self.equation.outputs[0].elements
@@ -207,7 +207,7 @@ class FusibleOps(dict[Equation, FusibleOp]):
 
     def _fed_by(self, var: Var) -> int:
         maker = self.get(var.producer)  # type: ignore[arg-type]
-        if maker and (maker.is_unrolled or not maker.reduced):
+        if maker and (maker.is_short_sum or not maker.reduced):
             return maker.fed_by
         return var.elements if isinstance(var.elements, int) else 2**62  # Or symbolic.
 

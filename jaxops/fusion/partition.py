@@ -106,7 +106,7 @@ class Groups:
         maker = self._ops.get(source.producer)  # type: ignore[arg-type]
         if maker is None or maker.footprint[-1] != reader.footprint[-1] or reader.window:
             return False
-        if maker.is_of_pairs and (maker.is_unrolled or not maker.reduced):
+        if maker.is_of_pairs and (maker.is_short_sum or not maker.reduced):
             elements = reader.points.elements
             if isinstance(elements, int) and elements <= limits.UNROLLED * source.elements:
                 return True

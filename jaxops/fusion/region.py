@@ -47,7 +47,7 @@ class Region:
     def __init__(self, ops: Sequence[FusibleOp]) -> None:
         self.ops, self.repeated, self.is_full = ops, 0, False
         self.moves = [op for op in ops if op.is_movement]
-        self.has_views = bool(self.moves) or any(op.is_unrolled for op in ops)
+        self.has_views = bool(self.moves) or any(op.is_short_sum for op in ops)
         self._axes = Inference()
         self._made = self._axes.placings
         self._whole: dict[Var, Placing] = {}  # Operands that are not broadcast.
@@ -102,7 +102,7 @@ class Region:
             return self._axes.of(equation.outputs[0])
         self._axes.relate(equation, functools.partial(self._placing, op))
         domain = self._axes.domains[equation]
-        for axis in op.reduced if op.is_unrolled else ():
+        for axis in op.reduced if op.is_short_sum else ():
             if partitions_of(op.points.aval)[axis]:
                 raise UnsupportedError("it sums over a short axis that is sharded")
             for part in finest([domain[axis]]):

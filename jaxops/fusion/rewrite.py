@@ -4,6 +4,8 @@ import functools
 from collections.abc import Container, Sequence
 from typing import Any
 
+import jax
+
 from jaxops.fusion import bodies, notes, profit
 from jaxops.fusion.binding import Binder
 from jaxops.fusion.borders import Borders
@@ -90,7 +92,10 @@ def run(
             passed = borders.passed_on(each, done)
             with sources.in_place_of(each.ops[each.repeated].equation.eqn):
                 outputs = bind_region(each, wanted, passed, values)
-            values.update(zip([*wanted, *passed], outputs, strict=True))
+            values.update(zip(wanted, outputs, strict=False))
+            for var, y in zip(passed, outputs[len(wanted) :], strict=True):
+                if jax.typeof(y) == var.aval:  # The region may have sharded it further.
+                    values[var] = y
     return flat.compute(results, values)
 
 

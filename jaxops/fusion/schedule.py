@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, count
 from operator import itemgetter
 
-from jax import lax
-
 from jaxops.fusion import notes, profit
 from jaxops.fusion.borders import Borders
 from jaxops.fusion.fusible import FusibleOp, FusibleOps
@@ -16,6 +14,7 @@ from jaxops.fusion.partition import Groups
 from jaxops.fusion.profit import Readers
 from jaxops.fusion.region import Region, TooLargeError
 from jaxops.fusion.rematerialise import Rematerialiser
+from jaxops.fusion.storage import Storage
 from jaxops.ir.graph import UnsupportedError
 from jaxops.jaxpr import flat
 from jaxops.jaxpr.flat import Equation, Var
@@ -54,7 +53,7 @@ def schedule(
                 remat.left_to_xla.update((op.equation, op) for op in region.ops)
 
     units: list[Region | Equation] = []
-    for group in _groups(function.equations, readers, region_of):
+    for group in _groups(function.equations, readers, region_of, borders.storage):
         units += units_of(tuple(ops[each] for each in group)) if group[0] in ops else group
     return _as_written(units)
 
@@ -78,7 +77,7 @@ def _as_written(units: Sequence[Region | Equation]) -> list[Region | Equation]:
 
 
 def _groups(
-    equations: Sequence[Equation], readers: Readers, region_of: RegionOf
+    equations: Sequence[Equation], readers: Readers, region_of: RegionOf, storage: Storage
 ) -> list[list[Equation]]:
     """Each that still has a movement, a pick or an unrolled sum is one region that may pay."""
     ops = readers.ops
@@ -88,8 +87,8 @@ def _groups(
         for group in (tuple(ops[each] for each in g) for g in groups if g[0] in ops):
             moves = [op.equation for op in group if op.is_movement]
             picks = [op.equation for op in group if op.rule.kind is Kind.PICK]
-            optional = moves or [op.equation for op in group if op.is_unrolled] or picks
-            if idle := _idle_movements(group, readers) if moves else []:
+            optional = moves or [op.equation for op in group if op.is_short_sum] or picks
+            if idle := _idle_movements(group, readers, storage) if moves else []:
                 refusals |= dict.fromkeys(idle if attempt < MOST_ATTEMPTS else moves, _IDLE)
             elif optional and (reason := _refusal(group, readers, region_of)):
                 refusals |= dict.fromkeys(picks if reason == profit.PICKED else optional, reason)
@@ -106,10 +105,12 @@ def _refusal(group: tuple[FusibleOp, ...], readers: Readers, region_of: RegionOf
     try:
         return profit.refusal(region_of(group), readers)
     except UnsupportedError as reason:
-        return str(reason) if any(op.is_movement or op.is_unrolled for op in group) else None
+        return str(reason) if any(op.is_movement or op.is_short_sum for op in group) else None
 
 
-def _idle_movements(group: Sequence[FusibleOp], readers: Readers) -> list[Equation]:
+def _idle_movements(
+    group: Sequence[FusibleOp], readers: Readers, storage: Storage
+) -> list[Equation]:
     """Those at the group's edge that would save no copy, or make it write an array twice."""
     own = {op.equation for op in group}
 
@@ -122,10 +123,7 @@ def _idle_movements(group: Sequence[FusibleOp], readers: Readers) -> list[Equati
             return False
         source = equation.inputs[0].origin
         is_written_too = source.producer not in own or not own.issuperset(readers_of(source))
-        is_folded = is_a(equation, Kind.TRANSPOSE) and all(
-            x and x.eqn.primitive is lax.dot_general_p for x in after
-        )
-        return is_written_too or is_folded or is_a(equation, Kind.RESHAPE)
+        return is_written_too or storage.is_alias(equation) or is_a(equation, Kind.RESHAPE)
 
     def is_idle_start(op: FusibleOp) -> bool:
         var = op.equation.inputs[0]

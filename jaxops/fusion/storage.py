@@ -20,6 +20,8 @@ from jaxops.jaxpr.flat import Equation, Var
 from jaxops.translate.primitives import Kind, Stores, is_a, rule_of
 
 LONGEST_MERGED_REDUCTION = 16  # XLA does a shorter one inside the kernel that uses it.
+# Making a value again is dear if that reads so many times its bytes. A bias counts for nothing.
+DEAR, NEGLIGIBLE = 1.25, 1 / 8
 
 # The shape and the type of an array at an end of a body, which XLA merges with the body's caller.
 End = tuple[tuple[int, ...], Any]
@@ -45,7 +47,7 @@ class Storage:
         self._arrays: dict[Var, Var] = {}
         self._stopped: set[Var] = set()  # Those through which no gradient reaches their array.
         self._find_arrays(function.equations)
-        equations = [x for x in function.equations if self._arrays.keys().isdisjoint(x.outputs)]
+        equations = [x for x in function.equations if not self.is_alias(x)]
 
         self.readers: dict[Var, list[Reader]] = defaultdict(list)
         self.stored = {x for x in function.inputs if _end_of(x.aval) not in merged}
@@ -61,6 +63,9 @@ class Storage:
 
     def array(self, var: Var) -> Var:
         return self._arrays.get(var.origin, var.origin)
+
+    def is_alias(self, equation: Equation) -> bool:
+        return not self._arrays.keys().isdisjoint(equation.outputs)
 
     def is_stored(self, var: Var) -> bool:
         return self.array(var) in self.stored
@@ -89,7 +94,7 @@ class Storage:
             for var in equation.inputs:
                 readers[var.origin].append(equation)
         for equation in equations:
-            is_same = self.stores[equation] is Stores.NOTHING_NEW
+            is_same = self.stores[equation] is Stores.ALIAS
             if is_a(equation, Kind.TRANSPOSE):
                 is_alone = len(readers[equation.inputs[0]]) == 1
                 is_same = products.fold(equation, is_alone, readers[equation.outputs[0]])
@@ -131,13 +136,23 @@ class Storage:
             if self._ends_product(each, operands):
                 self.stored.update(each.outputs, filter(self.is_long_lived, operands))
                 self.epilogues.update(each.outputs)
+            if self._narrows_totals(each, operands):
+                self.stored.difference_update(operands)
+                self.stored.update(each.outputs)
             read = {y for x in operands for y in ([x] if x in self.stored else sources.get(x, ()))}
             for var in each.outputs:
-                size = bytes_of(var)  # An array of under an eighth of that counts for nothing.
-                sources[var] = {x for x in read if 8 * bytes_of(x) >= size}
-                is_dear = sum(min(bytes_of(x), size) for x in sources[var]) > 1.25 * size
+                size = bytes_of(var)
+                sources[var] = {x for x in read if bytes_of(x) >= NEGLIGIBLE * size}
+                is_dear = sum(min(bytes_of(x), size) for x in sources[var]) > DEAR * size
                 if is_dear and self.is_long_lived(var):
                     self.stored.add(var)
+
+    def _narrows_totals(self, equation: Equation, operands: Sequence[Var]) -> bool:
+        """A reduction stores its results in the type to which they are cast."""
+        is_cast = equation.eqn.primitive is lax.convert_element_type_p
+        if not is_cast or not is_a(operands[0].producer, Kind.REDUCTION):
+            return False
+        return operands[0] in self.stored and len(self.readers[operands[0]]) == 1
 
     def _ends_product(self, equation: Equation, operands: Sequence[Var]) -> bool:
         """A product can add a stored array or a bias to its result, and clip that from below."""
@@ -194,5 +209,7 @@ def _stores(equation: Equation) -> Stores:
     transposes = rule.kind is Kind.RESHAPE and eqn.params.get("dimensions") is not None
     if eqn.primitive is lax.sort_p:
         transposes = eqn.params["dimension"] != equation.inputs[0].aval.ndim - 1
+    if rule.stores is Stores.RESULTS and prod(equation.inputs[1].aval.shape[:-1]) == 1:
+        return Stores.NOTHING  # A scatter to one place, which XLA merges as it does a slice.
     is_with_vector = rule.kind is Kind.PRODUCT and not products.is_of_matrices(equation)
     return Stores.NOTHING if transposes or is_with_vector or is_unrolled(eqn) else rule.stores

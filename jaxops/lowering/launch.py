@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import Any
 
 import jax
@@ -43,7 +42,7 @@ class Launcher:
                 for n, node in enumerate(graph.nodes)
                 if isinstance(node.op, Load)
             }
-            # XLA may find that two operands are one array, and one of them may have a view.
+            # XLA copies an array that a kernel takes twice, as it does one with several views.
             viewed = {x[1:] for x in arrays if graph.view_of(x.node)}
             plain = set(map(Load, self.spent))
             spent = {x for x in arrays if graph.nodes[x.node].op in plain and x[1:] not in viewed}
@@ -111,7 +110,8 @@ def _overwrites(stage: Stage, spent: set[Store]) -> tuple[tuple[int, int], ...]:
             alike = (
                 i for i, x in enumerate(stage.operands) if x in spent and x[1:] == (dtype, dims)
             )
-            pairs.update((i, j) for i in islice((i for i in alike if i not in pairs), 1))
+            if (i := next((i for i in alike if i not in pairs), None)) is not None:
+                pairs[i] = j
     return tuple(pairs.items())
 
 

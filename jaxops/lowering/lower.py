@@ -85,7 +85,9 @@ def _spent(fusion: Fusion, operands: Sequence[Any], values: Sequence[Any]) -> fr
         return maker(value.owner.operands[0]) if name in _RENAMING else name
 
     whole = [i for i, x in enumerate(operands) if x.shape == fusion.space.shape]
-    is_loss = fusion.direction is Direction.BACKWARD and len(operands) - 1 not in whole
+    is_loss = (
+        fusion.direction is Direction.BACKWARD and len(operands) - 1 not in whole
+    )  # A cotangent.
     logits = (i for i in whole if is_loss and maker(values[i]) in _LINEAR)
     return frozenset([*logits, *(i for i in fusion.spent if maker(values[i]))])
 

@@ -180,9 +180,10 @@ def reduced_axes(equation: Equation) -> Axes:
     if compat.rule_body(equation.eqn) is not None:
         if (points := widest(equation)).producer is equation:
             return ()
-        inner: Iterable[Any] = (x for x in flat.nested(equation.eqn) if "axes" in x.params)
-        whole = (x for x in inner if x.invars[0].aval.shape == points.aval.shape)
-        return next((tuple(x.params["axes"]) for x in whole), ())
+        inner: Iterable[Any] = flat.nested(equation.eqn)
+        reductions = (x for x in inner if x.primitive.name.startswith(("reduce_", "argm")))
+        whole = (x for x in reductions if x.invars[0].aval.shape == points.aval.shape)
+        return next((tuple(x.params["axes"]) for x in whole if x.params.get("axes")), ())
     if (side := contraction.matrix_side(equation.eqn)) is not None:
         return tuple(equation.params["dimension_numbers"][0][side])
     if numbers := equation.params.get("dimension_numbers"):

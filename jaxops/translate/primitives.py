@@ -64,7 +64,7 @@ class Stores(enum.Flag):
     RESULTS = enum.auto()
     GRADIENTS = enum.auto()  # Of its operands.
     COTANGENTS = enum.auto()  # Of its results.
-    NOTHING_NEW = enum.auto()  # Its result is its operand's memory.
+    ALIAS = enum.auto()  # Its result is its operand's memory.
     ALL = OPERANDS | RESULTS | GRADIENTS | COTANGENTS
 
 
@@ -263,7 +263,7 @@ _OPAQUE = (
     *("dot_product_attention_fwd_wrapper", "scaled_matmul_wrapper"),  # cuDNN's.
     *("psum", "psum_invariant", "all_gather", "all_to_all", "ppermute", "reduce_scatter"),
 )
-_RESHAPE = Rule(Kind.RESHAPE, axes.of_permutation, emit.permuted, 0, stores=Stores.NOTHING_NEW)
+_RESHAPE = Rule(Kind.RESHAPE, axes.of_permutation, emit.permuted, 0, stores=Stores.ALIAS)
 _SCATTERS = [f"scatter{each}" for each in ("", "-add", "-sub", "-mul", "-min", "-max")]
 
 RULES: dict[str, Rule] = {
@@ -273,7 +273,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(_SCATTERS, Rule(stores=Stores.RESULTS)),
     **dict.fromkeys(["sort", "top_k"], Rule(stores=Stores.RESULTS | Stores.GRADIENTS)),
     "fft": Rule(stores=Stores.ALL & ~Stores.GRADIENTS),
-    **dict.fromkeys(["sharding_constraint", "name", "device_put"], Rule(stores=Stores.NOTHING_NEW)),
+    **dict.fromkeys(["sharding_constraint", "name", "device_put"], Rule(stores=Stores.ALIAS)),
     # Arithmetic.
     **dict.fromkeys(["add", "add_any"], _elementwise(scalar.ADD, _NUMBERS)),
     "sub": _elementwise(scalar.SUB, _NUMBERS),
@@ -374,9 +374,9 @@ RULES: dict[str, Rule] = {
     "convert_element_type": _elementwise(_convert, _STORED, params=["new_dtype"]),
     "bitcast_convert_type": _elementwise(_bit_cast, _ANY, params=["new_dtype"]),
     **dict.fromkeys(
-        ["copy", "stop_gradient"], _elementwise(lambda x: x, _STORED, stores=Stores.NOTHING_NEW)
+        ["copy", "stop_gradient"], _elementwise(lambda x: x, _STORED, stores=Stores.ALIAS)
     ),
-    **dict.fromkeys(["reshard", "pvary"], Rule(emit=lambda _, *xs: xs, stores=Stores.NOTHING_NEW)),
+    **dict.fromkeys(["reshard", "pvary"], Rule(emit=lambda _, *xs: xs, stores=Stores.ALIAS)),
     # Reductions.
     "reduce_sum": _reduction(scalar.SUM),
     "reduce_prod": _reduction(scalar.PRODUCT),

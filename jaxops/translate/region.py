@@ -50,8 +50,10 @@ class RegionFusion(Fusion):
         has_statistics: Whether the region uses the result of a reduction again.
         saves_work: Whether a kernel gains even if it saves no bytes.
         borders: Those of its operands, and then of its outputs.
-        convolutions: How many times its largest array the function's mean convolution writes.
-        private: For each of those, `Border.is_private`. A derivative keeps it.
+        private: `Border.is_private` of the same arrays. A derivative keeps this alone.
+        convolutions: The bytes that the function's mean convolution writes, as a multiple of its
+            own largest array, since a batch multiplies both.
+        step_cost: Of a forward pass that has won its trial together with its backward pass.
         is_transposed: Whether some of its arrays lie in memory in another order than the space.
         primal: The fusion that this one is a derivative of.
         notes: What `explain` says of where the region ends.
@@ -65,6 +67,7 @@ class RegionFusion(Fusion):
     saves_work: bool = False
     borders: tuple[Border, ...] = ()
     convolutions: float = 0
+    step_cost: Cost | None = None
     private: tuple[bool, ...] = ()
     is_transposed: bool = False
     primal: RegionFusion | None = None
@@ -111,14 +114,13 @@ class RegionFusion(Fusion):
 
     def forward_cost(self, graph: Graph, in_step: bool) -> Cost:
         kernels = cost.of_pass(graph, is_forward=True)
-        launches = cost.of_launches(
-            kernels, max(*self.sizes, prod(self.space.shape)), self.convolutions
-        )
+        largest = max(*self.sizes, prod(self.space.shape))  # A pair takes as long as a byte.
+        launches = cost.of_launches(kernels, largest, self.convolutions)
         ends = map(cost.of_value, self.borders, self.sizes, repeat(in_step))
         return cost.total([kernels, launches, Cost(saves_work=self.saves_work), *ends])
 
     @functools.cached_property
-    def _cost_alone(self) -> Cost | None:
+    def cost_alone(self) -> Cost | None:
         """None if it could gain nothing without a gradient."""
         try:
             may_win = self.borders and self.saves_work and self.is_large
@@ -128,19 +130,12 @@ class RegionFusion(Fusion):
 
     @property
     def pays(self) -> bool:
-        return super().pays and (
-            not self.borders or bool(self._cost_alone and self._cost_alone.wins)
-        )
+        return super().pays and (not self.borders or bool(self.cost_alone and self.cost_alone.wins))
 
     @functools.cached_property
-    def step_costs(self) -> list[Cost]:
-        """What each trial with a gradient has found."""
+    def lost_steps(self) -> list[Cost]:
+        """The cost of each step that it has lost, for `explain`."""
         return []
-
-    @property
-    def verdict(self) -> Cost | None:
-        """For `explain`: the cost of its step if it has been differentiated, or else its own."""
-        return self.step_costs[-1] if self.step_costs else self._cost_alone
 
     def _flatten(self, body_of: Callable[[JaxprEqn], Any]) -> Flat:
         inputs, outputs, _ = flat.flatten(self.jaxpr, body_of)

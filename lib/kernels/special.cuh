@@ -1,4 +1,4 @@
-// Special functions that CUDA lacks, with JAX's values at poles and outside their domains.
+// Special functions that CUDA lacks. They are NaN outside their domains, as JAX's are.
 // Formulas are numbered as in NIST's Digital Library of Mathematical Functions.
 #pragma once
 
@@ -47,7 +47,8 @@ JAXOPS_FN F digamma(F x) {
   return x == rint(x) ? not_a_number<F>() : result - F(kPi) * cospi(x) / sinpi(x);
 }
 
-// Hurwitz's, from ten terms and the Euler-Maclaurin formula 25.11.43 for the rest.
+// Hurwitz's, from ten terms and the Euler-Maclaurin formula 25.11.43 for the rest. That is
+// how JAX's is made too, so both fail where q is below about -5.
 template <class F>
 __device__ __attribute__((noinline)) F zeta(F s, F q) {
   const auto term = [s](F a) { return s == 2 ? 1 / (a * a) : pow(a, -s); };

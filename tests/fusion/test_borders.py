@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
+from jax.sharding import PartitionSpec as P
 
 import jaxops
 from tests import hlo
 from tests.fusion.checks import abstract, assert_same, uniform, with_gradients
+from tests.transformations.meshes import make_mesh, place
 
 X, W, MATRIX = abstract(8192, 1024), abstract(1024), abstract(1024, 1024)
 ORDER = abstract(len(X), dtype="int32")
@@ -190,3 +192,30 @@ def test_a_short_unrolled_scan_is_straight_code(reverse):
     args = uniform(4, 16), uniform(3, 16)
     assert set(hlo.kernels(jaxops.fuse(function), *args)) == {"jaxops_fused"}
     assert_same(function, *args)
+
+
+@pytest.mark.usefixtures("every_region")
+@pytest.mark.parametrize("kind", ["explicit", "manual"])
+def test_an_operand_that_a_region_shards_stays_as_it_was_for_later_readers(kind, emulated_cpu):
+    @jax.custom_jvp
+    def weighted(x, y):
+        return (x * y).sum(-1, keepdims=True)
+
+    weighted.defjvp(lambda xs, ts: (weighted(*xs), weighted(ts[0], xs[1]) + weighted(xs[0], ts[1])))
+
+    def function(x, y):
+        return x * y / weighted(x, y), x.cumsum(0)
+
+    with jax.set_mesh(mesh := make_mesh("explicit")):
+        rows = 8 if kind == "explicit" else 8 // mesh.shape["rows"]
+        args = place(mesh, [uniform(rows, 16), uniform(8, 16)], [P(), P("rows")])
+        mapped = jax.shard_map(function, in_specs=(P(), P("rows")), out_specs=(P("rows"), P()))
+        assert_same(function if kind == "explicit" else mapped, *args, under=lambda f: f)
+
+
+def test_a_report_does_not_depend_on_an_earlier_one():
+    fused = jaxops.fuse(rms)
+    before = jaxops.explain(lambda x, w: fused(*lax.stop_gradient((x, w))), X, W)
+    jaxops.explain(fused, X, W)
+    after = jaxops.explain(lambda x, w: fused(*lax.stop_gradient((x, w))), X, W)
+    assert before.forward[0].notes == after.forward[0].notes

@@ -1,6 +1,7 @@
 """Equations that a kernel holds as simpler ones.
 
-A region's jaxpr keeps them as they are, for `checkify` to see, and for XLA if no kernel pays.
+Until it is batched or differentiated, a region's jaxpr keeps them as they are, for `checkify` to
+see, and for XLA if no kernel pays.
 """
 
 from collections.abc import Callable

@@ -7,6 +7,8 @@ from jax import Array, lax
 
 from jaxops.ir.types import FLOATS, register
 
+_ALGORITHMS = lax.DotAlgorithm | lax.DotAlgorithmPreset  # They ask for a certain rounding.
+
 
 def matrix_side(eqn: Any) -> int | None:
     """Which operand has every axis, if the equation is such a product of floats."""
@@ -16,12 +18,11 @@ def matrix_side(eqn: Any) -> int | None:
     if not dtypes <= {*FLOATS} or isinstance(eqn.params["precision"], _ALGORITHMS):
         return None
     summed, batch = eqn.params["dimension_numbers"]
-    is_in_order = (list(batch[k]) == list(range(len(batch[k]))) for k in (0, 1))
-    is_vector = (eqn.invars[1 - k].aval.ndim == len(summed[k]) + len(batch[k]) for k in (0, 1))
-    return next((k for k, fits in enumerate(map(min, is_in_order, is_vector)) if fits), None)
-
-
-_ALGORITHMS = lax.DotAlgorithm | lax.DotAlgorithmPreset  # They ask for a certain rounding.
+    for k in 0, 1:
+        is_batch_first = list(batch[k]) == list(range(len(batch[k])))
+        if is_batch_first and eqn.invars[1 - k].aval.ndim == len(summed[k]) + len(batch[k]):
+            return k
+    return None
 
 
 def vector_axes(eqn: Any, side: int) -> list[int]:
