@@ -11,10 +11,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.backend import register_backend_cache
-from jax.extend.core import Var, jaxpr_as_fun
+from jax.extend.core import jaxpr_as_fun
 
 from jaxops.fusion import bodies, rewrite
-from jaxops.ir.domain import is_large
 from jaxops.jaxpr import compat, flat, sources
 from jaxops.jaxpr.fingerprint import Fingerprint, IncomparableError, fingerprint
 from jaxops.translate.region import as_dead_code
@@ -89,15 +88,12 @@ class _Program:
     def __call__(self, closed: Any, operands: Sequence[Any], shows: bool) -> Sequence[Any]:
         """With `shows` it may keep the jaxpr's own equations, for `checkify` to see."""
         jaxpr, token = closed.jaxpr, _JAXPR.set(closed)
-        is_loss = any(map(_is_large, jaxpr.invars)) and not any(map(_is_large, jaxpr.outvars))
         try:
-            # A loss is written into its caller, where a lowering can see that its logits are spent.
-            # So is a function with no fusion, since XLA's choices depend on where calls begin.
-            # `jit`'s own inlining would give every equation the caller's source line.
+            # It is written into its caller, where a lowering can see which arrays are spent. And
+            # XLA's choices depend on where calls begin. `jit`'s own inlining would give every
+            # equation the caller's source line.
             if compat.is_staging():
-                traced = self._fused.trace(*operands).jaxpr
-                if is_loss or not flat.has_fusion(traced):
-                    return jaxpr_as_fun(traced)(*map(_as_array, operands))
+                return jaxpr_as_fun(self._fused.trace(*operands).jaxpr)(*map(_as_array, operands))
             if shows and compat.is_linearizing() and not jaxpr.effects:
                 self._unfused(*operands)  # The derivative of a `jit` drops the dead code in it.
             return self._fused(*operands)
@@ -107,10 +103,6 @@ class _Program:
 
 def _as_array(x: Any) -> Any:
     return x if isinstance(x, jax.Array | jax.Ref) else jnp.asarray(x)
-
-
-def _is_large(var: Var) -> bool:
-    return is_large(getattr(var.aval, "shape", ()))
 
 
 def _donated(jaxpr: Any, operands: Sequence[Any]) -> tuple[int, ...]:

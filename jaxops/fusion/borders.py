@@ -93,14 +93,10 @@ class Borders:
         is_taken = array in storage.with_cotangent and not merging
         beside = merging[0] if array in storage.with_cotangent and merging else array.producer
 
-        depths = {storage.depths[x] for x in storage.readers[array] if x in own}
-        siblings = (x for x in others if x and Stores.OPERANDS not in storage.stores[x])
-        return self._border(
-            array, beside, is_taken or joins_product or self._waits(array)
-        )._replace(
-            is_free=any(storage.depths[x] in depths for x in siblings),
-            is_private=_writes_afresh(array.producer) and not others,
-        )
+        border = self._border(array, beside, is_taken or joins_product or self._waits(array))
+        is_shared = self._merge([x for x in storage.readers[array] if x in own], others)
+        is_private = _writes_afresh(array.producer) and not others
+        return border._replace(is_free=is_shared, is_private=is_private)
 
     def _of_result(self, var: Var, others: Container[Reader]) -> Border:
         if self.order_of(var):
@@ -113,9 +109,16 @@ class Borders:
 
         readers = [x for x in storage.readers[array] if x in others]
         merging = [x for x in readers if not stores_cotangent(x)]
-        return self._border(array, next(iter([*merging, *readers]), None), not merging)._replace(
-            is_free=array in storage.epilogues, is_private=any(map(_writes_afresh, readers))
-        )
+        border = self._border(array, next(iter([*merging, *readers]), None), not merging)
+        is_free = array in storage.epilogues or self._merge([array.producer], readers)
+        return border._replace(is_free=is_free, is_private=any(map(_writes_afresh, readers)))
+
+    def _merge(self, inside: Iterable[Reader], outside: Iterable[Reader]) -> bool:
+        """Whether XLA may put one of each in a kernel, which then moves their array only once."""
+        storage = self.storage
+        depths = {storage.depths[x] for x in inside}
+        merging = (x for x in outside if x and Stores.OPERANDS not in storage.stores[x])
+        return any(storage.depths[x] in depths for x in merging)
 
     def _border(self, array: Var, beside: Reader, stores_gradient: bool) -> Border:
         is_merged = array not in self.storage.stored and array.value is None

@@ -103,7 +103,7 @@ def _is_untouched(closed: Any, units: Sequence[Region | Equation], ops: FusibleO
     """XLA then gets the very program, since its choices depend even on where calls begin."""
     if any(isinstance(x, Region) or (x not in ops and bodies.is_open(x.eqn)) for x in units):
         return False
-    return not flat.has_fusion(closed)
+    return not any("fusion" in x.params for eqn in closed.eqns for x in flat.nested(eqn))
 
 
 def _as_loop(equation: Equation, storage: Storage) -> FusedLoop | None:

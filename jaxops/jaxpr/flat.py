@@ -115,10 +115,6 @@ def nested(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
             yield from nested(inner)
 
 
-def has_fusion(closed: Any) -> bool:
-    return any("fusion" in inner.params for eqn in closed.eqns for inner in nested(eqn))
-
-
 def is_loop(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in ("scan", "while")
 

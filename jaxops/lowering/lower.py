@@ -19,7 +19,10 @@ from jaxops.lowering.launch import Launcher
 from jaxops.lowering.space import mesh_of
 
 _RENAMING = "stablehlo.reshape", "stablehlo.transpose"
-_LINEAR = {f"stablehlo.{name}" for name in ("dot_general", "add", "multiply", "convert")}
+_LINEAR = {
+    f"stablehlo.{name}"
+    for name in ("dot_general", "convolution", "fft", "scatter", "add", "multiply", "convert")
+}
 
 Runner = Callable[[Fusion, Sequence[Array]], Sequence[Array]]
 
@@ -77,7 +80,7 @@ def _spent(fusion: Fusion, operands: Sequence[Any], values: Sequence[Any]) -> fr
     """Those that the fusion knows of, and the residuals of a loss, which has no large cotangent.
 
     Where one is still needed XLA copies it first, which is safe but slow. So it must have been made
-    in this very function, and a loss's by an operation whose own gradient does not need it.
+    in this very function, by an operation whose own gradient does not need it.
     """
 
     def maker(value: Any) -> str | None:
@@ -85,11 +88,9 @@ def _spent(fusion: Fusion, operands: Sequence[Any], values: Sequence[Any]) -> fr
         return maker(value.owner.operands[0]) if name in _RENAMING else name
 
     whole = [i for i, x in enumerate(operands) if x.shape == fusion.space.shape]
-    is_loss = (
-        fusion.direction is Direction.BACKWARD and len(operands) - 1 not in whole
-    )  # A cotangent.
-    logits = (i for i in whole if is_loss and maker(values[i]) in _LINEAR)
-    return frozenset([*logits, *(i for i in fusion.spent if maker(values[i]))])
+    has_large_cotangent = len(operands) - 1 in whole  # Cotangents come last.
+    is_loss = fusion.direction is Direction.BACKWARD and not has_large_cotangent
+    return frozenset(i for i in (whole if is_loss else fusion.spent) if maker(values[i]) in _LINEAR)
 
 
 def target(ctx: Any) -> Device:

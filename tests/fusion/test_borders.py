@@ -123,7 +123,7 @@ def test_a_kernel_writes_in_the_order_that_a_product_reads():
 
 def test_a_kernel_overwrites_what_only_it_needs():
     assert overwritten(jaxops.fuse(in_place), X, W, MATRIX) == 1
-    assert overwritten(with_gradients(jaxops.fuse(in_place)), X, W, MATRIX) == 1  # A cotangent.
+    assert overwritten(with_gradients(jaxops.fuse(in_place)), X, W, MATRIX) == 1
     assert not overwritten(jaxops.fuse(lambda x, w, m: (h := x @ m, rms(h, w))), X, W, MATRIX)
     assert not overwritten(jaxops.fuse(rms), X, W)
 
