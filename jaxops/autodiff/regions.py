@@ -16,7 +16,7 @@ from jaxops.ir.types import MASKS
 from jaxops.jaxpr import flat
 from jaxops.jaxpr.flat import Var
 from jaxops.lowering import cost, primitive
-from jaxops.lowering.cost import Cost
+from jaxops.lowering.cost import Border, Cost
 from jaxops.lowering.fusion import Direction
 from jaxops.translate.axes import looped
 from jaxops.translate.inference import Placement
@@ -41,7 +41,7 @@ def _pushforward(fusion: RegionFusion, *moving: int) -> tuple[list[int], Push]:
     """Which outputs have tangents, and the function that gives the outputs and those."""
     avals = [var.aval for var in fusion.body.inputs]
     sums = any(long_dims(fusion.space.shape) & ~long_dims(avals[i].shape) for i in moving)
-    may_win = not fusion.borders or (fusion.is_large and (fusion.saves_work or sums))
+    may_win = not fusion.is_on_trial or (fusion.is_large and (fusion.saves_work or sums))
     if moving and may_win:
         both, moved = linearised(lambda *xs: fusion.body.run(xs, prod.bind), avals, moving)
         if moved and (push := _as_kernels(fusion, both, moving, moved)):
@@ -65,8 +65,8 @@ def _as_kernels(
     fusion: RegionFusion, both: flat.Flat, moving: Sequence[int], moved: Sequence[int]
 ) -> Push | None:
     """None if they lose. Forward mode follows the verdict on a forward and a backward pass."""
-    first, second, places = _in_two_fusions(fusion, both, moved)
-    if fusion.borders:
+    first, second, places = _in_two_fusions(fusion, both, moving, moved)
+    if fusion.is_on_trial:
         if (step := _step_cost(fusion, first, second, moving, moved)) is None or not step.wins:
             fusion.lost_steps.extend(filter(None, [step]))
             return None
@@ -102,7 +102,7 @@ def _step_cost(
 
 
 def _in_two_fusions(
-    fusion: RegionFusion, both: flat.Flat, moved: Sequence[int]
+    fusion: RegionFusion, both: flat.Flat, moving: Sequence[int], moved: Sequence[int]
 ) -> tuple[RegionFusion, RegionFusion, list[int]]:
     """This one, which also writes what is saved; one for the tangents; and the outputs of the
     first that the second reads."""
@@ -117,7 +117,7 @@ def _in_two_fusions(
         return [*values[:count], *(saved.placed(var).to_space(x) for var, x in new)]
 
     changes = fusion.derived(fusion.direction, 0, fusion.masks_read, saved.masks_written)
-    first = fusion.tracing(forward, avals, space=saved.space, private=(), **changes)
+    first = fusion.tracing(forward, avals, space=saved.space, borders=(), **changes)
 
     def tangent(*xs: Array) -> list[Array]:
         values = dict(zip([*inputs, *saved.places, *linear], xs, strict=True))
@@ -131,17 +131,19 @@ def _in_two_fusions(
     direction = fusion.direction or Direction.TANGENT
     changes = fusion.derived(direction, len(linear), (*fusion.masks_read, *masks))
     kept = [first.jaxpr.out_avals[j] for j in places]
-    private = fusion.private if not fusion.primal else (False,) * (len(avals) + count)
-    changes["private"] = (
-        *private[: len(avals)],
-        *[False] * (len(kept) + len(linear)),
-        *(private[len(avals) + j] for j in moved),
+    # A tangent has the border of its value, so that the backward pass can read off a gradient's.
+    borders = (Border(),) * (len(avals) + count) if fusion.primal else fusion.borders
+    changes["borders"] = (
+        *borders[: len(avals)],
+        *[Border()] * len(kept),
+        *(borders[i] for i in moving),
+        *(borders[len(avals) + j] for j in moved),
     )
     second = fusion.tracing(
         tangent, [*avals, *kept, *(x.aval for x in linear)], space=saved.space, **changes
     )
-    unsaved = (private[i] and i not in second.taken for i in first.taken)
-    return replace(first, private=(*unsaved, *[False] * len(first.kept))), second, places
+    unsaved = (Border() if i in second.taken else borders[i] for i in first.taken)
+    return replace(first, borders=(*unsaved, *[Border()] * len(first.kept))), second, places
 
 
 class _Saved:
@@ -225,7 +227,11 @@ def _transpose(cotangents: Any, *operands: Any, fusion: RegionFusion) -> list[An
         return [None] * len(operands)
     args = [*(operands[i] for i in known), *given]
     run.show_to_checkify(*args)
-    return replacing([None] * len(operands), unknown, run(*args))
+    gradients = (
+        g if g.dtype == operands[i].aval.dtype else g.astype(operands[i].aval.dtype)
+        for i, g in zip(unknown, run(*args), strict=True)
+    )
+    return replacing([None] * len(operands), unknown, list(gradients))
 
 
 def _transposed(
@@ -244,12 +250,15 @@ def _transposed(
             return flat.compute(outputs, {inputs[i]: x for i, x in given})
 
         zeros = (ad.zeros_like_aval(inputs[i].aval) for i in unknown)
-        return jax.linear_transpose(linear, *zeros)(list(args[len(known) :]))
+        gradients = jax.linear_transpose(linear, *zeros)(list(args[len(known) :]))
+        types = (fusion.borders[i].gradient_type for i in unknown)
+        return [g if t is None else g.astype(t) for g, t in zip(gradients, types, strict=True)]
 
     masks = tuple((known.index(i), dtype) for i, dtype in fusion.masks_read)
     changes = fusion.derived(fusion.direction.transposed, len(moved), masks)
     read = *known, *(len(inputs) + j for j in moved)
-    changes["private"] = (*(fusion.private[k] for k in read), *[False] * len(unknown))
+    changes["implementation"] = fusion.implementation if fusion.pays else "xla"
+    changes["borders"] = (*(fusion.borders[k] for k in read), *[Border()] * len(unknown))
     avals = [*(inputs[i].aval for i in known), *cotangents]
     return unknown, fusion.tracing(backward, avals, **changes)
 

@@ -70,16 +70,15 @@ class Binder:
         endings = [self._ending(var, reader) for var, reader in results.items()]
         endings += ["the rest would not fit in one kernel"] * region.is_full
         demands = any("cuda" in op.implementations for op in region.ops)
-        borders = tuple(self._borders.of(region, results, passed))
         return RegionFusion(
             primitives=FUSED,
             implementation="cuda" if demands else None,
             space=region.space,
             has_statistics=region.has_statistics,
             saves_work=profit.saves_work(region),
-            borders=() if profit.is_demanded(region) else borders,
+            is_on_trial=not profit.is_demanded(region),
+            borders=tuple(self._borders.of(region, results, passed)),
             convolutions=self._borders.convolutions([*(x.source for x in region.inputs), *results]),
-            private=tuple(border.is_private for border in borders),
             is_transposed=is_transposed,
             notes=tuple(dict.fromkeys(endings)),
         )

@@ -96,7 +96,9 @@ class Borders:
         border = self._border(array, beside, is_taken or joins_product or self._waits(array))
         is_shared = self._merge([x for x in storage.readers[array] if x in own], others)
         is_private = _writes_afresh(array.producer) and not others
-        return border._replace(is_free=is_shared, is_private=is_private)
+        maker = array.producer if is_private and is_a(array.producer, Kind.PRODUCT) else None
+        narrow = products.factor_type(maker) if maker else None
+        return border._replace(is_free=is_shared, is_private=is_private, gradient_type=narrow)
 
     def _of_result(self, var: Var, others: Container[Reader]) -> Border:
         if self.order_of(var):

@@ -202,8 +202,9 @@ class FusibleOps(dict[Equation, FusibleOp]):
         """XLA does the product of a stored matrix well. That of pairs it might store first."""
         if (side := contraction.matrix_side(equation.eqn)) is None:
             return expansions.expansion_of(equation.eqn) is not None
-        maker = self.get(equation.inputs[side].producer)  # type: ignore[arg-type]
-        return bool(maker and maker.is_of_pairs)
+        matrix, vector = equation.inputs[side], equation.inputs[1 - side]
+        maker = self.get(matrix.producer)  # type: ignore[arg-type]
+        return bool(maker and maker.is_of_pairs) and vector.origin is not matrix
 
     def _fed_by(self, var: Var) -> int:
         maker = self.get(var.producer)  # type: ignore[arg-type]

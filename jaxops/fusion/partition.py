@@ -127,7 +127,8 @@ class Groups:
         for pair in self._siblings():
             first, second = map(self._leader, pair)
             both = groups[first] + groups[second] if first is not second else []
-            if both and (is_a(pair[1], Kind.SLICE) or _might_fit(both)):
+            is_alike = len({self._ops[each].footprint[-1] for each in pair}) == 1  # In a shard_map.
+            if both and is_alike and (is_a(pair[1], Kind.SLICE) or _might_fit(both)):
                 self._merge_if_apart(first, second)
                 if self._leader(first) is self._leader(second):
                     groups[self._leader(first)] = both

@@ -2,14 +2,20 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import groupby
+from typing import Any
 
 from jax import lax
 
+from jaxops.ir.types import BF16, F16, DType
 from jaxops.jaxpr.flat import Equation
 from jaxops.translate.axes import order_of
 from jaxops.translate.primitives import Kind, is_a
 
 RESULT = 2  # Its place among a product's arrays, after the two operands.
+_FACTOR_TYPES: dict[Any, DType] = {
+    lax.DotAlgorithmPreset.BF16_BF16_F32: BF16,
+    lax.DotAlgorithmPreset.F16_F16_F32: F16,
+}
 
 
 def is_convolution(equation: Equation) -> bool:
@@ -22,10 +28,17 @@ def is_of_matrices(product: Equation) -> bool:
     return is_convolution(product) or all(each >= {"summed", "free"} for each in roles)
 
 
+def factor_type(product: Equation) -> DType | None:
+    """The narrow type to which it casts what it multiplies, forward and backward, if it does."""
+    return _FACTOR_TYPES.get(product.params["precision"])
+
+
 def suits(product: Equation, k: int, order: Iterable[int] | None = None) -> bool:
     """Whether the product can use that array as it lies in memory, with its axes in this order."""
     var = (*product.inputs, *product.outputs)[k]
     axes = [a for a in order or range(var.aval.ndim) if a in var.long_axes]
+    if k != RESULT and (narrow := factor_type(product)) is not None and narrow != var.aval.dtype:
+        return False
     if is_convolution(product):  # The channels must be last. Weights are too small to matter.
         channels = product.params["dimension_numbers"][k][1]
         return k == 1 or (axes == sorted(axes) and channels == var.aval.ndim - 1)
@@ -41,7 +54,7 @@ def suitable_order(product: Equation, k: int) -> list[int] | None:
     roles = _roles(product, k)
     last = roles[product.inputs[k].long_axes[-1]]
     order = sorted(range(len(roles)), key=lambda a: (roles[a] != "batch", roles[a] == last))
-    return None if last == "batch" else order
+    return order if last != "batch" and suits(product, k, order) else None
 
 
 def fold(transpose: Equation, is_alone: bool, readers: Sequence[Equation]) -> bool:

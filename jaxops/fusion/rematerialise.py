@@ -53,7 +53,10 @@ class Rematerialiser:
                 repeated |= self.from_indices[var.producer]
             elif is_whole:
                 repeated.update(self._to_narrower(var, own, readers))
-        if repeated := repeated.difference(region.ops):
+        varying = region.like.aval.manual_axis_type
+        if repeated := {
+            op for op in repeated.difference(region.ops) if op.footprint[-1] == varying
+        }:
             with contextlib.suppress(UnsupportedError):
                 first = sorted(repeated, key=lambda op: op.equation.position)
                 wider = Region([*first, *region.ops])

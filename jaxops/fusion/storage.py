@@ -203,8 +203,10 @@ def _stores(equation: Equation) -> Stores:
         return Stores.RESULTS if terms > LONGEST_MERGED_REDUCTION * totals else Stores.NOTHING
     if compat.name_of(eqn) == "checkpoint" or ("fusion" in eqn.params and rule.emit is None):
         return Stores.ALL
-    if compat.rule_body(eqn) is not None or eqn.primitive.name in ("jit", "shard_map"):
-        is_opaque = any(rule_of(inner).stores is Stores.ALL for inner in flat.nested(eqn))
+    is_inlined = eqn.primitive.name in ("jit", "shard_map") or eqn.params.get("branches_platforms")
+    if is_inlined or compat.rule_body(eqn) is not None:
+        _, *body = flat.nested(eqn)
+        is_opaque = any(rule_of(inner).stores is Stores.ALL for inner in body)
         return Stores.ALL if is_opaque else Stores.NOTHING
     transposes = rule.kind is Kind.RESHAPE and eqn.params.get("dimensions") is not None
     if eqn.primitive is lax.sort_p:

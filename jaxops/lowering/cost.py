@@ -34,6 +34,7 @@ class Border(NamedTuple):
     is_free: bool = False  # Whether XLA reads or writes it in a kernel that it runs anyway.
     # Whether nothing else needs an operand, or a result's cotangent, so a kernel may overwrite it.
     is_private: bool = False
+    gradient_type: DType | None = None  # If XLA would round an operand's gradient to it at once.
 
 
 class Cost(NamedTuple):

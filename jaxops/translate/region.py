@@ -40,7 +40,7 @@ _Derived = TypeVar("_Derived")
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class RegionFusion(Fusion):
-    """One that has `borders` is on trial. The cost model judges it when it is lowered or
+    """The cost model judges one that `is_on_trial` when it is lowered or
     differentiated, since only then are its batch and its gradients known. If it loses, it stands
     for its own operations.
 
@@ -50,7 +50,6 @@ class RegionFusion(Fusion):
         has_statistics: Whether the region uses the result of a reduction again.
         saves_work: Whether a kernel gains even if it saves no bytes.
         borders: Those of its operands, and then of its outputs.
-        private: `Border.is_private` of the same arrays. A derivative keeps this alone.
         convolutions: The bytes that the function's mean convolution writes, as a multiple of its
             own largest array, since a batch multiplies both.
         step_cost: Of a forward pass that has won its trial together with its backward pass.
@@ -68,7 +67,7 @@ class RegionFusion(Fusion):
     borders: tuple[Border, ...] = ()
     convolutions: float = 0
     step_cost: Cost | None = None
-    private: tuple[bool, ...] = ()
+    is_on_trial: bool = False
     is_transposed: bool = False
     primal: RegionFusion | None = None
     notes: tuple[str, ...] = ()
@@ -123,14 +122,16 @@ class RegionFusion(Fusion):
     def cost_alone(self) -> Cost | None:
         """None if it could gain nothing without a gradient."""
         try:
-            may_win = self.borders and self.saves_work and self.is_large
+            may_win = self.is_on_trial and self.saves_work and self.is_large
             return self.forward_cost(self._graph, in_step=False) if may_win else None
         except UnsupportedError:
             return None
 
     @property
     def pays(self) -> bool:
-        return super().pays and (not self.borders or bool(self.cost_alone and self.cost_alone.wins))
+        return super().pays and (
+            not self.is_on_trial or bool(self.cost_alone and self.cost_alone.wins)
+        )
 
     @functools.cached_property
     def lost_steps(self) -> list[Cost]:
@@ -210,8 +211,8 @@ class RegionFusion(Fusion):
     @property
     def spent(self) -> frozenset[int]:
         """A tangent's operands are its forward pass's too."""
-        private = self.private * (self.direction is not Direction.TANGENT)
-        return frozenset(compress(range(len(self.taken)), private))
+        borders = self.borders[: len(self.taken)] * (self.direction is not Direction.TANGENT)
+        return frozenset(i for i, border in enumerate(borders) if border.is_private)
 
     def shapes_as_made(self, operands: Sequence[Any]) -> list[Shape]:
         return [flat.before_reshapes(var).aval.shape for var in self._plain_body.outputs]
@@ -244,7 +245,6 @@ class RegionFusion(Fusion):
             taken=tuple(i for i, is_read in zip(self.taken, read, strict=True) if is_read),
             kept=tuple(j for j, wanted in zip(self.kept, used, strict=True) if wanted),
             borders=tuple(compress(self.borders, [*read, *used])),
-            private=tuple(compress(self.private, [*read, *used])),
             masks_read=kept_masks(self.masks_read, read),
             masks_written=kept_masks(self.masks_written, used),
         )
@@ -271,7 +271,7 @@ class RegionFusion(Fusion):
     def derived(self, direction: Direction, linear: int, read: Masks, written: Masks = ()) -> Any:
         """What `tracing` changes for a derivative."""
         masks = {"masks_read": read, "masks_written": written}
-        origin = {"primal": self.primal or self, "borders": ()}
+        origin = {"primal": self.primal or self, "is_on_trial": False}
         return {"direction": direction, "linear": linear, **origin, **masks}
 
 

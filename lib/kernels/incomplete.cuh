@@ -23,7 +23,7 @@ struct Gamma {
 template <class F>
 __device__ __attribute__((noinline)) Gamma inside_gamma(f64 a, f64 x) {
   const f64 front = exp(a * log(x) - x - lgamma(a)), d_log_front = log(x) - digamma(a);
-  const bool is_below = x < a + 1;
+  const bool is_below = x < a || x < 1;
   if (!(front > 0)) return {f64(!is_below), f64(is_below), 0};
   if (is_below) {
     f64 term = 1, sum = 1, d_log_term = 0, d_sum = 0;
@@ -32,7 +32,7 @@ __device__ __attribute__((noinline)) Gamma inside_gamma(f64 a, f64 x) {
       term *= x * r, d_log_term -= r, sum += term, d_sum += term * d_log_term;
     }
     const f64 lower = front / a * sum;
-    return {lower, 1 - lower, lower * (log(x) - digamma(a + 1) + d_sum / sum)};
+    return {lower, fmax(1 - lower, 0.), lower * (log(x) - digamma(a + 1) + d_sum / sum)};
   }
   f64 b = x + 1 - a, c = 1 / kTiny, d = 1 / b, d_log_c = 0, d_log_d = d;
   f64 fraction = d, d_log_fraction = d;

@@ -219,3 +219,34 @@ def test_a_report_does_not_depend_on_an_earlier_one():
     jaxops.explain(fused, X, W)
     after = jaxops.explain(lambda x, w: fused(*lax.stop_gradient((x, w))), X, W)
     assert before.forward[0].notes == after.forward[0].notes
+
+
+@pytest.mark.usefixtures("every_region")
+def test_a_replicated_value_keeps_its_own_region_in_a_shard_map(emulated_cpu):
+    def function(x, w, labels):
+        is_chosen = jnp.arange(16) == labels[:, None]
+        return rms(x * w, 1.0) + rms(x, 2.0), jax.nn.softmax(x * w, where=is_chosen | (x > 1))
+
+    with jax.set_mesh(mesh := make_mesh("explicit")):
+        args = uniform(8, 16), uniform(16 * mesh.shape["rows"]), jnp.arange(8)
+        specs = P(), P("rows"), P()
+        mapped = jax.shard_map(function, in_specs=specs, out_specs=P("rows"))
+        assert_same(mapped, *place(mesh, args, specs))
+
+
+@pytest.mark.emulated
+@pytest.mark.usefixtures("every_region")
+def test_a_gradient_is_written_in_the_type_that_its_product_multiplies():
+    def function(x, matrix):
+        algorithm = lax.DotAlgorithmPreset.BF16_BF16_F32
+        return jax.nn.softmax(jnp.dot(x, matrix, precision=algorithm))
+
+    args = uniform(8, 16), uniform(16, 16) / 8
+    assert jaxops.explain(jaxops.fuse(function), *args).backward[0].writes == ("bf16[8,16]",)
+    assert_same(function, *args, under=lambda f: lambda *xs: jax.jvp(f, xs, xs))
+    assert_same(function, *args, tolerance=2**-9)
+
+
+def test_the_transpose_of_a_region_that_loses_is_no_kernel():
+    x, fused = abstract(8, 16), jaxops.fuse(lambda x: x - x.mean(1, keepdims=True))
+    assert hlo.kernels(jax.linear_transpose(fused, x), x) == []

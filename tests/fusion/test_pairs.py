@@ -82,3 +82,12 @@ def test_a_batch_of_sets():
         with_gradients(batched), abstract(8, 4096, 3), abstract(4096, 3), abstract(4096)
     )
     assert max(x.size for op in hlo.operations(lowered) for x in op.results) < 4096**2
+
+
+@pytest.mark.usefixtures("every_region")
+def test_pairs_may_be_multiplied_by_their_own_transpose():
+    def function(x):
+        pairs = x[:, None] - 2 * x
+        return jnp.einsum("ij,ji->i", pairs, pairs)
+
+    assert_same(function, uniform(8))

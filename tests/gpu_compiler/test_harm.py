@@ -1,6 +1,7 @@
 """With `fuse`, no program moves more bytes or needs more memory than it does without."""
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 from tests.gpu_compiler import harm, public
@@ -45,3 +46,16 @@ def test_a_kernel_that_costs_more_would_be_noticed(every_region):
     arguments = [public.X, public.ROW, public.integers(public.ROWS)]
     with pytest.raises(AssertionError):
         assert_no_harm(function, arguments)
+
+
+def test_attention_in_bfloat16():
+    assert_no_harm(
+        jax.nn.dot_product_attention, [jax.ShapeDtypeStruct((8, 512, 8, 64), "bfloat16")] * 3
+    )
+
+
+def test_a_contrastive_loss():
+    def loss(x, y):
+        return sum(jnp.diag(jax.nn.log_softmax(x @ y.T, axis)).mean() for axis in (0, 1))
+
+    assert_no_harm(loss, [public.floats(4096, 128)] * 2)
