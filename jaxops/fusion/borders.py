@@ -132,5 +132,5 @@ class Borders:
 def _writes_afresh(equation: Reader) -> bool:
     """Whether it and its gradient write arrays that neither of them needs again."""
     return is_a(equation, Kind.PRODUCT) or bool(
-        equation and equation.name in ("fft", "scatter-add")
+        equation and equation.name in ("fft", "scatter-add", "sort", "reduce_sum")
     )

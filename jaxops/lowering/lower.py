@@ -21,7 +21,17 @@ from jaxops.lowering.space import mesh_of
 _RENAMING = "stablehlo.reshape", "stablehlo.transpose"
 _LINEAR = {
     f"stablehlo.{name}"
-    for name in ("dot_general", "convolution", "fft", "scatter", "add", "multiply", "convert")
+    for name in (
+        "dot_general",
+        "convolution",
+        "fft",
+        "scatter",
+        "sort",
+        "reduce",
+        "add",
+        "multiply",
+        "convert",
+    )
 }
 
 Runner = Callable[[Fusion, Sequence[Array]], Sequence[Array]]

@@ -120,10 +120,12 @@ class RegionFusion(Fusion):
 
     @functools.cached_property
     def cost_alone(self) -> Cost | None:
-        """None if it could gain nothing without a gradient."""
+        """None if it could gain nothing without a gradient, as two slices that meet cannot."""
+        if not (self.is_on_trial and self.saves_work and self.is_large):
+            return None
         try:
-            may_win = self.is_on_trial and self.saves_work and self.is_large
-            return self.forward_cost(self._graph, in_step=False) if may_win else None
+            gains = self.has_statistics or any(op.beats_xla for op in self._graph.ops)
+            return self.forward_cost(self._graph, in_step=False) if gains else None
         except UnsupportedError:
             return None
 

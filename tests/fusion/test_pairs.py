@@ -42,7 +42,9 @@ PROGRAMS = {
 }
 
 
-@pytest.mark.parametrize("coordinates", [1, 3, 8])
+@pytest.mark.parametrize(
+    "coordinates", [3, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 8))]
+)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_nothing_grows_with_the_number_of_pairs(name, coordinates):
     count = 2**17
