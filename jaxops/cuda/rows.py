@@ -106,8 +106,6 @@ class RowPlanner:
         self.passes = len(row_passes(graph, row))
         self.weights = sum(bool(along & self.row) for along in layout.broadcasts)
         self.cost, self.exchanged = graph.cost, len(along_row(graph, row))
-        each_element = (x.op for x in graph.nodes if x.dims & row and isinstance(x.op, Op))
-        self.element_cost = sum(op.cost for op in each_element)
         self.repeated_cost = repeated_cost(graph, row)
         self.widest = VECTOR_BITS // max([16, *layout.streams])
         self.aligned = gcd(self.widest, layout.extents[-1])
@@ -234,13 +232,15 @@ class RowPlanner:
     def streaming(self, width: int) -> RowGroup | None:
         """A cluster fills the GPU with fewer rows, so few that a second pass finds them in L2.
         That is no gain to a program that waits for its own arithmetic."""
-        rereads = self.passes > 1 and self.element_cost < 1.5 * sum(self.layout.streams)
+        rereads = self.passes > 1 and self.cost < 1.5 * sum(self.layout.streams)
         wanted = 8 if rereads else ceil_div(2 * self.device.multiprocessors, self.rows)
         most = max(min(wanted, self.row_length // (512 * 16)), 1)
         blocks = max(n for n in (1, *self.clusters) if n <= most)
         if self.rows * blocks < self.device.multiprocessors or self.row_length < 256 * width:
             return None
         vectors, threads = max(16 // width, 2), 256 if blocks == 1 else 512
+        if blocks > 1 and len(self.layout.read) > 1:  # More blocks then fit, and hide the barriers.
+            vectors, threads = 2 * vectors, threads // 2
         chunks = ceil_div(self.row_length // width, vectors * threads * blocks)
         return RowGroup(width, vectors, threads, blocks, chunks)
 

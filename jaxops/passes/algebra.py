@@ -72,6 +72,7 @@ def with_reciprocals(graph: Graph, facts: Facts) -> Graph:
             or n not in moving
             or operands[1] in moving
             or args[1].dims == dims
+            or args[1].node.constant is not None  # `settle` does better.
         ):
             return None
         divisor, one = args[1], args[1].constant(1, F32)

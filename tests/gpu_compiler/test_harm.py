@@ -9,7 +9,7 @@ from tests.gpu_compiler.mixtures import ENDINGS, FUSING, OTHERS, mixture
 
 pytestmark = pytest.mark.slow
 
-SEEDS = range(1, 61)
+SEEDS = range(2, 62)  # In JAX 0.11.2, XLA fails on seed 1, with `fuse` or without.
 
 
 def assert_no_harm(function, arguments, gradients=(False, True)):
