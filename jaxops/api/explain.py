@@ -172,10 +172,8 @@ def _left_to_xla(traces: Sequence[Any], forward: Any = None) -> tuple[LeftToXla,
         if eqn.primitive is notes.LEFT_TO_XLA:
             operations, dtype, shape, reason = (eqn.params[key] for key in notes.FIELDS)
         elif eqn.primitive in PRIMITIVES and (refusal := _refusal(eqn, won if forward else None)):
-            aval, (operations, reason) = (
-                max((v.aval for v in (*eqn.outvars, *eqn.invars)), key=_bytes),
-                refusal,
-            )
+            operations, reason = refusal
+            aval = max((v.aval for v in (*eqn.outvars, *eqn.invars)), key=_bytes)
             dtype, shape = aval.dtype, aval.shape
         else:
             continue

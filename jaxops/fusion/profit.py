@@ -78,9 +78,7 @@ def refusal(region: Region, readers: Readers) -> str | None:
         return "it only moves elements, which XLA does on the way"
     if region.has_views and _is_narrow(region, readers):
         return f"a kernel would have to move fewer than {NARROWEST} elements at a time"
-    if is_demanded(region):
-        return None
-    if region.has_statistics:
+    if is_demanded(region) or region.has_statistics:
         return None
     if not is_of_large_arrays(region):
         return "its arrays are small"

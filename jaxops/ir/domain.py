@@ -43,6 +43,10 @@ def axes_of(dims: Dims) -> Axes:
     return tuple(d for d in range(dims.bit_length()) if dims >> d & 1)
 
 
+def are_innermost(dims: Dims, every: Dims) -> bool:
+    return every & ~dims < dims & -dims
+
+
 def long_dims(shape: Sequence[int]) -> Dims:
     return sum([1 << d for d, n in enumerate(shape) if n != 1])
 

@@ -6,7 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from jaxops.cuda.device import H200
-from jaxops.ir.domain import Dims, size_along
+from jaxops.ir.domain import Dims, are_innermost, size_along
 from jaxops.ir.graph import Graph, Load
 from jaxops.ir.types import F32, DType, size_in_bytes
 from jaxops.passes import stages
@@ -140,8 +140,8 @@ def _read_by_xla(graph: Graph, is_forward: bool) -> int:
     stage's elementwise work. All that is no reduction is worked out again in each."""
 
     def is_short_row(over: Dims) -> bool:
-        is_innermost = graph.every & ~over < over & -over
-        return is_innermost and size_along(graph.space, over) <= LONGEST_MERGED_ROW
+        is_short = size_along(graph.space, over) <= LONGEST_MERGED_ROW
+        return is_short and are_innermost(over, graph.every)
 
     barriers = {n for n, x in graph.reductions.items() if not (is_forward and is_short_row(x.over))}
     ready, kernels = graph.stages(barriers), defaultdict[tuple[int, Dims], list[int]](list)

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Sequence
 
 from jaxops.ir import scalar
-from jaxops.ir.domain import Dims, size_along
+from jaxops.ir.domain import Dims, are_innermost, size_along
 from jaxops.ir.graph import Builder, Graph, Reducer, Value, only_in_a_kernel
 from jaxops.ir.types import BF16, F32, MASKS
 from jaxops.passes.facts import Facts
@@ -30,8 +30,7 @@ def row_dims(graph: Graph) -> Dims:
     used = graph.ancestors([*whole, *(n for n, _, dims in graph.stores if dims == graph.every)])
     for n, reduction in graph.reductions.items():
         over = reduction.over
-        is_innermost = graph.every & ~over < over & -over
-        if is_innermost and n in used and graph.nodes[n].visited == graph.every:
+        if are_innermost(over, graph.every) and n in used and graph.nodes[n].visited == graph.every:
             return 0 if _other_reductions(graph, over)[1] is None else over
     return 0
 
