@@ -23,4 +23,4 @@ target_include_directories(_native SYSTEM PRIVATE "${JAXLIB_DIR}/include")
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 install(TARGETS _native LIBRARY DESTINATION jaxops)
-install(DIRECTORY lib/kernels lib/ops DESTINATION jaxops/include)
+install(DIRECTORY lib/attention lib/kernels lib/ops DESTINATION jaxops/include)

@@ -115,10 +115,22 @@ _USERS = [
     Column("In built-in operations", value("fuse-jnp"), WHOLE),
 ]
 _WORST = [Column("Worst", _OURS, TENTHS, max), Column("Least lead", lead("jaxops"), summary=min)]
+_ATTENTION = [Column("`fuse` (µs)", _TIME, "**{:.0f}**"), Column("Lead over XLA", _GAIN, TENTHS)]
+_ATTENTION += [
+    Column(f"Over {VARIANTS[x][1]}", ratio("fuse-jnp", x)) for x in ("cudnn", "flex", "flash")
+]
+_ATTENTION += [
+    Column("`mma.sync` over FlashAttention-2", ratio("mma", "flash")),
+    Column("Temporary memory", ratio("fuse-jnp", "xla", "temporary_bytes"), "{:.0%}", max),
+    Column("First step (s)", value("fuse-jnp", "seconds"), TENTHS, max),
+]
+_HALVES, _SINGLES = {"dtype": "bfloat16"}, {"dtype": "float32"}
+_ATTENTIONS = {"{name}": _HALVES, "Mean, or the most": _HALVES, "{name}, float32": _SINGLES}
 
 TABLES = [
     Table("models|held-out|model-accuracy", "Model", _WITH_MEAN, _MODEL_GAINS),
     Table("models|held-out", "Kernel time under `fuse` (ms)", _MODELS, _SHARES),
+    Table("attention", "Step", _ATTENTIONS, _ATTENTION),
     Table("blocks", _STEP, _TYPES, _BLOCKS),
     Table("widths", _STEP, _NORMS, _WIDTHS),
     Table("programs", "Program", _NAMES, _PROGRAMS),

@@ -51,6 +51,13 @@ def _loops(workloads: Iterable[Workload]) -> Jobs:
             yield from _jobs([workload], FUSED, job.WALL_TIME, mode)
 
 
+def _attention() -> Jobs:
+    for workload in import_module("benchmarks.workloads.attention").ATTENTIONS:
+        peers = workload.kernels_of_peers
+        yield from _jobs([workload], [*FUSED, *["mma"] * ("flash" in peers)], job.ATTENTION_TIME)
+        yield from (Job(workload, "step", peer, job.TORCH_ATTENTION_TIME) for peer in peers)
+
+
 def _models(module: str, variants: Sequence[str], method: Method) -> Jobs:
     # Only those who measure a model need its library.
     setups = import_module(f"benchmarks.workloads.{module}").SETUPS
@@ -71,6 +78,7 @@ SUITES: dict[str, Callable[[int], Jobs]] = {
     "launches": lambda _: _jobs(programs.of_every_size(), FUSED, job.WALL_TIME),
     "loops": lambda _: _loops([*loops.LOOPS, loops.ASSOCIATIVE]),
     "loop-sizes": lambda _: _loops(loops.of_every_size()),
+    "attention": lambda _: _attention(),
     "models": lambda _: _models("models", FUSED, job.TRAINING_TIME),
     "held-out": lambda _: _models("held_out", FUSED, job.TRAINING_TIME),
     "model-accuracy": lambda _: _models("models", ["fuse-jnp"], job.TRAINING_ACCURACY),

@@ -1,5 +1,6 @@
 """Compiles, checks and times a workload in JAX."""
 
+import time
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -145,9 +146,14 @@ def kernel_time(job: Job) -> Measure:
     return measure
 
 
-@jax.jit
-def _mean_error(*pair: jax.Array) -> jax.Array:
-    return relative_error(*(x.astype("float32") + NEGLIGIBLE for x in pair), mean=True)
+@partial(jax.jit, compiler_options=UNTUNED)
+def _mean_errors(*sides: Sequence[jax.Array]) -> list[jax.Array]:
+    pairs = ([x.astype("float32") + NEGLIGIBLE for x in pair] for pair in zip(*sides, strict=True))
+    return [relative_error(*pair, mean=True) for pair in pairs]
+
+
+def _worst_mean_error(actual: Sequence[jax.Array], expected: Sequence[jax.Array]) -> float:
+    return float(np.max(_mean_errors(actual, expected)))
 
 
 def wall_time(job: Job) -> Measure:
@@ -165,9 +171,30 @@ def wall_time(job: Job) -> Measure:
     def measure() -> Record:
         arguments = make_arrays(operands)
         results = {variant: each(*arguments) for variant, each in functions.items()}
-        error = float(np.max(list(map(_mean_error, results[job.variant], results["xla"]))))
+        error = _worst_mean_error(results[job.variant], results["xla"])
         wall_us = timing.steady_time(functions[job.variant], arguments)
         return {"wall_us": wall_us} | temporaries(compiled[job.variant]) | workload.verdict(error)
+
+    return measure
+
+
+def attention_time(job: Job) -> Measure:
+    """XLA's scores take tens of gigabytes, so nothing runs before the job's turn. Any other variant
+    is checked against XLA's results, and has the time of its first step, with cold caches."""
+    workload, operands = job.workload, job.workload.arguments(job.mode)
+    options = UNTUNED if job.variant != "xla" else None
+    plain = jitted(workload, "xla", job.mode).lower(*_abstract(operands)).compile(options)
+
+    def measure() -> Record:
+        arguments, compiled, record = make_arrays(operands), plain, {}
+        if job.variant != "xla":
+            start = time.perf_counter()
+            with namespaces.planning(job.variant):
+                compiled = jitted(workload, job.variant, job.mode).lower(*arguments).compile()
+            results = jax.block_until_ready(compiled(*arguments))
+            record["seconds"] = time.perf_counter() - start
+            record |= workload.verdict(_worst_mean_error(results, plain(*arguments)))
+        return record | timing.measure(compiled, *arguments, repeats=5) | temporaries(compiled)
 
     return measure
 

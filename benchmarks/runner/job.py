@@ -22,6 +22,10 @@ VARIANTS = {
     "fuse-jnp": ("jaxops", "`fuse`"),
     "xla": ("xla", "XLA"),
     "torch": ("torch", "`torch.compile`"),
+    "cudnn": ("torch", "cuDNN"),
+    "flex": ("torch", "FlexAttention"),
+    "flash": ("torch", "FlashAttention-2"),
+    "mma": ("jaxops", "`fuse` with `mma.sync`"),
 }
 
 
@@ -48,6 +52,8 @@ _FOR_MODELS = Process(gpu_bytes=6 * 2**30, is_profiled=False, is_cold=True)
 KERNEL_TIME = Method("jax_runner:kernel_time")
 TORCH_KERNEL_TIME = Method("torch_runner:kernel_time", Process("torch_runner"))
 WALL_TIME = Method("jax_runner:wall_time", Process(gpu_bytes=24 * 2**30, is_profiled=False))
+ATTENTION_TIME = Method("jax_runner:attention_time", Process(gpu_bytes=7 * 2**30, is_cold=True), 2)
+TORCH_ATTENTION_TIME = Method("torch_attention:kernel_time", Process("torch_runner", 7 * 2**30), 2)
 RESIDUALS = Method("jax_runner:residuals")
 TRAINING_TIME = Method("training:timed", _FOR_MODELS, patience=3)
 TRAINING_ACCURACY = Method("training:accuracy", _FOR_MODELS, patience=3)

@@ -1,7 +1,9 @@
 """The operator namespaces that JAX runs, and how each benchmarked variant uses them."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial, reduce
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,8 @@ from jax import lax
 
 import jaxops
 from benchmarks.workload import Array, Ops, members, namespace
+from jaxops.cuda.device import H200
+from jaxops.lowering import lower
 
 # The functions that a workload may call. Arithmetic uses Python's operators.
 JAX_NUMPY = namespace(
@@ -80,7 +84,15 @@ _WITH_OPERATORS = {"jaxops": JAXOPS, "jaxops-xla": JAXOPS_XLA, "fuse": JAXOPS}
 def build(variant: str, bind: Callable[[Ops], Callable[..., Array]]) -> Callable[..., Array]:
     """The function that `bind` makes of the variant's namespace, fused if the variant is."""
     function = bind(_WITH_OPERATORS.get(variant, JAX_NUMPY))
-    return jaxops.fuse(function) if variant in ("fuse", "fuse-jnp") else function
+    return jaxops.fuse(function) if variant in ("fuse", "fuse-jnp", "mma") else function
+
+
+def planning(variant: str) -> AbstractContextManager[object]:
+    """For "mma", kernels are planned as if this card had no more than an A100's instructions."""
+    older = H200._replace(capability=80)
+    return (
+        mock.patch.object(lower, "target", lambda _: older) if variant == "mma" else nullcontext()
+    )
 
 
 def reference(variant: str) -> Ops:

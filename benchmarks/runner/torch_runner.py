@@ -116,7 +116,7 @@ def _trace(call: Callable[[], None], repeats: int) -> list[tuple[str, float]]:
     return [(event.name, event.time_range.elapsed_us()) for event in events]
 
 
-def _time(function: Callable[[], object], repeats: int = timing.REPEATS) -> Record:
+def timed(function: Callable[[], object], repeats: int = timing.REPEATS) -> Record:
     def call() -> None:
         function()
         _synchronise()
@@ -148,7 +148,7 @@ def kernel_time(job: Job) -> Measure:
 
     def measure() -> Record:
         arguments = make_tensors(workload.arguments(job.mode))
-        return _time(lambda: run(compiled, workload, arguments)) | workload.verdict(error)
+        return timed(lambda: run(compiled, workload, arguments)) | workload.verdict(error)
 
     return measure
 

@@ -11,7 +11,10 @@ from jax.interpreters import partial_eval
 
 from jaxops.api.rehearsal import rehearse
 from jaxops.api.report import Launch, LeftToXla, Report
-from jaxops.cuda.device import common_to
+from jaxops.attention.primitive import Pass
+from jaxops.cuda.attention import call
+from jaxops.cuda.attention.kernel import Kernel, Role
+from jaxops.cuda.device import H200, common_to
 from jaxops.fusion import bodies, notes
 from jaxops.ir import scalar
 from jaxops.ir.domain import Dims, Shape, axes_of, shape_along
@@ -100,6 +103,9 @@ def _walk(jaxpr: Any, caller: JaxprEqn | None, repeats: int) -> Iterator[tuple[J
 
 def _launches_of(eqn: JaxprEqn, repeats: int) -> Iterator[Launch]:
     fusion, operands = eqn.params["fusion"], [atom.aval for atom in eqn.invars]
+    if isinstance(fusion, Pass):
+        yield from (_of_attention(eqn, repeats, *each) for each in _planned(eqn))
+        return
     if lower.is_xlas(fusion, operands):
         return
     endings: tuple[str, ...] = ()
@@ -135,6 +141,33 @@ def _launches_of(eqn: JaxprEqn, repeats: int) -> Iterator[Launch]:
         reads = [_seen(graph, load.dtype, load.dims, view) for load, view in loads]
         writes = [_seen(graph, *write[1:4]) for write in graph.writes]
         yield launch(reads, writes, (graph.reductions[n] for n in _final_sums(graph)), endings)
+
+
+def _planned(eqn: JaxprEqn) -> list[tuple[Kernel, call.Call]]:
+    """An attention's kernels, for this machine's GPU or else for an H200."""
+    device = own if (own := common_to(jax.devices())).capability else H200
+    kernels = eqn.params["fusion"].kernels([atom.aval for atom in eqn.invars], device)
+    return [(each, call.describe(each, call.planned(each, device))) for each in kernels]
+
+
+def _of_attention(eqn: JaxprEqn, repeats: int, kernel: Kernel, made: call.Call) -> Launch:
+    fusion = eqn.params["fusion"]
+    scoring, is_mask = fusion.attention.scoring, kernel.role is Role.MASK
+    softmax = ("softmax", *_operations(scoring.weigh_graph)) if scoring.weigh_graph else ()
+    operations = "dot_general", *_operations(scoring.score_graph), *softmax, "dot_general"
+    remark = f"takes {fusion.ratio:.0%} of XLA's time by estimate, before any tile is skipped"
+    return Launch(
+        made.attributes["name"],
+        "" if is_mask else _DERIVATIVES.get(fusion.direction, ""),
+        _operations(kernel.holes[0][1].general) if is_mask else operations,
+        (),
+        tuple(_array(x.dtype, x.shape) for x in made.operands),
+        tuple(_array(x.dtype, x.shape) for x in made.results),
+        sum(map(_bytes, made.operands + made.results)),
+        repeats,
+        sources.source_line(eqn),
+        ("finds the masked tiles",) if is_mask else (remark,) * (kernel.role is Role.FORWARD),
+    )
 
 
 def _seen(graph: Graph, dtype: DType, dims: Dims, view: View) -> tuple[DType, Shape]:
@@ -184,9 +217,14 @@ def _left_to_xla(traces: Sequence[Any], forward: Any = None) -> tuple[LeftToXla,
 
 def _refusal(eqn: JaxprEqn, won: Container[Any] | None) -> tuple[tuple[str, ...], str] | None:
     """The operations of a fusion that is no kernel, and why. `won` have won their steps."""
-    fusion = eqn.params["fusion"]
+    fusion, operands = eqn.params["fusion"], [atom.aval for atom in eqn.invars]
+    if isinstance(fusion, Pass):
+        if fusion.direction is Direction.TANGENT or _planned(eqn):
+            return None
+        is_small = "its scores are too few, or lie in too few rows, to fill the GPU"
+        return ("attention",), "it would not fit this GPU" if fusion.pays(operands) else is_small
     try:
-        graph = fusion.graph([atom.aval for atom in eqn.invars])
+        graph = fusion.graph(operands)
     except UnsupportedError as error:
         return (eqn.primitive.name,), str(error)
     if not isinstance(fusion, RegionFusion) or fusion in (won or ()):

@@ -1,19 +1,15 @@
-"""The custom call that launches a kernel."""
+"""Launches a graph as one kernel."""
 
 import functools
-import hashlib
-import os
 from collections.abc import Sequence
 from itertools import groupby
 from math import prod
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxops.cuda import runtime
+from jaxops.cuda import record, runtime
 from jaxops.cuda.device import Device
 from jaxops.cuda.layout import Layout
 from jaxops.cuda.loop import LoopProgram, plan_loop
@@ -22,15 +18,12 @@ from jaxops.cuda.plan import Plan
 from jaxops.cuda.program import Program
 from jaxops.cuda.reduce import plan_reduce
 from jaxops.cuda.rows import RowProgram, long_rows, plan_rows
-from jaxops.cuda.source import source, trial
+from jaxops.cuda.source import source
 from jaxops.ir.domain import Dims, Domain, Shape, shape_along
-from jaxops.ir.graph import Graph, Op
+from jaxops.ir.graph import Graph
 from jaxops.ir.printer import show
-from jaxops.ir.types import MASKS, SPELLINGS, U8, DType, register, size_in_bytes
+from jaxops.ir.types import MASKS, U8, DType, register, size_in_bytes
 from jaxops.ir.views import PLAIN, View
-
-# The version of the attributes below. lib/runtime/record.h reads this one and all before it.
-FORMAT_VERSION = 1
 
 
 class Call(NamedTuple):
@@ -96,21 +89,7 @@ def _attributes(
     name: str, program: Program, chosen: Plan, buffers: Sequence[jax.ShapeDtypeStruct]
 ) -> dict[str, Any]:
     text = source(name, program, chosen, len(buffers))
-    attributes = {
-        "version": np.int64(FORMAT_VERSION),
-        "name": name,
-        "source": text,
-        "digest": hashlib.sha256(text.encode()).hexdigest(),
-        "stages": _words(chosen.grids),
-        "geometry": _words(chosen.geometry),
-        "buffers": _words([(SPELLINGS[b.dtype].ffi, prod(b.shape)) for b in buffers]),
-    }
-    attributes["checksum"] = np.int64(runtime.checksum(attributes))
-    return attributes
-
-
-def _words(numbers: Sequence[Any]) -> np.ndarray:
-    return np.array(numbers, np.uint64).ravel().view(np.int64)
+    return record.attributes(name, text, chosen.grids, buffers, chosen.geometry)
 
 
 def launch(
@@ -131,23 +110,12 @@ def launch(
         prefetch: Whether the kernel starts to compile at once, while JAX and XLA work on the rest
             of the program.
     """
-    runtime.require_handlers()
-    for op, args, dtype, _ in (graph.loop.body if graph.loop else graph).nodes:
-        if isinstance(op, Op) and op.snippet:
-            runtime.require_to_compile(op.name, trial(op, len(args), register(dtype)), device)
+    record.require_to_run([graph.loop.body if graph.loop else graph], device)
     chosen, attributes, *_ = describe(name, graph, device, domain)
     if prefetch:
-        runtime.prefetch(attributes["digest"], attributes["source"], device)
-    if folder := os.environ.get("JAXOPS_DUMP"):
-        _dump(Path(folder), show(graph, domain), chosen, attributes)
+        runtime.prefetch(attributes, device)
+    record.dump(attributes, chosen, lambda: show(graph, domain))
     return _custom_call(name, graph, device, domain, overwrites, *operands)
-
-
-def _dump(folder: Path, graph: str, chosen: Plan, attributes: dict[str, Any]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    stem = f"{attributes['name']}_{int(attributes['checksum']) % 2**32:08x}"
-    for suffix, text in {"graph": graph, "plan": str(chosen), "cu": attributes["source"]}.items():
-        (folder / f"{stem}.{suffix}").write_text(f"{text}\n")
 
 
 # As a function of the module, a kernel's source stands there once, however often it is launched.
@@ -156,18 +124,16 @@ def _custom_call(
     name: str, graph: Graph, device: Device, domain: Domain, overwrites: Any, *operands: jax.Array
 ) -> list[jax.Array]:
     _, attributes, results, read, written = describe(name, graph, device, domain)
-    # Inside shard_map, the results vary over the same mesh axes as the operands.
-    if operands and (like := jax.typeof(operands[0])).manual_axis_type.varying:
-        results = [like.update(shape=r.shape, dtype=r.dtype, weak_type=False) for r in results]
     # In these layouts, the transposes that XLA has beside the call move nothing.
-    values = jax.ffi.ffi_call(
-        runtime.TARGET,
+    values = record.call(
+        attributes,
+        operands,
         results,
         input_layouts=[view.order or None for view in read],
         output_layouts=[view.order or None for view in written]
         + [None] * len(results[len(written) :]),
         input_output_aliases=dict(overwrites),
-    )(*operands, **attributes)
+    )
     outputs = [_with_margins(*each, graph.space) for each in zip(values, written, strict=False)]
     if not operands:
         return outputs

@@ -1,22 +1,20 @@
 """The emitter of map.cuh and reduce.cuh, on which those of rows.cuh and loop.cuh build."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
-
-import numpy as np
 
 from jaxops.cuda.layout import Layout
+from jaxops.cuda.statements import Statements
 from jaxops.ir.domain import Dims, shape_along
-from jaxops.ir.graph import Constant, Graph, Iota, Load, Node, Op
-from jaxops.ir.types import BOOL, FLOAT8S, FLOATS, RECORD, register, spell
+from jaxops.ir.graph import Graph, Iota
+from jaxops.ir.types import spell
 from jaxops.ir.views import View
 
 # What an output or a reduction takes at one point: its C++ type, and the nodes that make it.
 Term = tuple[str, Sequence[int]]
 
 
-class Program:
-    """A graph as C++: the types of its arrays, and a statement for each node. Node n is `vn`.
+class Program(Statements):
+    """A graph as C++: its statements, and the types of its arrays.
 
     Attributes:
         inputs: The type in lib/kernels/operand.cuh of each load, in order, and then of each iota.
@@ -25,7 +23,8 @@ class Program:
     """
 
     def __init__(self, graph: Graph, layout: Layout) -> None:
-        self.graph, self.layout = graph, layout
+        super().__init__(graph)
+        self.layout = layout
         self.sums = [i for i, write in enumerate(graph.writes) if self.is_sum(write.node)]
         self.outputs = list(map(self._output, range(len(graph.writes))))
 
@@ -34,19 +33,9 @@ class Program:
             numbers[load]: self._input(i, numbers[load])
             for i, load in enumerate(graph.loads.values())
         }
-        self._positive: set[int] = set()
         for n, node in enumerate(graph.nodes):
             if isinstance(node.op, Iota):
                 self.inputs[n] = f"Iota<{spell(node.dtype)}, {layout.merged(node.dims)}>"
-            elif self._is_positive(node):
-                self._positive.add(n)
-        self._varying = graph.descendants([*self.inputs, *graph.reductions])
-
-    def _is_positive(self, node: Node) -> bool:
-        if not isinstance(node.op, Op):
-            return isinstance(node.op, Constant) and node.constant > 0
-        hint = node.op.positive
-        return hint is True or any(node.args[i] in self._positive for i in hint or ())
 
     def is_sum(self, n: int) -> bool:
         return n in self.graph.reductions
@@ -75,33 +64,6 @@ class Program:
         steps = "".join(f", Stride<{extent}, {step}>" for extent, step in strides)
         return f"{kind}Through<{arguments}, View<{start}, {view.grain(box)}, {backwards:d}{steps}>>"
 
-    def type_of(self, n: int) -> str:
-        return spell(register(self.graph.nodes[n].dtype))
-
-    def statements(self, nodes: Iterable[int]) -> list[str]:
-        """Of those among the nodes that are scalar operations or constants."""
-        computed = (n for n in sorted(nodes) if isinstance(self.graph.nodes[n].op, Op | Constant))
-        return [f"const auto v{n} = {self._expression(n)};" for n in computed]
-
-    def _expression(self, n: int) -> str:
-        node = self.graph.nodes[n]
-        if not isinstance(node.op, Op):
-            return _literal(node.constant)
-        names = [f"v{arg}" for arg in node.args]
-        hints = {
-            "exact": list(map(self._exact_type, node.args)),
-            "constant": [int(arg not in self._varying) for arg in node.args],
-            "positive": [int(arg in self._positive) for arg in node.args],
-        }
-        return node.op.cuda.format(*names, args=", ".join(names), **hints)
-
-    def _exact_type(self, n: int) -> str:
-        node = self.graph.nodes[n]
-        if node.dtype == RECORD:
-            return "auto"
-        is_narrower = isinstance(node.op, Load) and node.dtype not in FLOAT8S
-        return spell(node.dtype) if is_narrower else self.type_of(n)
-
     def variable(self, n: int) -> str:
         return f"{self.type_of(n)} v{n}"
 
@@ -127,16 +89,3 @@ class Program:
 def function(template: str, signature: str, lines: Iterable[str]) -> str:
     statements = "".join(f"    {line}\n" for line in lines)
     return f"  template <{template}>\n  {signature} {{\n{statements}  }}"
-
-
-def _literal(scalar: Any) -> str:
-    name = spell(scalar.dtype)
-    if scalar.dtype == BOOL:
-        return str(scalar).lower()
-    if scalar.dtype not in FLOATS:
-        return f"{name}({int(scalar) % 2**64}ull)"
-    if np.isnan(scalar):
-        return f"not_a_number<{name}>()"
-    if np.isinf(scalar):
-        return f"{'-' * bool(scalar < 0)}infinity<{name}>()"
-    return f"{name}({float(scalar)!r})"

@@ -66,8 +66,10 @@ def require_handlers() -> None:
 def checksum(attributes: Mapping[str, Any]) -> int:
     """Ties a call's launches to its source. lib/runtime/record.h computes the same FNV-1a."""
     total = 0xCBF29CE484222325
-    for key in "name", "digest", "stages", "geometry", "buffers":
-        part = attributes[key]
+    parts = [attributes[key] for key in ("name", "digest", "stages", "geometry", "buffers")]
+    if "tensors" in attributes:
+        parts += attributes["tensors"], [attributes["shared_bytes"]]
+    for part in parts:
         for word in len(part), *map(ord if isinstance(part, str) else int, part):
             total = (total ^ word) * 0x100000001B3 % 2**64
     return total - (total >> 63 << 64)  # As a signed word.
@@ -124,10 +126,13 @@ def require_to_compile(name: str, source: str, device: Device) -> None:
 _errors = functools.lru_cache(maxsize=1024)(_native.errors)
 
 
-def prefetch(digest: str, source: str, device: Device) -> None:
+def prefetch(attributes: Mapping[str, Any], device: Device) -> None:
     """Starts NVRTC on a kernel in the background, if JAX has started such a GPU."""
+    any_alignment = bool(attributes["version"] == 1)
     with contextlib.suppress(RuntimeError):  # If it matters, running the kernel will report it.
-        _native.prefetch(digest, source, device.capability)
+        _native.prefetch(
+            attributes["digest"], attributes["source"], device.capability, any_alignment
+        )
 
 
 def register() -> None:

@@ -7,7 +7,7 @@ many shapes.
 
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from jaxops.cuda.plan import Plan
@@ -39,16 +39,14 @@ def source(name: str, program: Program, plan: Plan, buffers: int) -> str:
         entry_points += _entry_point(f"{name}_finish", _FINISH, bounds, plan)
         headers.append("kernels/finish.cuh")
 
-    snippets = dict.fromkeys(op.snippet for op in ops if op.snippet)
-    prelude = "\n".join([_amalgamate([*headers, *sorted({op.header for op in ops})]), *snippets])
     return f"""\
-{prelude}
+{prelude(headers, ops)}
 namespace jaxops {{
 struct Spec {{
   using Index = u{layout.index_bits};
   static constexpr int kRank = {layout.rank};
   static constexpr bool kHasFastPath = {any(op.has_fast_path for op in ops):d};
-{"".join(_constant(*member) for member in plan.spec.items())}\
+{"".join(constant(*member) for member in plan.spec.items())}\
   using Inputs = List<{", ".join(program.inputs.values())}>;
   using Outputs = List<{", ".join(program.outputs)}>;
   using Sums = List<{", ".join(program.outputs[i] for i in program.sums)}>;
@@ -59,6 +57,12 @@ struct Spec {{
 using Buffers = jaxops::Buffers<{buffers}>;
 using Geometry = jaxops::{plan.template}<jaxops::Spec>::Geometry;
 {entry_points}"""
+
+
+def prelude(headers: Iterable[str], ops: Sequence[Op]) -> str:
+    """These headers, and all else that the operations need."""
+    snippets = dict.fromkeys(op.snippet for op in ops if op.snippet)
+    return "\n".join([_amalgamate([*headers, *sorted({op.header for op in ops})]), *snippets])
 
 
 def _entry_point(name: str, kernel: str, bounds: str, plan: Plan) -> str:
@@ -82,7 +86,7 @@ def trial(op: Op, arity: int, dtype: DType) -> str:
     return "\n".join([_amalgamate(["kernels/types.cuh"]), _MUST_RETURN, op.snippet, kernel])
 
 
-def _constant(name: str, value: int) -> str:
+def constant(name: str, value: int) -> str:
     """`vector_dims` is kVectorDims."""
     kind = "Dims" if name.endswith("_dims") else type(value).__name__
     return f"  static constexpr {kind} k{name.title().replace('_', '')} = {value:d};\n"

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from jaxops.attention.rewrite import with_attention
 from jaxops.fusion import bodies, notes, profit
 from jaxops.fusion.binding import Binder
 from jaxops.fusion.borders import Borders
@@ -36,6 +37,9 @@ def run(
         inputs, results, every = flat.flatten(closed, body_of)
         if not (kept := profit.differentiated(every, inputs[len(inputs) - tangents :])):
             break
+    attended, unattended = with_attention(flat.Flat(inputs, results, every), kept)
+    if attended:
+        return run(attended, *args, tangents=tangents, constants=constants, merged=merged)
     for i in constants:
         inputs[i].value = args[i]
     if kept and not tangents:
@@ -47,6 +51,7 @@ def run(
     function, drawn = flat.Flat(inputs, results, equations), profit.of_random_bits(equations, ops)
     storage = Storage(function, merged)
     borders = Borders(storage, drawn)
+    ops.refuse(unattended)
     ops.refuse(dict.fromkeys(drawn, profit.RANDOM))
     ops.refuse({x: "the second product adds it" for x in storage.second_products if x in ops})
     remat = Rematerialiser(ops)

@@ -1,4 +1,4 @@
-"""A fusion, one computation over an index space: the sole parameter of every jaxops primitive."""
+"""A fusion: one computation over an index space."""
 
 from __future__ import annotations
 
@@ -34,26 +34,50 @@ class Direction(enum.IntEnum):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Fusion(Signed, abc.ABC):
+class Computation(Signed, abc.ABC):
+    """The sole parameter of every jaxops primitive, which is named `fusion`."""
+
+    primitives: tuple[Primitive, ...]  # By direction.
+    direction: Direction = Direction.FORWARD
+
+    @property
+    def primitive(self) -> Primitive:
+        return self.primitives[self.direction]
+
+    def without_rules(self, *operands: Array) -> list[Array]:
+        """Runs it in a form with no custom rule, which could refer to anything of the user's."""
+        return self.primitive.bind(*operands, fusion=self)
+
+    def as_stored(self, outputs: list[ShapedArray]) -> list[ShapedArray]:
+        return outputs
+
+    @abc.abstractmethod
+    def outputs(self, operands: Sequence[ShapedArray]) -> list[ShapedArray]: ...
+
+    @abc.abstractmethod
+    def by_xla(self, operands: Sequence[Array]) -> list[Array]:
+        """The outputs, from ordinary JAX operations."""
+
+    @abc.abstractmethod
+    def keeping(self, used: Sequence[bool], operands: int) -> tuple[Self, list[bool]]:
+        """The same with only these outputs, and which of its operands that one takes."""
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Fusion(Computation):
     """What operators, regions and loops have in common.
 
     Operands and outputs have the rank of the space. A subclass sees a mask as a byte for each
     element, whether or not it is packed.
     """
 
-    primitives: tuple[Primitive, ...]  # By direction.
     implementation: Implementation
     space: Space
-    direction: Direction = Direction.FORWARD
     masks_read: Masks = ()
     masks_written: Masks = ()
 
     def __repr__(self) -> str:
         return f"<{self.implementation or 'default'}: {self.space.shape}>"
-
-    @property
-    def primitive(self) -> Primitive:
-        return self.primitives[self.direction]
 
     @property
     def public_name(self) -> str:
@@ -73,9 +97,11 @@ class Fusion(Signed, abc.ABC):
         """The operands that nothing else is known to need, which its kernels may overwrite."""
         return frozenset()
 
-    def without_rules(self, *operands: Array) -> list[Array]:
-        """Runs it in a form with no custom rule, which could refer to anything of the user's."""
-        return self.primitive.bind(*operands, fusion=self)
+    def as_stored(self, outputs: list[ShapedArray]) -> list[ShapedArray]:
+        masks = dict(self.masks_written)
+        return [
+            self.space.mask_aval(y, masks[j]) if j in masks else y for j, y in enumerate(outputs)
+        ]
 
     def shapes_as_made(self, operands: Sequence[Any]) -> list[Shape]:
         """Each output's, before it is reshaped to lie in the space."""
@@ -88,17 +114,6 @@ class Fusion(Signed, abc.ABC):
     @abc.abstractmethod
     def value_graph(self) -> Graph:
         """That of the function's own value, whatever the direction of this fusion."""
-
-    @abc.abstractmethod
-    def outputs(self, operands: Sequence[ShapedArray]) -> list[ShapedArray]: ...
-
-    @abc.abstractmethod
-    def by_xla(self, operands: Sequence[Array]) -> list[Array]:
-        """The outputs, from ordinary JAX operations."""
-
-    @abc.abstractmethod
-    def keeping(self, used: Sequence[bool], operands: int) -> tuple[Self, list[bool]]:
-        """The fusion with only these outputs, and which of its operands that one takes."""
 
     @abc.abstractmethod
     def batched(self, axis: int, space: Space, operands: Sequence[Array]) -> list[Array]:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import Array
@@ -118,6 +118,39 @@ def target(ctx: Any) -> Device:
     return common_to(devices)
 
 
+class Devices(NamedTuple):
+    """Those among which a computation is shared.
+
+    Attributes:
+        is_explicit: Whether the types say how, as they do for one device.
+        obstacle: If not, why no kernel can follow the compiler's choice.
+        soon: Whether the program is likely to run here, so that its kernels may start to compile.
+    """
+
+    number: int
+    mesh: Any
+    is_explicit: bool
+    obstacle: str | None
+    soon: bool
+
+
+def devices_of(ctx: Any, mesh: Any = None) -> Devices:
+    context, mesh = ctx.module_context.axis_context, mesh or mesh_of(ctx.avals_in)
+    for_export, obstacle = compat.is_for_export(ctx), None
+    if isinstance(context, mlir.SPMDAxisContext):
+        number = context.mesh.size // prod(context.mesh.shape[x] for x in context.manual_axes)
+        obstacle = "a shard_map that leaves some mesh axes automatic"
+    else:
+        number = context.num_devices
+        if for_export:
+            obstacle = "the export of a program with automatic mesh axes"
+        elif not getattr(jax.config, "jax_use_shardy_partitioner", True):
+            obstacle = "automatic mesh axes under the GSPMD partitioner"
+    is_explicit = number in (1, prod(mesh.shape[name] for name in mesh.explicit_axes))
+    soon = number == 1 and "cuda" in ctx.module_context.platforms and not for_export
+    return Devices(number, mesh, is_explicit, obstacle, soon)
+
+
 def with_kernels(ctx: Any, *values: Any, fusion: Fusion, spent: frozenset[int]) -> Any:
     space = fusion.space
     if fusion.implementation != "xla" and any(map(jax.export.is_symbolic_dim, space.shape)):
@@ -125,17 +158,9 @@ def with_kernels(ctx: Any, *values: Any, fusion: Fusion, spent: frozenset[int]) 
     if is_xlas(fusion, ctx.avals_in):
         return _to_xla(ctx, values, fusion)
 
-    context = ctx.module_context.axis_context
-    in_shard_map = isinstance(context, mlir.SPMDAxisContext)
-    for_export = compat.is_for_export(ctx)
-    mesh = space.mesh or mesh_of(ctx.avals_in)
-    devices = context.mesh.size if in_shard_map else context.num_devices
-    if in_shard_map:
-        devices //= prod(context.mesh.shape[name] for name in context.manual_axes)
-    soon = devices == 1 and "cuda" in ctx.module_context.platforms and not for_export
+    devices, mesh, is_explicit, obstacle, soon = devices_of(ctx, space.mesh)
     launch = Launcher(fusion.primitive.name, target(ctx), soon, spent, fusion.has_operator)
-
-    if devices in (1, prod(mesh.shape[name] for name in mesh.explicit_axes)):
+    if is_explicit:
         packed = [ctx.avals_in[i] for i, _ in fusion.masks_read]
         packed += [ctx.avals_out[i] for i, _ in fusion.masks_written]
         packs = all(space.has_no_gaps(mask.shape, mesh) for mask in packed)
@@ -146,12 +171,8 @@ def with_kernels(ctx: Any, *values: Any, fusion: Fusion, spent: frozenset[int]) 
         )
     if not values:  # The partitioner takes no rule for a call without operands.
         return _to_xla(ctx, values, fusion)
-    if in_shard_map:
-        return _to_xla(ctx, values, fusion, "a shard_map that leaves some mesh axes automatic")
-    if for_export:
-        return _to_xla(ctx, values, fusion, "the export of a program with automatic mesh axes")
-    if not getattr(jax.config, "jax_use_shardy_partitioner", True):
-        return _to_xla(ctx, values, fusion, "automatic mesh axes under the GSPMD partitioner")
+    if obstacle:
+        return _to_xla(ctx, values, fusion, obstacle)
     run = functools.partial(sharding.automatic, launch, devices)
     return _lower(compat.listing_devices(ctx), values, fusion, run)
 

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops.ir.types import U8, DType, bits
-from jaxops.lowering.space import Space, mesh_of
+from jaxops.lowering.space import Space, mesh_of, on_shards
 
 
 def pack(mask: Array, dtype: DType, space: Space) -> Array:
@@ -53,4 +53,4 @@ def _on_shards(
 ) -> Array:
     if not any(space.partitions):
         return function(jnp.asarray(x))
-    return space.on_shards(function, space.mesh or mesh_of([jax.typeof(x)]), (before,), after)(x)
+    return on_shards(function, space.mesh or mesh_of([jax.typeof(x)]), (before,), after)(x)

@@ -16,14 +16,22 @@ from jax.interpreters import batching, mlir, partial_eval
 
 from jaxops.ir.types import DIFFERENTIABLE
 from jaxops.lowering import lower
-from jaxops.lowering.fusion import Fusion
+from jaxops.lowering.fusion import Computation, Fusion
 from jaxops.lowering.space import partitions_of
 
 PRIMITIVES: set[Primitive] = set()
 
 
 def family(name: str) -> tuple[Primitive, ...]:
-    """A new primitive for each direction."""
+    """A new primitive for each direction of a `Fusion`."""
+    for primitive in (primitives := unfinished_family(name)):
+        batching.fancy_primitive_batchers[primitive] = _batch
+        mlir.register_lowering(primitive, lower.lower, cacheable=False)
+    return primitives
+
+
+def unfinished_family(name: str) -> tuple[Primitive, ...]:
+    """The same of any `Computation`. They lack their rules for `vmap` and for lowering."""
     return tuple(_primitive(f"jaxops_{name}{suffix}") for suffix in ("", "_backward", "_tangent"))
 
 
@@ -31,25 +39,15 @@ def _primitive(name: str) -> Primitive:
     primitive = Primitive(name)
     primitive.multiple_results = True
     primitive.def_impl(_run)
-    primitive.def_abstract_eval(_abstract_eval)
-    batching.fancy_primitive_batchers[primitive] = _batch
+    primitive.def_abstract_eval(lambda *xs, fusion: fusion.as_stored(fusion.outputs(xs)))
     partial_eval.dce_rules[primitive] = _drop_unused
     jet.jet_rules[primitive] = _taylor_series  # type: ignore[assignment]
-    mlir.register_lowering(primitive, lower.lower, cacheable=False)
     PRIMITIVES.add(primitive)
     return primitive
 
 
-def _abstract_eval(*operands: Any, fusion: Fusion) -> list[Any]:
-    masks = dict(fusion.masks_written)
-    return [
-        fusion.space.mask_aval(aval, masks[i]) if i in masks else aval
-        for i, aval in enumerate(fusion.outputs(operands))
-    ]
-
-
 # For `jit` to find when it traces. As an argument, it would be kept alive.
-_CALL: ContextVar[Fusion] = ContextVar("call")
+_CALL: ContextVar[Computation] = ContextVar("call")
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -58,7 +56,7 @@ def _compiled(signature: Hashable, *operands: Array) -> list[Array]:
     return _CALL.get().without_rules(*operands)
 
 
-def _run(*operands: Array, fusion: Fusion) -> list[Array]:
+def _run(*operands: Array, fusion: Computation) -> list[Array]:
     checks = [("nan", jnp.isnan, jax.debug_nans.value), ("inf", jnp.isinf, jax.debug_infs.value)]
     # To find a NaN, `jit` runs its function again without compiling, which would lead back here.
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
@@ -121,7 +119,7 @@ def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | N
 
 
 def _taylor_series(
-    primals: Sequence[Any], series: Sequence[Any], *, fusion: Fusion
+    primals: Sequence[Any], series: Sequence[Any], *, fusion: Computation
 ) -> tuple[Any, Any]:
     """For `jet`: the Taylor coefficients of the outputs, by repeated forward mode along the path
     whose coefficients are `series`."""

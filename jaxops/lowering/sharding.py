@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import product
 from math import prod
 from typing import Any
 
@@ -21,10 +20,10 @@ from jaxops.ir.domain import Dims, Shape, axes_of, dims_of, long_dims
 from jaxops.jaxpr import compat
 from jaxops.lowering.fusion import Fusion
 from jaxops.lowering.launch import Launcher
-from jaxops.lowering.space import Space, names_of, ways
+from jaxops.lowering.space import Space, names_of, on_shards, ways
 
 # Under a mesh with explicit axes JAX annotates each value, which is wrong for a single shard.
-_NO_MESH = AbstractMesh((), ())
+NO_MESH = AbstractMesh((), ())
 
 
 def whole(launch: Launcher, fusion: Fusion, operands: Sequence[Array]) -> list[Array]:
@@ -45,7 +44,7 @@ def explicit(
         (space.mask_spec if j in dict(fusion.masks_written) else space.spec)(shape)
         for j, shape in enumerate(_output_shapes(fusion, operands))
     ]
-    run = space.on_shards(lambda *shards: launch(graph, space, shards, mesh), mesh, before, after)
+    run = on_shards(lambda *shards: launch(graph, space, shards, mesh), mesh, before, after)
     return run(*space._replace(mesh=mesh).conform(operands, masks))
 
 
@@ -69,8 +68,8 @@ def automatic(launch: Launcher, devices: int, fusion: Fusion, operands: Sequence
         spares = list(map(jnp.reshape, results, out_shapes))
 
     def partition(_: Any, inputs: Any, outputs: Any) -> Any:
-        arrays = [*outputs, *inputs[:count]]
-        mesh, chosen = _common_sharding(space.shape[:outer], shardable, devices, arrays)
+        arrays = [(x, range(outer)) for x in (*outputs, *inputs[:count])]
+        mesh, chosen = common_sharding(space.shape[:outer], shardable, devices, arrays)
         given = tuple(x.sharding for x in inputs)
         if spares and any(compat.tiles(x, devices)[outer:].any() for x in inputs):
             return mesh, lambda *shards: shards[count:], given[count:], given
@@ -80,7 +79,7 @@ def automatic(launch: Launcher, devices: int, fusion: Fusion, operands: Sequence
 
         def on_shard(*shards: Array) -> tuple[Array, ...]:
             inner = (None,) * (len(space.shape) - outer)
-            with jax.sharding.use_abstract_mesh(_NO_MESH):
+            with jax.sharding.use_abstract_mesh(NO_MESH):
                 sharded = Space(space.shape, chosen.partitions + inner)
                 return as_made(launch(graph, sharded, shards[:count], mesh))
 
@@ -97,7 +96,7 @@ def automatic(launch: Launcher, devices: int, fusion: Fusion, operands: Sequence
     before, after = _factors(in_shapes, shardable, "in"), _factors(out_shapes, shardable, "out")
     rule = SdyShardingRule(before + after[: len(spares)], after)
     unpartitioned.def_partition(partition, decode_shardings=False, sharding_rule=rule)
-    with jax.sharding.use_abstract_mesh(_NO_MESH):
+    with jax.sharding.use_abstract_mesh(NO_MESH):
         return list(map(jnp.reshape, unpartitioned(*operands, *spares), stored))
 
 
@@ -124,18 +123,22 @@ def _factors(shapes: Sequence[Shape], shardable: Dims, prefix: str) -> tuple[Arr
     )
 
 
-def _common_sharding(
-    shape: Shape, shardable: Dims, devices: int, arrays: Sequence[Any]
+def common_sharding(
+    shape: Shape, shardable: Dims, devices: int, arrays: Sequence[tuple[Any, Sequence[int]]]
 ) -> tuple[Any, Space]:
-    """Shards each dimension as the largest array that shards it does, so that the least moves."""
-    arrays = sorted(arrays, key=lambda array: -array.size)
-    tiles = [compat.tiles(x, devices)[: len(shape)] for x in arrays]
+    """Shards each dimension as the largest array that shards it does, so that the least moves.
+
+    Each array comes with the dimensions that its first axes are.
+    """
+    arrays = sorted(arrays, key=lambda each: -each[0].size)
+    tiles = [compat.tiles(x, devices)[: len(dims)] for x, dims in arrays]
     mesh, proposals = _as_mesh_axes(np.concatenate(tiles))
     partitions: list[Any] = [None] * len(shape)
-    for (array, d), names in zip(product(arrays, range(len(shape))), proposals, strict=True):
+    axes = (axis for x, dims in arrays for axis in zip(dims, x.shape, strict=False))
+    for (d, extent), names in zip(axes, proposals, strict=True):
         taken = {name for each in partitions for name in names_of(each)}
         # An uneven shard is padded, and its padding would enter the sums.
-        while array.shape[d] % ways(mesh, names):
+        while extent % ways(mesh, names):
             names = names[:-1]
         if names and shardable >> d & 1 and partitions[d] is None and taken.isdisjoint(names):
             partitions[d] = names

@@ -96,16 +96,6 @@ class Space(NamedTuple):
         shape = tuple(n // ways(mesh, p) for n, p in zip(self.shape, self.partitions, strict=True))
         return Space(shape, (None,) * len(shape), None, self.mask_axis)
 
-    def on_shards(self, function: Callable[..., Any], mesh: Any, before: Any, after: Any) -> Any:
-        def run(*arrays: Array) -> Any:
-            names = set(mesh.axis_names) - set(mesh.manual_axes)
-            with jax.sharding.use_abstract_mesh(mesh):
-                return jax.shard_map(
-                    function, in_specs=before, out_specs=after, axis_names=names, check_vma=False
-                )(*arrays)
-
-        return run
-
     def for_masks(self, operands: Sequence[ShapedArray]) -> Space | None:
         """With the fewest last dimensions that fill whole bytes on each device, or else all.
 
@@ -144,6 +134,17 @@ class Space(NamedTuple):
         shard = self.shard(mesh).shape
         rows = prod(min(n, m) for n, m in zip(packed[:-1], shard, strict=False))
         return rows == 1 or prod(shard[self.mask_axis :]) % _MOST_A_BYTE == 0
+
+
+def on_shards(function: Callable[..., Any], mesh: Any, before: Any, after: Any) -> Any:
+    def run(*arrays: Array) -> Any:
+        names = set(mesh.axis_names) - set(mesh.manual_axes)
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.shard_map(
+                function, in_specs=before, out_specs=after, axis_names=names, check_vma=False
+            )(*arrays)
+
+    return run
 
 
 def names_of(partition: Any) -> tuple[Any, ...]:

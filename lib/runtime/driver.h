@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "runtime/record.h"
 #include "runtime/shared_library.h"
 
 namespace jaxops {
@@ -44,7 +45,8 @@ class Driver : SharedLibrary {
 
   // Loads a cubin onto the stream's device, for the life of the process.
   std::vector<Function> Load(Stream stream, const std::string& cubin,
-                             const std::vector<std::string>& names) const {
+                             const std::vector<std::string>& names, int shared_bytes) const {
+    constexpr int kMostDynamicShared = 8;  // A value of CUfunction_attribute.
     void *context = nullptr, *module = nullptr;
     Check("cuStreamGetCtx", stream, &context);
     Check("cuCtxPushCurrent_v2", context);
@@ -57,14 +59,28 @@ class Driver : SharedLibrary {
     std::vector<Function> functions(names.size());
     for (size_t i = 0; i < names.size(); ++i) {
       Check("cuModuleGetFunction", &functions[i], module, names[i].c_str());
+      if (shared_bytes) Check("cuFuncSetAttribute", functions[i], kMostDynamicShared, shared_bytes);
     }
     return functions;
   }
 
-  void Launch(Function function, unsigned blocks, unsigned threads, Stream stream,
-              void** arguments) const {
-    Explain(launch_(function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, nullptr),
-            "cuLaunchKernel");
+  // The copy engine only moves the elements, so it takes them for unsigned integers.
+  void Encode(TensorMap& map, const Tensor& tensor) const {
+    constexpr int kNoInterleave = 0, kSwizzle128 = 3, kPromote128 = 2, kFillZeros = 0;
+    const int type = tensor.element_bytes / 2;  // UINT16 is 1, and UINT32 is 2.
+    uint64_t strides[3], bytes = tensor.element_bytes;
+    for (int i = 0; i < 3; ++i) strides[i] = bytes *= tensor.extents[i];
+    const uint32_t box[] = {uint32_t(128 / tensor.element_bytes), 1, uint32_t(tensor.rows), 1};
+    const uint32_t steps[] = {1, 1, 1, 1};
+    Check("cuTensorMapEncodeTiled", &map, type, 4, tensor.address, +tensor.extents, +strides, +box,
+          +steps, kNoInterleave, kSwizzle128, kPromote128, kFillZeros);
+  }
+
+  void Launch(Function function, unsigned blocks, unsigned threads, unsigned shared_bytes,
+              Stream stream, void** arguments) const {
+    Explain(
+        launch_(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, arguments, nullptr),
+        "cuLaunchKernel");
   }
 
  private:

@@ -77,11 +77,15 @@ ffi::Error Execute(Driver::Stream stream, int32_t device, ffi::RemainingArgs ope
   return Reporting([&] {
     const Record record(attributes);
     std::vector<void*> addresses = record.Addresses(operands, results);
-    const auto& functions = Functions(record, device, Aligned(addresses));
-    void* arguments[] = {addresses.data(), const_cast<int64_t*>(record.geometry.begin())};
+    const auto& functions = Functions(record, device, record.Aligned(addresses));
+    const Driver& driver = Driver::Get();
+    std::vector<TensorMap> maps = record.TensorMaps(
+        addresses, [&](TensorMap& map, const Tensor& tensor) { driver.Encode(map, tensor); });
+    void* arguments[] = {addresses.data(), record.SecondArgument(maps)};
     for (size_t i = 0; i < record.grid_count(); ++i) {
       const auto [blocks, threads] = record.grid(i);
-      if (blocks) Driver::Get().Launch(functions.at(i), blocks, threads, stream, arguments);
+      if (!blocks) continue;
+      driver.Launch(functions.at(i), blocks, threads, record.shared_bytes, stream, arguments);
     }
   });
 }

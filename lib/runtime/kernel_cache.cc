@@ -51,13 +51,19 @@ Cubin Enqueue(std::string source, int capability, bool aligned) {
 }
 
 Forms<Cubin> Compiled(std::string_view digest, std::string_view source,
-                      const std::string& assertions, int capability) {
+                      const std::string& assertions, int capability, bool any_alignment) {
   const std::scoped_lock lock(cache.mutex);
   const auto found = cache.compiled.find(std::tie(digest, assertions, capability));
   if (found != cache.compiled.end()) return found->second;
   const std::string text = std::string(source) + assertions;
-  return cache.compiled[Key(digest, assertions, capability)] = {Enqueue(text, capability, false),
-                                                                Enqueue(text, capability, true)};
+  const Cubin first = Enqueue(text, capability, !any_alignment);
+  const Cubin aligned = any_alignment ? Enqueue(text, capability, true) : first;
+  return cache.compiled[Key(digest, assertions, capability)] = {first, aligned};
+}
+
+Forms<Cubin> Compiled(const Record& record, int capability) {
+  return Compiled(record.digest, record.source, record.assertions, capability,
+                  record.takes_any_alignment());
 }
 
 const Forms<EntryPoints>* Loaded(const Record& record, int device) {
@@ -68,16 +74,18 @@ const Forms<EntryPoints>* Loaded(const Record& record, int device) {
 
 }  // namespace
 
-void Prefetch(std::string_view digest, std::string_view source, int capability) {
+void Prefetch(std::string_view digest, std::string_view source, int capability,
+              bool any_alignment) {
   const Driver& driver = Driver::Get();
   for (int device = 0, count = driver.DeviceCount(); device < count; ++device) {
-    if (driver.Capability(device) == capability) Compiled(digest, source, "", capability);
+    if (driver.Capability(device) == capability)
+      Compiled(digest, source, "", capability, any_alignment);
   }
 }
 
 void Prefetch(const Record& record, int device) {
   if (Loaded(record, device)) return;
-  Compiled(record.digest, record.source, record.assertions, Driver::Get().Capability(device));
+  Compiled(record, Driver::Get().Capability(device));
 }
 
 void Settle() {
@@ -90,7 +98,7 @@ void Load(const Record& record, int device, Driver::Stream stream) {
 
   const Driver& driver = Driver::Get();
   const int capability = driver.Capability(device);
-  const Forms<Cubin> cubins = Compiled(record.digest, record.source, record.assertions, capability);
+  const Forms<Cubin> cubins = Compiled(record, capability);
   try {
     for (const Cubin& cubin : cubins) cubin.get();
   } catch (const std::exception& failure) {
@@ -105,8 +113,10 @@ void Load(const Record& record, int device, Driver::Stream stream) {
   if (Loaded(record, device)) return;
   std::vector<std::string> names;
   for (size_t i = 0; i < record.grid_count(); ++i) names.push_back(record.entry_point(i));
-  const Forms<EntryPoints> forms = {driver.Load(stream, cubins[0].get(), names),
-                                    driver.Load(stream, cubins[1].get(), names)};
+  Forms<EntryPoints> forms;
+  for (int aligned = !record.takes_any_alignment(); aligned < 2; ++aligned) {
+    forms[aligned] = driver.Load(stream, cubins[aligned].get(), names, record.shared_bytes);
+  }
   const std::scoped_lock lock(cache.mutex);
   cache.loaded.emplace(Key(record.digest, record.assertions, device), forms);
 }

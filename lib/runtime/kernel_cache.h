@@ -1,9 +1,9 @@
 // Compiles each kernel once for each kind of GPU, and loads it once on each device.
 // Every function is safe to call from any thread.
 //
-// A kernel has two forms, one for aligned buffers and one for any. Both are always made: a slice
-// that moves with a loop's counter may be aligned in the first turn, which is all that XLA shows
-// before it runs the program.
+// A kernel of format 1 has two forms, one for aligned buffers and one for any. Both are always
+// made: a slice that moves with a loop's counter may be aligned in the first turn, which is all
+// that XLA shows before it runs the program.
 #pragma once
 
 #include <string_view>
@@ -16,7 +16,7 @@ namespace jaxops {
 
 // Starts compiling in the background, so that a program's kernels compile side by side. The first
 // does nothing unless this machine has a GPU of that compute capability.
-void Prefetch(std::string_view digest, std::string_view source, int capability);
+void Prefetch(std::string_view digest, std::string_view source, int capability, bool any_alignment);
 void Prefetch(const Record& record, int device);
 
 // Leaves what has not started to whoever needs it, and waits for the rest, since NVRTC must not be

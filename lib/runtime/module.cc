@@ -22,7 +22,8 @@ NB_MODULE(_native, module) {
   });
 
   module.def("prefetch",
-             nb::overload_cast<std::string_view, std::string_view, int>(jaxops::Prefetch));
+             nb::overload_cast<std::string_view, std::string_view, int, bool>(jaxops::Prefetch),
+             nb::arg(), nb::arg(), nb::arg(), nb::arg() = true);
   module.def("settle", jaxops::Settle, nb::call_guard<nb::gil_scoped_release>());
 
   module.def("use_nvrtc", jaxops::nvrtc::Use, nb::arg(), nb::arg() = "");

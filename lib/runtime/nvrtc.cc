@@ -121,7 +121,8 @@ std::string Compile(const std::string& source, int capability, bool aligned) {
 
   // Without contraction, the error-free sums in pow stay error-free, and a value that the backward
   // kernel recomputes equals the forward one.
-  const std::string architecture = "--gpu-architecture=" + target;
+  // Only sm_90a has wgmma.
+  const std::string architecture = "--gpu-architecture=" + target + (capability == 90 ? "a" : "");
   std::vector<const char*> options = {architecture.c_str(), "--std=c++17", "--fmad=false"};
   if (!aligned) options.push_back("-DJAXOPS_UNALIGNED");
   if (api.Call("nvrtcCompileProgram", program, int(options.size()), options.data())) {

@@ -19,8 +19,8 @@ namespace jaxops {
 
 namespace ffi = xla::ffi;
 
-// Format 1 is described in docs/architecture.md, and written by jaxops/cuda/call.py.
-inline constexpr int64_t kFormatVersion = 1;
+// The formats are described in docs/architecture.md, and written by jaxops/cuda/call.py.
+inline constexpr int64_t kFormatVersion = 2;
 
 // A fault that the user can act on. Handlers turn it into an XLA error.
 using Fault = std::runtime_error;
@@ -39,16 +39,30 @@ struct Grid {
   int64_t blocks, threads;
 };
 
+// A dense array, as the copy engine is to see it. The extents start with the innermost, and a box
+// is 128 bytes of the first by `rows` of the third.
+struct Tensor {
+  void* address;
+  uint64_t element_bytes, extents[4], rows;
+};
+
+struct alignas(64) TensorMap {
+  uint64_t words[16];
+};
+
 struct Record {
   using Words = ffi::Span<const int64_t>;
 
+  int64_t version;
   std::string_view name, source, digest;
   Words stages, geometry, buffers;  // The format calls the grids of the launches `stages`.
+  Words tensors;                    // From version 2 on, as is the next.
+  int64_t shared_bytes = 0;
   std::optional<uint64_t> checksum;
   std::string assertions;  // To be compiled after the source, if there is no checksum.
 
   explicit Record(const ffi::Dictionary& attributes) {
-    const auto version = Read<int64_t>(attributes, "version");
+    version = Read<int64_t>(attributes, "version");
     if (version < 1 || version > kFormatVersion) {
       throw Fault("this custom call has format version " + std::to_string(version) +
                   ", and the installed jaxops reads versions 1 to " +
@@ -61,7 +75,11 @@ struct Record {
     geometry = Read<Words>(attributes, "geometry");
     buffers = Read<Words>(attributes, "buffers");
     if (stages.size() != 2 && stages.size() != 4) Refuse("it has neither one stage nor two");
-    if (attributes.contains("checksum")) {
+    if (version > 1) {
+      tensors = Read<Words>(attributes, "tensors");
+      shared_bytes = Read<int64_t>(attributes, "shared_bytes");
+    }
+    if (version > 1 || attributes.contains("checksum")) {
       checksum = Read<int64_t>(attributes, "checksum");
     } else {
       assertions = Assertions();
@@ -71,6 +89,8 @@ struct Record {
   size_t grid_count() const { return stages.size() / 2; }
   Grid grid(size_t i) const { return {stages[2 * i], stages[2 * i + 1]}; }
   std::string entry_point(size_t i) const { return std::string(name) + (i ? "_finish" : ""); }
+
+  bool takes_any_alignment() const { return version == 1; }
 
   // Refuses attributes that disagree with each other. It hashes each source only once.
   void Verify() const {
@@ -121,6 +141,36 @@ struct Record {
     return addresses;
   }
 
+  // Kernels move 16-byte vectors. XLA aligns whole buffers for that, but hands over a slice where
+  // it lies, at any byte. Then the kernel's other form runs, which is compiled with
+  // JAXOPS_UNALIGNED. A kernel without that form stands behind a barrier, through which XLA passes
+  // no slice.
+  bool Aligned(const std::vector<void*>& addresses) const {
+    uintptr_t bits = 0;
+    for (void* address : addresses) bits |= reinterpret_cast<uintptr_t>(address);
+    if (bits % 16 && !takes_any_alignment()) Refuse("a buffer is not aligned to 16 bytes");
+    return bits % 16 == 0;
+  }
+
+  // One for each of `tensors`, which `encode` fills in. There is a spare, since C++ has no empty
+  // argument.
+  template <class Encode>
+  std::vector<TensorMap> TensorMaps(const std::vector<void*>& addresses, Encode encode) const {
+    constexpr size_t kWords = 6;  // The buffer, its extents, and the rows of a box.
+    std::vector<TensorMap> maps(version > 1 ? std::max<size_t>(tensors.size() / kWords, 1) : 0);
+    for (size_t i = 0; i < tensors.size() / kWords; ++i) {
+      const auto* word = reinterpret_cast<const uint64_t*>(tensors.begin()) + kWords * i;
+      void* const address = addresses.at(word[0]);
+      const uint64_t bytes = ffi::ByteWidth(ffi::DataType(buffers[2 * word[0]]));
+      encode(maps[i], Tensor{address, bytes, {word[1], word[2], word[3], word[4]}, word[5]});
+    }
+    return maps;
+  }
+
+  void* SecondArgument(std::vector<TensorMap>& maps) const {
+    return version > 1 ? static_cast<void*>(maps.data()) : const_cast<int64_t*>(geometry.begin());
+  }
+
  private:
   static constexpr char kMismatch[] =
       "`stages`, `geometry` or `buffers` is not what its kernel takes";
@@ -133,6 +183,7 @@ struct Record {
       ((add(parts.size()), std::ranges::for_each(parts, add)), ...);
     };
     add_each(name, digest, stages, geometry, buffers);
+    if (version > 1) add_each(tensors, Words(&shared_bytes, 1));
     return sum;
   }
 
@@ -203,13 +254,5 @@ struct Record {
     return *value;
   }
 };
-
-// Kernels move 16-byte vectors. XLA aligns whole buffers for that, but hands over a slice where it
-// lies, at any byte. Then the kernel's other form runs, which is compiled with JAXOPS_UNALIGNED.
-inline bool Aligned(const std::vector<void*>& addresses) {
-  uintptr_t bits = 0;
-  for (void* address : addresses) bits |= reinterpret_cast<uintptr_t>(address);
-  return bits % 16 == 0;
-}
 
 }  // namespace jaxops

@@ -15,6 +15,7 @@ from pathlib import Path
 import jax
 from jax.interpreters import mlir
 
+from jaxops.attention import primitive as attention
 from jaxops.cuda import runtime
 from jaxops.lowering import lower
 
@@ -35,19 +36,20 @@ def enable(on=True):
         jax.clear_caches()
 
 
-def _lower(*args, **params):
-    return (lower.with_kernels if _enabled else lower.without_kernels)(*args, **params)
+def _lower(rules, *args, **params):
+    return (rules.with_kernels if _enabled else rules.without_kernels)(*args, **params)
 
 
 @functools.cache
 def _install():
     # Naming another jaxlib's headers shows that a handler built against them loads on this one.
     headers = Path(os.environ.get("JAXOPS_TEST_FFI_HEADERS", jax.ffi.include_dir()))
-    sources = [HERE / "handler.cc", HERE / "cuda.h", *sorted(ROOT.glob("lib/runtime/*.h"))]
+    shim = sorted(HERE.glob("*.h"))
+    sources = [HERE / "handler.cc", *shim, *sorted(ROOT.glob("lib/runtime/*.h"))]
     sources.append(headers / "xla/ffi/api/c_api.h")
     handler_digest, shim_digest = (
         hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:16]
-        for paths in (sources, [HERE / "cuda.h"])
+        for paths in (sources, shim)
     )
     folder = ROOT / "build/emulator" / shim_digest
     folder.mkdir(parents=True, exist_ok=True)
@@ -65,4 +67,6 @@ def _install():
     compiler = shlex.join([*shared, "-fvisibility=hidden", "-pthread", *KERNEL_FLAGS])
     library.Configure(bytes(folder), compiler.encode())
     jax.ffi.register_ffi_target(runtime.TARGET, jax.ffi.pycapsule(library.Emulate), platform="cpu")
-    mlir.register_lowering(lower.LOWERED, _lower, platform="cpu")
+    for rules, primitives in (lower, [lower.LOWERED]), (attention, attention.ATTENTION):
+        for primitive in primitives:
+            mlir.register_lowering(primitive, functools.partial(_lower, rules), platform="cpu")

@@ -55,6 +55,7 @@ struct Block {
   char stack[kMostThreads][kStackBytes];
 };
 __shared__ Block* block;
+__shared__ unsigned char* shared;  // The block's dynamic shared memory.
 
 inline void RunFiber() {
   block->body(block->arguments);
@@ -93,24 +94,27 @@ inline void RunBlock(unsigned threads) {
 struct Cluster {
   void (*body)(void**);
   void** arguments;
-  unsigned blocks, threads, size, started;
+  unsigned blocks, threads, shared_bytes, size, started;
   pthread_barrier_t barrier;
   void* landmark[8];
 };
 __shared__ Cluster* cluster;
 
 // Runs one block of each cluster.
-inline void* RunBlocks(void* shared) {
-  cluster = static_cast<Cluster*>(shared);
+inline void* RunBlocks(void* all) {
+  cluster = static_cast<Cluster*>(all);
   const unsigned rank = __atomic_fetch_add(&cluster->started, 1, __ATOMIC_RELAXED);
   cluster->landmark[rank] = &threadIdx;
   block = static_cast<Block*>(malloc(sizeof(Block)));
   block->body = cluster->body;
   block->arguments = cluster->arguments;
   gridDim.x = cluster->blocks;
+  if (posix_memalign(reinterpret_cast<void**>(&shared), 1024, cluster->shared_bytes)) abort();
   for (blockIdx.x = rank; blockIdx.x < gridDim.x; blockIdx.x += cluster->size) {
+    memset(shared, 0xff, cluster->shared_bytes);
     RunBlock(cluster->threads);
   }
+  free(shared);
   free(block);
   return nullptr;
 }
@@ -137,11 +141,11 @@ void Call(void (*kernel)(Buffers, Geometry), void** arguments) {
 }  // namespace emulator
 
 // Defines a function that takes what cuLaunchKernel takes.
-#define EMULATE(grid, kernel)                                                               \
-  extern "C" [[gnu::visibility("default")]] void grid(unsigned blocks, unsigned threads,    \
-                                                      void** arguments) {                   \
-    emulator::Launch({[](void** each) { emulator::Call(kernel, each); }, arguments, blocks, \
-                      threads, emulator::ClusterSize<jaxops::Spec>(#grid)});                \
+#define EMULATE(grid, kernel)                                                                    \
+  extern "C" [[gnu::visibility("default")]] void grid(unsigned blocks, unsigned threads,         \
+                                                      unsigned shared_bytes, void** arguments) { \
+    emulator::Launch({[](void** each) { emulator::Call(kernel, each); }, arguments, blocks,      \
+                      threads, shared_bytes, emulator::ClusterSize<jaxops::Spec>(#grid)});       \
   }
 
 inline void __syncthreads() {
@@ -347,3 +351,5 @@ inline float rsqrt(float x) {
   const double exact = rsqrt(double(x));
   return jaxops::hardware::astray(exact, __builtin_exp2(-22.9) * exact, x);
 }
+
+#include "attention.h"

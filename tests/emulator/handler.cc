@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <cfenv>
+#include <cstring>
 #include <filesystem>
 #include <fstream>
 #include <map>
@@ -14,7 +15,7 @@
 namespace jaxops {
 namespace {
 
-using Launch = void(unsigned blocks, unsigned threads, void** arguments);
+using Launch = void(unsigned blocks, unsigned threads, unsigned shared_bytes, void** arguments);
 
 std::string folder, compiler;
 
@@ -57,15 +58,18 @@ ffi::Error Execute(ffi::RemainingArgs operands, ffi::RemainingRets results,
     const Record record(attributes);
     record.Verify();
     std::vector<void*> addresses = record.Addresses(operands, results);
-    const SharedLibrary& library = Compiled(record, Aligned(addresses));
-    void* arguments[] = {addresses.data(), const_cast<int64_t*>(record.geometry.begin())};
+    const SharedLibrary& library = Compiled(record, record.Aligned(addresses));
+    std::vector<TensorMap> maps = record.TensorMaps(
+        addresses,
+        [](TensorMap& map, const Tensor& tensor) { memcpy(&map, &tensor, sizeof tensor); });
+    void* arguments[] = {addresses.data(), record.SecondArgument(maps)};
 
     std::fenv_t flushing;  // XLA's threads flush subnormals; a GPU does not.
     std::fegetenv(&flushing);
     std::fesetenv(FE_DFL_ENV);
     for (size_t i = 0; i < record.grid_count(); ++i) {
       const auto [blocks, threads] = record.grid(i);
-      library.Find<Launch>(i ? "grid1" : "grid0")(blocks, threads, arguments);
+      library.Find<Launch>(i ? "grid1" : "grid0")(blocks, threads, record.shared_bytes, arguments);
     }
     std::fesetenv(&flushing);
   });

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxops.ir.types import SPELLINGS
 from tests import emulator
 from tests.engine.memory import Memory
 
@@ -19,10 +20,20 @@ class SanitizerError(AssertionError):
 def check(case, folder, *, aligned=True, launch=None):
     """`launch` takes the place of the case's own."""
     launch = launch or case.launch
-    attributes = launch.attributes
     memory = Memory(case, launch, aligned)
-    words = attributes["stages"], attributes["geometry"], np.int64(memory.skews)
-    fields = [*(x.tobytes() for x in words), *memory.buffers]
+    memory.check(run(launch.attributes, memory.buffers, memory.skews, folder, aligned))
+
+
+def run(attributes, buffers, skews, folder, aligned=True):
+    """Returns the bytes of each buffer afterwards."""
+    shared_bytes, tensors = attributes.get("shared_bytes", 0), attributes.get("tensors", [])
+    types = {each.ffi: each.bits // 8 for each in SPELLINGS.values()}
+    maps = [
+        (i, types[attributes["buffers"][2 * i]], *rest, *[0] * 9)
+        for i, *rest in np.reshape(tensors, (-1, 6))
+    ]
+    words = attributes["stages"], [shared_bytes], attributes["geometry"], maps, skews
+    fields = [*(np.int64(x).tobytes() for x in words), *buffers]
     done = subprocess.run(
         [_build(attributes, folder, aligned)],
         input=b"".join(np.int64(len(field)).tobytes() + field for field in fields),
@@ -30,9 +41,9 @@ def check(case, folder, *, aligned=True, launch=None):
         env={**os.environ, "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0"},
     )
     if done.returncode:
-        raise SanitizerError(f"{case} exited with {done.returncode}\n{done.stderr.decode()}")
-    ends = np.cumsum(list(map(len, memory.buffers)))
-    memory.check(np.split(np.frombuffer(done.stdout, np.uint8), ends))
+        name = attributes["name"]
+        raise SanitizerError(f"{name} exited with {done.returncode}\n{done.stderr.decode()}")
+    return np.split(np.frombuffer(done.stdout, np.uint8), np.cumsum(list(map(len, buffers))))[:-1]
 
 
 def _build(attributes, folder, aligned):

@@ -104,7 +104,7 @@ def test_a_kernel_that_was_dropped_still_runs_in_a_later_exit_handler(run):
     assert lines[-1] == "execute: launch aligned"
 
 
-@pytest.mark.parametrize(("device", "kind"), [(0, "sm_90"), (1, "sm_80")])
+@pytest.mark.parametrize(("device", "kind"), [(0, "sm_90a"), (1, "sm_80")])
 def test_with_two_kinds_of_card_kernels_still_compile_in_the_background(run, device, kind):
     script = "execute([CASE.launch], [CASE.data()])"
     lines = run(script, DEVICES=2, DEVICE=device, PAUSE_MILLISECONDS=500)

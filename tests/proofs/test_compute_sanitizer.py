@@ -39,11 +39,19 @@ PLANTED = {
 }
 
 
-def sanitize(tool, job):
-    command = ["compute-sanitizer", "--tool", tool, *TOOLS[tool], "--error-exitcode", "9"]
+def sanitize(tool, job=None, module=__name__, options=(), settings=(("JAX_PLATFORMS", "cpu"),)):
+    command = [
+        "compute-sanitizer",
+        "--tool",
+        tool,
+        *TOOLS.get(tool, ()),
+        *options,
+        "--error-exitcode",
+        "9",
+    ]
     return subprocess.run(
-        [*command, sys.executable, "-m", __name__, job],
-        env=os.environ | {"JAX_PLATFORMS": "cpu"},
+        [*command, sys.executable, "-m", module, *filter(None, [job])],
+        env=os.environ | dict(settings),
         cwd=Path(__file__).parents[2],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -57,6 +65,17 @@ def test_every_kind_of_kernel_is_clean(tool):
     done = sanitize(tool, "kinds")
     assert done.returncode == 0, done.stdout[:6000]
     assert re.search(r"[1-9]\d+ launches are right", done.stdout), done.stdout[:6000]
+    assert "SUMMARY: 0 " in done.stdout, done.stdout[:6000]
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+def test_every_kind_of_attention_is_clean(tool):
+    """They run through XLA, whose own kernels are not watched. So initcheck would miss writes."""
+    options = "--kernel-name", "kns=jaxops_attention", "--report-api-errors", "no"
+    settings = {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+    done = sanitize(tool, module="tests.attention.kinds", options=options, settings=settings)
+    assert done.returncode == 0, done.stdout[:6000]
+    assert re.search(r"[1-9]\d+ launches have run", done.stdout), done.stdout[:6000]
     assert "SUMMARY: 0 " in done.stdout, done.stdout[:6000]
 
 

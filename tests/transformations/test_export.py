@@ -8,7 +8,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from jaxops.cuda import call
+from jaxops.cuda import call, record
 from tests.transformations.cases import (
     CASES,
     OPERATORS,
@@ -117,7 +117,7 @@ def test_a_newer_format_is_refused_with_the_remedy(monkeypatch):
         launch = describe(*args)
         return launch._replace(attributes={**launch.attributes, "version": np.int64(newer)})
 
-    describe, newer = call.describe, call.FORMAT_VERSION + 1
+    describe, newer = call.describe, record.FORMAT_VERSION + 1
     args = operands((2, 7))  # No other test lowers this shape, so nothing of it is cached.
     with monkeypatch.context() as patch:
         patch.setattr(call, "describe", from_a_later_release)

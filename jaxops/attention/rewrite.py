@@ -1,0 +1,84 @@
+"""Replaces each attention in a jaxpr by one primitive."""
+
+from collections.abc import Container, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import jaxpr_as_fun
+
+from jaxops.attention.match import Match, Shared
+from jaxops.attention.search import Function, span_of
+from jaxops.ir.graph import UnsupportedError
+from jaxops.jaxpr import flat, sources
+from jaxops.jaxpr.flat import Equation, Flat
+
+Step = Equation | Match
+
+
+def with_attention(body: Flat, kept: Container[Equation]) -> tuple[Any, dict[Equation, str]]:
+    """The new jaxpr, or None if there is no attention; and why each product that is like the first
+    of one is not. It leaves the equations that are to be `kept`."""
+    products = [x for x in body.equations if x.eqn.primitive is lax.dot_general_p and x not in kept]
+    if len(products) < 2:
+        return None, {}
+    function, shared = Function(body), Shared()
+    matches: dict[Equation, Match] = {}  # By their second products.
+    refusals: dict[Equation, str] = {}
+    for first in (each for each in products if each not in matches):
+        span = None
+        try:
+            span = span_of(first, function)
+            if (
+                span
+                and span.second not in matches
+                and not any(x in kept for x in (*span.wide, span.second))
+            ):
+                matches[span.second] = Match(span, function, shared)
+        except UnsupportedError as reason:
+            if span is None or span.reductions:
+                refusals[first] = f"it is no attention kernel, since {reason}"
+    if not matches or (steps := _in_order(body, function, list(matches.values()))) is None:
+        return None, refusals
+
+    def run(*args: Any) -> list[Any]:
+        values = dict(zip(body.inputs, args, strict=True))
+        for step in steps:
+            operands = [values.get(var, var.value) for var in step.inputs]
+            if isinstance(step, Match):
+                with sources.in_place_of(step.span.first.eqn):
+                    results = jaxpr_as_fun(step.jaxpr)(*operands)
+            else:
+                results = flat.bind(step.eqn, operands)
+            values.update(zip(step.outputs, results, strict=True))
+        return [values.get(var, var.value) for var in body.outputs]
+
+    return jax.make_jaxpr(run)(*(var.aval for var in body.inputs)), refusals
+
+
+def _in_order(body: Flat, function: Function, matches: Sequence[Match]) -> list[Step] | None:
+    """What reads a row's statistics must now wait for the attention's last operand. None if that
+    cannot wait."""
+    replaced = {x for each in matches for x in (each.span.first, *each.span.wide)}
+    replaced |= {function.makers[var] for each in matches for var in each.outputs}
+    opened = {function.calls[each] for each in replaced if each in function.calls}
+    by_start: dict[Equation, Step] = {each.span.first: each for each in matches}
+    candidates = dict.fromkeys(
+        by_start.get(x, x)
+        if (call := function.calls.get(x, x)) in opened
+        else by_start.get(call, call)
+        for x in function.equations
+    )
+
+    ready, steps, waiting = set(body.inputs), list[Step](), list[Step]()
+    for step in (each for each in candidates if each not in replaced):
+        waiting.append(step)
+        while found := [
+            x for x in waiting if all(var in ready or var.value is not None for var in x.inputs)
+        ]:
+            steps += found
+            ready.update(var for each in found for var in each.outputs)
+            waiting = [each for each in waiting if each not in found]
+        if isinstance(step, Equation) and step.is_ordered and step in waiting:
+            return None
+    return None if waiting else steps

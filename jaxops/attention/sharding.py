@@ -1,0 +1,99 @@
+"""Runs an attention across devices, each of which takes some of the batch."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array, lax
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxops.ir.domain import Axes, dims_of
+from jaxops.lowering.sharding import NO_MESH, common_sharding
+from jaxops.lowering.space import mesh_of, names_of, on_shards, partitions_of
+
+Function = Callable[..., Sequence[Array]]
+Partitions = Mapping[int, Any]  # The mesh axes of each dimension that has some.
+
+
+class Arrays(NamedTuple):
+    """The dimensions of a function's operands and results, and those that may be sharded."""
+
+    operands: Sequence[Axes]
+    results: Sequence[Axes]
+    shardable: Axes
+
+
+def of_types(axes: Sequence[Axes], arrays: Sequence[Any]) -> tuple[Partitions, Any]:
+    """With their mesh."""
+    avals = [x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x) for x in arrays]
+    pairs = (zip(own, partitions_of(x), strict=False) for own, x in zip(axes, avals, strict=False))
+    return {d: names for each in pairs for d, names in each if names}, mesh_of(avals)
+
+
+def spec(partitions: Partitions, axes: Axes) -> PartitionSpec:
+    return PartitionSpec(*map(partitions.get, axes))
+
+
+def explicit(
+    function: Function, arrays: Arrays, operands: Sequence[Array], even_if_replicated: bool = False
+) -> list[Array]:
+    """For a mesh whose types say how everything is sharded."""
+    partitions, mesh = of_types(arrays.operands, operands)
+    if not partitions and not even_if_replicated:
+        return list(function(*operands))
+    before, after = (tuple(spec(partitions, x) for x in side) for side in arrays[:2])
+    placed = (jax.reshard(x, NamedSharding(mesh, p)) for x, p in zip(operands, before, strict=True))
+    return list(on_shards(_summed(function, arrays, partitions), mesh, before, after)(*placed))
+
+
+def automatic(
+    function: Function,
+    arrays: Arrays,
+    operands: Sequence[Array],
+    results: Sequence[Any],
+    devices: int,
+) -> list[Array]:
+    """For a mesh on which the compiler chooses shardings, and then calls `partition` back."""
+    every = [*arrays.operands, *arrays.results]
+    shapes = [x.shape for x in (*operands, *results)]
+    extents = {
+        d: n for each in zip(every, shapes, strict=True) for d, n in zip(*each, strict=False)
+    }
+
+    def partition(_: Any, inputs: Any, outputs: Any) -> Any:
+        given = list(zip((*inputs, *outputs), every, strict=True))
+        shape = tuple(extents[d] for d in range(len(extents)))
+        mesh, space = common_sharding(shape, dims_of(arrays.shardable), devices, given)
+        partitions = {d: names for d, names in enumerate(space.partitions) if names}
+        before, after = (
+            tuple(NamedSharding(mesh, spec(partitions, x)) for x in side) for side in arrays[:2]
+        )
+
+        def on_shard(*shards: Array) -> Sequence[Array]:
+            with jax.sharding.use_abstract_mesh(NO_MESH):
+                return _summed(function, arrays, partitions)(*shards)
+
+        return mesh, on_shard, after, before
+
+    def factors(i: int) -> ArrayMapping:
+        """An axis that cannot be sharded has a factor that nothing else shares."""
+        shared = {k: f"d{d}" for k, d in enumerate(every[i]) if d in arrays.shardable}
+        return ArrayMapping(*(shared.get(k, f"own{i}_{k}") for k in range(len(shapes[i]))))
+
+    mappings = tuple(map(factors, range(len(every))))
+    rule = SdyShardingRule(mappings[: len(operands)], mappings[len(operands) :])
+    unpartitioned: Any = custom_partitioning(lambda *xs: tuple(function(*xs)))
+    unpartitioned.def_partition(partition, decode_shardings=False, sharding_rule=rule)
+    with jax.sharding.use_abstract_mesh(NO_MESH):
+        return list(unpartitioned(*operands))
+
+
+def _summed(function: Function, arrays: Arrays, partitions: Partitions) -> Function:
+    """The gradient of an array that devices share is the sum of theirs."""
+
+    def total(y: Array, axes: Axes) -> Array:
+        names = tuple(x for d, own in partitions.items() if d not in axes for x in names_of(own))
+        return lax.psum(y, names) if names else y
+
+    return lambda *shards: tuple(map(total, function(*shards), arrays.results))

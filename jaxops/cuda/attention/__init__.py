@@ -1,0 +1,1 @@
+"""Plans, source and custom calls for the templates of lib/attention."""
