@@ -95,7 +95,7 @@ def _row(tiling: Tiling) -> tuple[Any, ...]:
 
 
 def measure(path: Path) -> None:
-    from benchmarks.stopwatch import Stopwatch  # It needs a GPU.
+    from benchmarks.stopwatch import StopwatchWithArrays  # It needs a GPU.
 
     rng, kernels, calls = random.Random(0), [], []
     for graph in itertools.islice(_graphs(rng), KERNELS):
@@ -104,7 +104,7 @@ def measure(path: Path) -> None:
         plans = (reduce.plan_of(each, graph.cost) for each in chosen)
         calls += [call.describe_plan("jaxops_timed", program, each) for each in plans]
 
-    times = Stopwatch().times(calls)
+    times = StopwatchWithArrays().times(calls)
     with path.open("w") as file:
         for layout, cost, chosen in kernels:
             arrays = [

@@ -82,19 +82,13 @@ class Kernels:
         results = ((x, arrays[x.name]) for x in kernels[-1].results)
         return [y[..., : self._widths[2]] if x.is_matrix else y for x, y in results]
 
-    def backward_arrays(
-        self, operands: Sequence[Array], moving: Sequence[int], prefetch: bool = False
-    ) -> dict[str, Array]:
-        """All that its kernels read and write. The operands are the inputs, the saved outputs, and
-        then the cotangents."""
-        known = self._inputs + self._outputs * self._attention.has_softmax
-        kernels = self.backward(moving, len(operands) - len(known))
-        return self._run(kernels, zip(known + self._cotangents, operands, strict=False), prefetch)
-
     def run_backward(
         self, operands: Sequence[Array], moving: Sequence[int], prefetch: bool
     ) -> list[Array]:
-        arrays, kernels = self.backward_arrays(operands, moving, prefetch), self.backward(moving, 1)
+        """The operands are the inputs, the saved outputs, and then the cotangents."""
+        known = self._inputs + self._outputs * self._attention.has_softmax
+        kernels = self.backward(moving, len(operands) - len(known))
+        arrays = self._run(kernels, zip(known + self._cotangents, operands, strict=False), prefetch)
         results = {x.name: x for kernel in kernels for x in kernel.results}
 
         def gradient(i: int) -> Array:

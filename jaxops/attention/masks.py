@@ -60,7 +60,7 @@ def of_bias(score: Value, product: Value) -> Mask | None:
     if score.node.op is not scalar.ADD:
         return None
     moving = Graph((), tuple(score.builder.nodes), ()).descendants([product.number])
-    biases = [x for x in score.args if x.number not in moving and x.node.constant is None]
+    biases = [x for x in score.args if x.number not in moving and _ceiling(x) > HIGHEST / 2]
     if not biases:
         return None
     return Mask(scalar.LESS(biases[0], biases[0].constant(-4 * HIGHEST), dtype=BOOL), {}, -HIGHEST)

@@ -110,17 +110,8 @@ struct Backward<Spec, List<Terms...>> {
       pipeline.keep(
           [&](Copier<Spec>& copier) { Kept(pipeline.kept).fetch(copier, batch_of(0), block.top); });
     }
-    bool is_starved = false;
-    if constexpr (kByQueries && Spec::kHasSoftmax) is_starved = save_statistics();
-
     const auto kept = [&](Stage stage) {
       return Kept(kByPairs ? stage.tiles + Streamed::kBytes : pipeline.kept);
-    };
-    const auto code = [&](int step) {
-      const int batch = batch_of(step), left = left_of(step);
-      const Point first = {buffers, batch, kByKeys ? left : block.top};
-      const bool is_saved = Spec::kMayStarve && !kByQueries;
-      return block.code(batch, left) | kLive * (is_saved ? was_starved<Spec>(first) : is_starved);
     };
     const auto fetch = [&](Copier<Spec>& copier, Stage stage, int step) {
       const int batch = batch_of(step), left = left_of(step);
@@ -132,12 +123,29 @@ struct Backward<Spec, List<Terms...>> {
       }
     };
     const int start = part * kShare, end = minimum(start + kShare, int(kSteps));
-    auto stream = pipeline.stream(visits<Spec>(start, end, code), fetch);
+    // A block of queries learns only now whether one starves, and then goes on to the dead tiles.
+    bool is_starved = false;
 #pragma unroll 1
-    for (; stream.await(); stream.release()) {
-      const bool is_plain = Block::is_plain(stream.visit, left_of(stream.visit.step));
-      is_plain ? take<true>(kept(stream.stage()), stream)
-               : take<false>(kept(stream.stage()), stream);
+    for (u32 flipped = 0;; flipped = kLive) {
+      const auto code = [&](int step) {
+        const int batch = batch_of(step), left = left_of(step);
+        const Point corner = {buffers, batch, kByKeys ? left : block.top};
+        return block.code(batch, left) ^ flipped |
+               kLive * (!kByQueries && was_starved<Spec>(corner));
+      };
+      auto stream = pipeline.stream(visits<Spec>(start, end, code), fetch);
+      if constexpr (kByQueries && Spec::kHasSoftmax) {
+        if (!flipped) is_starved = save_statistics();
+      }
+      pipeline.await_kept();
+#pragma unroll 1
+      for (; stream.await(); stream.release()) {
+        const bool is_plain = Block::is_plain(stream.visit, left_of(stream.visit.step));
+        is_plain ? take<true>(kept(stream.stage()), stream)
+                 : take<false>(kept(stream.stage()), stream);
+      }
+      if (!Spec::kMayStarve || flipped || !is_starved) break;
+      __syncthreads();
     }
   }
 

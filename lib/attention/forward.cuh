@@ -42,6 +42,7 @@ struct Forward {
     for (u32 flipped = 0;; flipped = kLive) {
       const auto code = [&](int step) { return block.code(batch, step * Spec::kTile) ^ flipped; };
       auto stream = pipeline.stream(visits<Spec>(0, Block::kAcross, code), fetch);
+      pipeline.await_kept();
 #pragma unroll 1
       for (; stream.await(); stream.release()) {
         const int left = stream.visit.step * Spec::kTile;

@@ -57,6 +57,7 @@ struct ThreadCopier {
   // The barrier also says that all are done with the stage that the next request overwrites.
   JAXOPS_FN void await(u32) const {
     hardware::await_copies_but<kAhead - 1>();
+    if constexpr (Spec::kWarpgroups) hardware::show_to_products();
     __syncthreads();
   }
   JAXOPS_FN void release(u32) const {}
@@ -167,6 +168,10 @@ struct Pipeline {
     copier.request_kept(KeptBytes, fetch);
   }
 
+  JAXOPS_FN void await_kept() const {
+    if constexpr (KeptBytes != 0) copier.await_kept();
+  }
+
   JAXOPS_FN Stage stage(u32 when) const {
     const u32 slot = when % Spec::kStages;
     return {kept + KeptBytes + slot * TileBytes, kept + kOthers + slot * OtherBytes};
@@ -217,7 +222,6 @@ struct Pipeline {
     Stream<Visits, Fetch> made = {*this, visits, fetch};
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) made.coming[i] = made.request(i);
-    if constexpr (KeptBytes != 0) copier.await_kept();
     return made;
   }
 };

@@ -290,6 +290,7 @@ struct Wgmma {
   }
 };
 
+inline void show_to_products() {}
 inline void open_products() {}
 inline void commit_products() { ++emulator::Pending().groups[threadIdx.x]; }
 

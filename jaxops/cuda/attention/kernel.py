@@ -111,6 +111,14 @@ class Kernel(NamedTuple):
         return self.has("DQ") or self.has("DK") or bool(self.terms)
 
     @property
+    def loads_pairs(self) -> bool:
+        """Whether it loads something for each score, even where nothing is masked."""
+        first = len(PARAMETERS) + len(self.rows + self.columns)
+        read = {f"Extra{i - first}" for _, hole in self.holes for i in hole.plain.loads}
+        axes = (set(each.axes) for each in self.operands if each.name in read)
+        return any(each & set(self.rows) and each & set(self.columns) for each in axes)
+
+    @property
     def kept(self) -> list[str]:
         if self.role is Role.KEYS:
             return ["K", "V"][: 1 + self.has_gradient]

@@ -1,6 +1,7 @@
 """How a kernel of an attention is tiled. Any plan that fits the card gives the right answer."""
 
 from collections.abc import Iterator
+from itertools import product
 from typing import NamedTuple
 
 from jaxops.cuda.attention.kernel import CELL, Kernel, Role
@@ -9,8 +10,8 @@ from jaxops.ir.domain import ceil_div
 from jaxops.ir.types import HALVES
 
 HOPPER = 90
-REGISTERS, MOST_REGISTERS = 2**16, 255  # Of a multiprocessor, and of a thread.
-SPARE_REGISTERS = 32  # For addresses, counters and the holes.
+REGISTERS, MOST_REGISTERS = 2**16, 256  # Of a multiprocessor, and of a thread.
+SPARE_REGISTERS = 24  # For addresses and counters, and as many for loads of each score's own.
 FEWEST_STEPS = 8  # Of a block that has only a part of a sum.
 
 
@@ -32,56 +33,80 @@ class Plan(NamedTuple):
 
 
 def plan(kernel: Kernel, device: Device) -> Plan | None:
-    """None if the card has too little shared memory or too few registers."""
+    """The first that leaves a multiprocessor enough threads, so that some work on scores while
+    others multiply. None if the card has too little shared memory for any."""
     if kernel.role is Role.MASK:
         return Plan(256, 1, CELL, 0)
     if not device.capability:
         device = Device.of(OLDEST, device.multiprocessors)
-    fitted = (fit(kernel, each, device) for each in _candidates(kernel, device))
-    return next(filter(None, fitted), None)
+    fitting = [
+        (chosen, enough)
+        for *shape, enough in _preferred(kernel, device)
+        if (chosen := fit(kernel, _with_instructions(kernel, device, *shape), device))
+    ]
+    full = (chosen for chosen, enough in fitting if chosen.blocks * chosen.threads >= enough)
+    return next(full, fitting[0][0] if fitting else None)
 
 
-def _candidates(kernel: Kernel, device: Device) -> Iterator[Plan]:
-    """The best first. Each is its threads, slabs, tile and stages."""
-    in_bulk = device.capability == HOPPER
-    warpgroups = in_bulk and kernel.sizes.dtype in HALVES
-    width = max(kernel.width("K"), kernel.width("V"))
-    shapes = [(128, 1, 64, 2), (128, 1, 32, 2), (128, 1, 16, 2)]
-    if kernel.role is Role.FORWARD and not warpgroups:
-        shapes.insert(0, (128, 2, 64, 2))
-    elif kernel.role is Role.FORWARD and width > 64:
-        shapes.insert(0, (256, 1, 64, 2))
-    for shape in shapes:
-        yield Plan(*shape, warpgroups, in_bulk)
+def _preferred(kernel: Kernel, device: Device) -> list[tuple[int, int, int, int]]:
+    """Threads, slabs and a tile, and how many threads are enough with those.
+
+    `python -m benchmarks.attention_plans` holds this order to its timings.
+    """
+    role, dtype = kernel.role, kernel.sizes.dtype
+    is_wide = max(kernel.width("K"), kernel.width("V")) > 64
+    usual = [(128, 1, 64, 256), (256, 1, 64, 256), (128, 1, 32, 256), (128, 1, 16, 256)]
+    if role is Role.PAIRS:  # Its block must be one cell.
+        return [each for each in usual if each[0] == 128]
+    if device.capability != HOPPER or dtype not in HALVES:
+        # Warps wait for shared memory, and with two slabs they read half as much of it.
+        if role is Role.KEYS:
+            return [(128, 2, 32, 256) if dtype in HALVES else (256, 1, 32, 256), *usual]
+        if dtype in HALVES and kernel.width("V") >= 128:
+            return [(256, 1, 128, 256), *usual]
+        return [(128, 2, 64, 256)] * (dtype in HALVES and role is Role.FORWARD) + [
+            (128, 2, 32, 256),
+            *usual,
+        ]
+    if role is Role.KEYS:
+        return usual
+    # Two warpgroups that share their tiles ask half as much of the L2 cache.
+    shared = [(256, 1, 64, 512)] * (role is Role.FORWARD) + [(256, 1, 128, 256), (256, 1, 64, 256)]
+    length = kernel.sizes.count(kernel.columns)
+    is_one_tile = length <= 128 and not kernel.has("Table")
+    return [(256, 1, 16 * ceil_div(length, 16), 256)] * is_one_tile + shared * is_wide + usual
+
+
+def _with_instructions(kernel: Kernel, device: Device, threads: int, slabs: int, tile: int) -> Plan:
+    is_hopper = device.capability == HOPPER
+    warpgroups = is_hopper and kernel.sizes.dtype in HALVES
+    return Plan(threads, slabs, tile, 2, warpgroups, copies_in_bulk=is_hopper)
 
 
 def every_plan(kernel: Kernel, device: Device) -> Iterator[Plan]:
     """Those that are worth timing."""
-    in_bulk = device.capability == HOPPER
-    warpgroups = in_bulk and kernel.sizes.dtype in HALVES
-    length = kernel.sizes.count(kernel.columns)
-    tiles = [64, 32][: 1 + (not warpgroups or max(kernel.summed_widths, default=0) > 64)]
+    tiles = [32, 64]
     if kernel.role in (Role.FORWARD, Role.QUERIES):
-        tiles.append(128)
-        if not kernel.has("Table"):  # Otherwise a tile may not cut across cells.
-            tiles += [16 * ceil_div(length, 16 * ceil_div(length, most)) for most in (80, 128)]
-    groups = [(128, 1, 2), (128, 1, 3), (256, 1, 2), (256, 1, 4), (384, 1, 4)]
-    groups = groups if warpgroups else [(128, 1, 2), (128, 2, 2), (256, 1, 2)]
-    for tile in dict.fromkeys(tiles):
-        for threads, slabs, stages in (
-            groups[: 1 + warpgroups] if kernel.role is Role.PAIRS else groups
-        ):
-            yield Plan(threads, slabs, tile, stages, warpgroups, in_bulk)
+        length = kernel.sizes.count(kernel.columns)
+        tiles += [128] + [16 * ceil_div(length, 16)] * (length < 128 and not kernel.has("Table"))
+    groups = [(128, 1), (256, 1), (128, 2)][: 1 if kernel.role is Role.PAIRS else 3]
+    is_ragged = (kernel.sizes.key_width | kernel.sizes.value_width) % 64
+    for tile, (threads, slabs) in product(dict.fromkeys(tiles), groups):
+        each = _with_instructions(kernel, device, threads, slabs, tile)
+        if not each.warpgroups or (slabs == 1 and (tile > 32 or sum(kernel.summed_widths) > 256)):
+            yield each
+            if each.copies_in_bulk and is_ragged:
+                yield each._replace(copies_in_bulk=False)
 
 
-def fit(kernel: Kernel, chosen: Plan, device: Device, spare: int = SPARE_REGISTERS) -> Plan | None:
+def fit(kernel: Kernel, chosen: Plan, device: Device, spare: int | None = None) -> Plan | None:
     """With as many blocks as a multiprocessor can hold, and in enough parts to fill the card."""
-    needed = registers(kernel, chosen) + spare
+    needed = registers(kernel, chosen) + (spare or SPARE_REGISTERS * (1 + kernel.loads_pairs))
     blocks = min(
         (device.shared_bytes + 1024) // (shared_bytes(kernel, chosen) + 1024),
-        REGISTERS // (chosen.threads * needed),
+        REGISTERS // (chosen.threads * min(needed, MOST_REGISTERS)),
     )
-    if not blocks or needed > MOST_REGISTERS + 1:
+    if not blocks or registers(kernel, chosen) + SPARE_REGISTERS > MOST_REGISTERS:
         return None
     if kernel.role is Role.FORWARD:
         return chosen._replace(blocks=blocks)
