@@ -70,6 +70,8 @@ def array(*shape, dtype="float32", on=None):
 def _options():
     # Autotuning would need the GPU, and Triton's products need autotuning.
     options = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+    # No test reads the machine code, on which ptxas can spend minutes.
+    options["xla_gpu_disable_gpuasm_optimizations"] = True
     for folder in importlib.util.find_spec("nvidia").submodule_search_locations:
         for libdevice in Path(folder).glob("*/nvvm/libdevice"):
             options["xla_gpu_cuda_data_dir"] = str(libdevice.parents[1])
