@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from jaxops.fusion.fusible import FusibleOps, footprint
 from jaxops.fusion.loops import rules
-from jaxops.fusion.loops.unrolling import straight_body
+from jaxops.fusion.loops.unrolling import straight_body, unstacked
 from jaxops.ir.graph import UnsupportedError
 from jaxops.ir.loop import Role, Yield
 from jaxops.ir.types import DIFFERENTIABLE
@@ -40,11 +40,8 @@ class Body:
             self.arguments, outputs, _ = flatten(equation.params["jaxpr"])
         else:
             self.arguments, (*outputs, self.goes_on), _ = flatten(_with_its_test(equation.eqn))
-        scanned, stacked = (
-            [inner for outer, inner in zip(*pair, strict=True) if outer.aval.ndim > inner.aval.ndim]
-            for pair in [(equation.inputs, self.arguments), (equation.outputs, outputs)]
-        )
-        count, end = len(outputs) - len(stacked), len(self.arguments) - len(scanned)
+        end, count = unstacked(equation.eqn, self.arguments, outputs)
+        scanned, stacked = self.arguments[end:], outputs[count:]
         self.nexts = dict(zip(self.arguments[end - count : end], outputs[:count], strict=True))
         self.results = [Wanted(Yield.LAST, var) for var in self.nexts]
         self.results += [Wanted(Yield.STACKED, var) for var in stacked]

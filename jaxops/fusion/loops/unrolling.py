@@ -1,5 +1,6 @@
 """A short `scan` that JAX unrolls is straight code to XLA, and so it is to a region."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -30,12 +31,21 @@ def straight_body(eqn: JaxprEqn) -> Any:
     return closed if closed.out_avals == [y.aval for y in eqn.outvars] else None
 
 
+def unstacked(eqn: JaxprEqn, inputs: Sequence[Any], outputs: Sequence[Any]) -> tuple[int, int]:
+    """How many of a loop's operands, and of its results, have no axis of time that the body's lack.
+
+    They come first, and each run ends with the carries.
+    """
+
+    def count(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(x.aval.ndim == y.aval.ndim for x, y in zip(outer, inner, strict=True))
+
+    return count(eqn.invars, inputs), count(eqn.outvars, outputs)
+
+
 def _steps(eqn: Any, *args: Array) -> list[Array]:
     body, direction = eqn.params["jaxpr"], -1 if eqn.params["reverse"] else 1
-    end = sum(x.ndim == inner.ndim for x, inner in zip(args, body.in_avals, strict=True))
-    count = sum(
-        y.aval.ndim == inner.ndim for y, inner in zip(eqn.outvars, body.out_avals, strict=True)
-    )
+    end, count = unstacked(eqn, body.jaxpr.invars, body.jaxpr.outvars)
     carries, stacked = list(args[end - count : end]), []
     for t in range(eqn.params["length"])[::direction]:
         xs = (lax.index_in_dim(x, t, keepdims=False) for x in args[end:])
