@@ -28,6 +28,8 @@ WORTH_KEEPING = 4  # The cost from which a value is not worked out again in a la
 MOST_BLOCKS, MOST_CLUSTERED_BLOCKS = 16, 8  # That a multiprocessor runs at once.
 LONGEST_ROW = 2**30  # Columns are counted in 32 bits.
 USUAL_ELEMENTS = 32  # Of a thread.
+# The parts of the sums of columns may take so many bytes, or this share of all that a kernel moves.
+SCRATCH_BYTES, SCRATCH_SHARE = 7 * 2**19, 1 / 32
 
 
 class RowPass(NamedTuple):
@@ -178,6 +180,10 @@ class RowPlanner:
             most = min(most, device.blocks_with(self.shared_bytes(group)))
         occupancy = min(min(warps * WARP, device.threads) // group.block_threads, most)
         usable = device.multiprocessors if group.blocks <= 2 else device.clustered_multiprocessors
+        if part := len(self.columns) * self.row_length * self.layout.total_bytes:
+            moved = self.layout.size * sum(self.layout.streams) / 8
+            parts = int(max(SCRATCH_BYTES, SCRATCH_SHARE * moved)) // part
+            occupancy = min(occupancy, max(parts * group.blocks // usable, 1))
         jobs = usable * occupancy // group.blocks
         return group._replace(keeps=True, occupancy=occupancy, jobs=jobs)
 
