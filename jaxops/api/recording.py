@@ -57,6 +57,7 @@ class Recording:
         self._result: list[Any] = []
         self.stored: list[Place] = []
         self._outputs: dict[Any, Pending] = {}
+        self._repeated: list[Any] = []
 
         with arguments.lock:
             closed = self._trace(arguments, call)
@@ -64,9 +65,9 @@ class Recording:
             self._known = dict(zip(jaxpr.invars, arguments.inputs, strict=True))
             self._search([self._result, *arguments.parts], len(jaxpr.eqns) + len(self.operands))
         invars = [*jaxpr.constvars, *jaxpr.invars]
-        self.jaxpr = compat.as_closed(
-            jaxpr.replace(constvars=[], invars=invars, outvars=list(self._outputs))
-        )
+        # The cost model must see that two cotangents may come back. A `jit` would make a copy.
+        outvars = [*self._outputs, *self._repeated * compat.is_staging()]
+        self.jaxpr = compat.as_closed(jaxpr.replace(constvars=[], invars=invars, outvars=outvars))
 
     def _search(self, roots: list[Any], size: int) -> None:
         near = holders.nearby(roots, NEARBY + NEARBY_AN_EQUATION * size)
@@ -113,11 +114,13 @@ class Recording:
             return self._known[atom]
         if atom in self._tracers.constants:
             return jnp.asarray(self._tracers.constants[atom])
+        if atom in self._outputs:
+            self._repeated.append(atom)
         return self._outputs.setdefault(atom, Pending(len(self._outputs)))
 
     def finish(self, arrays: Sequence[Any]) -> Any:
         """Puts the outputs of the jaxpr in their places, and ends as the call did."""
-        mine = dict(zip(map(id, self._outputs.values()), arrays, strict=True))
+        mine = dict(zip(map(id, self._outputs.values()), arrays, strict=False))
         for holder, held in self.stored:
             for key, value in held.items():
                 objects.replace(

@@ -174,6 +174,7 @@ class _Saved:
             self._placement = Placement(flat.Flat([*inputs], [*results], known), fusion.space.shape)
             masks = {} if fusion.has_statistics else residuals.masks(known)
             whole = {y: y.aval.dtype for y in map(_unspread, results)}
+            whole |= residuals.narrowed(known, {inputs[i] for i in fusion.private})
             offers = {var: dtype for var, dtype in (whole | masks).items() if self._is_whole(var)}
             chosen = residuals.statistics(pushed, known, self._is_small)
             chosen += residuals.fewer_bytes(pushed, chosen, offers)

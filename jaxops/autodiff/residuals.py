@@ -1,6 +1,6 @@
 """What a region's forward pass saves. Its derivative recomputes the rest from the inputs."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from math import prod
 
 from jaxops.ir.types import DType, bits
@@ -47,6 +47,18 @@ def masks(known: Sequence[Equation]) -> dict[Var, DType]:
         and fusion.direction is Direction.FORWARD
         and fusion.wanted[-1].number == MASK
     }
+
+
+def narrowed(known: Sequence[Equation], private: Container[Var]) -> dict[Var, DType]:
+    """The narrower casts of inputs that nothing else keeps, and their slices. XLA saves those."""
+    found: dict[Var, DType] = {}
+    for each in (x for x in known if x.inputs):
+        before, after = flat.before_reshapes(each.inputs[0]), each.outputs[0]
+        is_cast = each.name == "convert_element_type" and before in private
+        is_narrower = is_cast and bits(after.aval.dtype) < bits(before.aval.dtype)
+        if is_narrower or (before in found and is_a(each, Kind.SLICE)):
+            found.update((var, var.aval.dtype) for var in each.outputs)
+    return found
 
 
 def fewer_bytes(

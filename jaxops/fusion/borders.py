@@ -1,6 +1,6 @@
 """What a kernel would change at each operand and result of a region, given what XLA stores."""
 
-from collections.abc import Container, Iterable, Set
+from collections.abc import Collection, Container, Iterable, Set
 from statistics import fmean
 
 from jax import lax
@@ -11,7 +11,7 @@ from jaxops.fusion.region import Region
 from jaxops.fusion.storage import Reader, Storage, bytes_of, has_gradient
 from jaxops.ir.types import BOOL, FLOATS
 from jaxops.jaxpr.flat import Equation, Var
-from jaxops.lowering.cost import Border
+from jaxops.lowering.cost import WRITING_AFRESH, Border
 from jaxops.translate.primitives import Kind, Stores, is_a
 
 # The operands that later readers take from a region, as if it had made them, and those readers.
@@ -25,11 +25,12 @@ class Borders:
         self.storage, self._drawn = storage, drawn
         convolved = [bytes_of(x.outputs[0]) for x in storage.stores if products.is_convolution(x)]
         self._convolved = fmean(convolved or [0])
+        self._hosts = storage.hosts()
 
-    def of(self, region: Region, results: Iterable[Var], passed: Passed) -> list[Border]:
+    def of(self, region: Region, results: Collection[Var], passed: Passed) -> list[Border]:
         """Of its operands, its results, and then the operands that it passes on."""
         own = {op.equation for op in region.ops}
-        found = [self._of_operand(var, own, passed.get(var, ())) for var, _ in region.inputs]
+        found = [self._of_operand(x, own, passed.get(x, ()), results) for x, _ in region.inputs]
         found += [self._of_result(var, self._readers(var) - own) for var in results]
         for border in map(self._of_result, passed, passed.values()):
             found.append(Border(border.beside, is_gradient_merged=border.is_gradient_merged))
@@ -83,7 +84,9 @@ class Borders:
         """Whether it outlives a layer, so that its gradient has to as well."""
         return array in self.storage.stored and self.storage.is_long_lived(array)
 
-    def _of_operand(self, var: Var, own: Set[Equation], passed_to: Container[Reader]) -> Border:
+    def _of_operand(
+        self, var: Var, own: Set[Equation], passed_to: Container[Reader], results: Iterable[Var]
+    ) -> Border:
         storage, array = self.storage, self.storage.array(var)
         others = [x for x in storage.readers[array] if x not in own]
         # XLA adds the gradients of these to the region's. A product can do that as it writes.
@@ -98,7 +101,15 @@ class Borders:
         is_private = _writes_afresh(array.producer) and not others
         maker = array.producer if is_private and is_a(array.producer, Kind.PRODUCT) else None
         narrow = products.factor_type(maker) if maker else None
-        return border._replace(is_free=is_shared, is_private=is_private, gradient_type=narrow)
+        alike = (storage.array(y) for y in results if bytes_of(y) == bytes_of(array))
+        made = (y for x in storage.readers[array] if x and x in own for y in x.outputs)
+        return border._replace(
+            is_free=is_shared,
+            has_epilogue=not storage.epilogues.isdisjoint(made),
+            is_private=is_private,
+            is_vacated=self._hosts.get(array) not in map(self._hosts.get, alike),
+            gradient_type=narrow,
+        )
 
     def _of_result(self, var: Var, others: Container[Reader]) -> Border:
         if self.order_of(var):
@@ -111,6 +122,9 @@ class Borders:
 
         readers = [x for x in storage.readers[array] if x in others]
         merging = [x for x in readers if not stores_cotangent(x)]
+        # XLA adds up several cotangents as it reads them, unless a product does as it writes.
+        senders = [x for x in readers if has_gradient(x) and not is_a(x, Kind.PRODUCT)]
+        merging += senders[1:]
         border = self._border(array, next(iter([*merging, *readers]), None), not merging)
         is_free = array in storage.epilogues or self._merge([array.producer], readers)
         return border._replace(is_free=is_free, is_private=any(map(_writes_afresh, readers)))
@@ -130,7 +144,4 @@ class Borders:
 
 
 def _writes_afresh(equation: Reader) -> bool:
-    """Whether it and its gradient write arrays that neither of them needs again."""
-    return is_a(equation, Kind.PRODUCT) or bool(
-        equation and equation.name in ("fft", "scatter-add", "sort", "reduce_sum")
-    )
+    return equation is not None and equation.name in WRITING_AFRESH

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from itertools import repeat
 
 from jaxops.fusion.borders import Borders
 from jaxops.fusion.fusible import FusibleOp, FusibleOps
@@ -97,7 +96,7 @@ def lost_at_borders(region: Region, readers: Readers, borders: Borders) -> str |
     sizes = [var.elements * var.aval.dtype.itemsize for var in arrays]
     if is_demanded(region) or not all(isinstance(n, int) for n in sizes):
         return None
-    at_borders = map(cost.of_value, borders.of(region, results, {}), sizes, repeat(True))
+    at_borders = cost.of_values(borders.of(region, results, {}), sizes, in_step=True)
     forward = cost.total([Cost(sum(sizes), sum(sizes)), *at_borders])
     return (
         None if forward.kept <= Cost(moved_by_xla=LONGEST_STEP * sum(sizes)).tie else str(forward)

@@ -5,7 +5,7 @@ Where that is in doubt an array counts as merged, which tells against a kernel o
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
-from math import prod
+from math import inf, prod
 from typing import Any
 
 import jax
@@ -87,6 +87,45 @@ class Storage:
         """Whether XLA would store some large operand or result only for a kernel of ours."""
         arrays = map(self.array, (*equation.inputs, *equation.outputs))
         return any(x not in self.stored and is_large(_end_of(x.aval)[0]) for x in arrays)
+
+    def hosts(self) -> dict[Var, int]:
+        """For each large array that takes no temporary memory, the result in whose memory it lies.
+
+        XLA lends that memory until the result is written, to the largest and earliest arrays first.
+        """
+        lives = self._lives()
+        arrays = sorted(lives, key=bytes_of, reverse=True)
+        results = [x for x in arrays for reader in self.readers[x] if reader is None]
+        found = {x: j for j, x in reversed(list(enumerate(results)))}  # A repeated one is a copy.
+        taken = [[(lives[x][0], inf)] * (found[x] == j) for j, x in enumerate(results)]
+        for array in (x for x in arrays if x not in found):
+            start, end = lives[array]
+            for j in reversed(range(len(results))):
+                is_free = all(end <= first or last <= start for first, last in taken[j])
+                if is_free and bytes_of(array) <= bytes_of(results[j]):
+                    taken[j].append((start, end))
+                    found[array] = j
+                    break
+        return found
+
+    def _lives(self) -> dict[Var, tuple[float, float]]:
+        """When each large array that the function stores is written, and when it is last read.
+
+        XLA's own kernels can overwrite what they read, but a library needs its operands to the end.
+        """
+        lives: dict[Var, tuple[float, float]] = {}
+        sources: dict[Var, set[Var]] = {}
+        for time, each in enumerate(x for x in self.stores if not self.is_alias(x)):
+            read = {y for x in map(self.array, each.inputs) for y in sources.get(x, ())}
+            end = time + 0.5 * (Stores.OPERANDS in self.stores[each])
+            for var in each.outputs:
+                if var not in self.stored:
+                    sources[var] = read
+                    continue
+                lives.update({x: (lives[x][0], end) for x in read})
+                if is_large(_end_of(var.aval)[0]):
+                    lives[var], sources[var] = (time, time), {var}
+        return lives
 
     def _find_arrays(self, equations: Sequence[Equation]) -> None:
         readers = defaultdict(list)

@@ -1,13 +1,13 @@
 """The cost model: the bytes that a region moves and keeps as kernels, and at least moves in XLA."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from math import prod
 from typing import NamedTuple
 
 from jaxops.cuda.device import H200
 from jaxops.ir.domain import Dims, are_innermost, size_along
-from jaxops.ir.graph import Graph, Load
+from jaxops.ir.graph import Graph, Load, Write
 from jaxops.ir.types import F32, DType, size_in_bytes
 from jaxops.passes import stages
 
@@ -19,6 +19,19 @@ SHARE, SLACK = 0.02, 2**20
 HIDES_LAUNCHES = 2**24
 CHEAP = 8  # Instructions an element: a bias, a cast and a ReLU.
 LONGEST_MERGED_ROW = 2**16  # Up to here, XLA may reduce a row in the kernel that uses the result.
+
+# These and their gradients write arrays that neither of them needs again, so a kernel may overwrite
+# those. Each has its name in JAX, and then in StableHLO.
+WRITING_AFRESH = {
+    "dot_general": "dot_general",
+    "conv_general_dilated": "convolution",
+    "fft": "fft",
+    "scatter-add": "scatter",
+    "sort": "sort",
+    "reduce_sum": "reduce",
+    "mul": "multiply",
+    "convert_element_type": "convert",
+}
 
 
 class Border(NamedTuple):
@@ -32,8 +45,11 @@ class Border(NamedTuple):
     is_merged_in_step: bool = False  # Even where a backward pass follows.
     is_gradient_merged: bool = False
     is_free: bool = False  # Whether XLA reads or writes it in a kernel that it runs anyway.
+    has_epilogue: bool = False  # Whether an operand's product would do the region's first steps.
     # Whether nothing else needs an operand, or a result's cotangent, so a kernel may overwrite it.
     is_private: bool = False
+    # Whether XLA would put the results elsewhere all the same, which lets it pack the rest closer.
+    is_vacated: bool = False
     gradient_type: DType | None = None  # If XLA would round an operand's gradient to it at once.
 
 
@@ -88,10 +104,10 @@ def of_launches(forward: Cost, size: int, convolutions: float) -> Cost:
     return Cost(waits_for_host=is_exposed and typical < HIDES_LAUNCHES)
 
 
-def of_value(border: Border, size: int, in_step: bool) -> Cost:
-    if border.is_merged_in_step if in_step else border.is_merged:
-        return _stored(border, size)
-    return Cost(moved_by_xla=-size * border.is_free)
+def of_values(borders: Iterable[Border], sizes: Iterable[int], in_step: bool) -> Iterator[Cost]:
+    for border, size in zip(borders, sizes, strict=False):
+        is_merged = border.is_merged_in_step if in_step else border.is_merged
+        yield _stored(border, size) if is_merged else Cost(moved_by_xla=-size * border.is_free)
 
 
 def of_gradient(border: Border, size: int) -> Cost:
@@ -103,14 +119,21 @@ def _stored(border: Border, size: int) -> Cost:
     return Cost(2 * size, kept=size, beside=border.beside)
 
 
-def of_pass(graph: Graph, is_forward: bool) -> Cost:
+def of_pass(graph: Graph, is_forward: bool, has_epilogue: bool = False) -> Cost:
     """Of a forward or a backward pass alone, between arrays that are stored."""
     _, steps = stages.split(graph, graph.space, H200)
     moved = sum(_bytes(x.graph, _loads(x.graph)) + _written(x.graph) for x in steps)
     # With arithmetic to spare, XLA saves intermediate values that a kernel works out again.
-    saves_work = not is_forward and graph.cost > CHEAP
-    by_xla, launches = _read_by_xla(graph, is_forward), sum(bool(x.domain) for x in steps)
-    return Cost(moved, by_xla + _written(graph), 0, saves_work, launches)
+    saves_work = not is_forward and (graph.cost > CHEAP or _writes_beside_columns(graph))
+    by_xla = _read_by_xla(graph, is_forward, has_epilogue) + _written(graph)
+    return Cost(moved, by_xla, 0, saves_work, launches=sum(bool(x.domain) for x in steps))
+
+
+def _writes_beside_columns(graph: Graph) -> bool:
+    """Whether it writes a whole array and sums columns. XLA does that in two passes, or in one slow
+    one: on an H200 the gradients of `gate * x` take it 199 µs in bfloat16, and a kernel 115."""
+    sums = any(not are_innermost(x.over, graph.every) for x in graph.reductions.values())
+    return sums and any(x.dims == graph.every for x in _writes(graph))
 
 
 def _loads(graph: Graph) -> list[int]:
@@ -125,8 +148,12 @@ def _bytes(graph: Graph, nodes: Iterable[int]) -> int:
     return sum(_size(graph, graph.nodes[n].dims, graph.nodes[n].dtype) for n in nodes)
 
 
+def _writes(graph: Graph) -> list[Write]:
+    return [x for x in graph.writes if not _is_given(graph, x.store)]
+
+
 def _written(graph: Graph) -> int:
-    return sum(_size(graph, x.dims, x.dtype) for x in graph.writes if not _is_given(graph, x.store))
+    return sum(_size(graph, x.dims, x.dtype) for x in _writes(graph))
 
 
 def _is_given(graph: Graph, store: int) -> bool:
@@ -135,7 +162,7 @@ def _is_given(graph: Graph, store: int) -> bool:
     return isinstance(op, Load) and not op.view and array == [dtype, dims]
 
 
-def _read_by_xla(graph: Graph, is_forward: bool) -> int:
+def _read_by_xla(graph: Graph, is_forward: bool, has_epilogue: bool) -> int:
     """It has a kernel for each set of dimensions that a stage reduces. One of them also does that
     stage's elementwise work. All that is no reduction is worked out again in each."""
 
@@ -159,7 +186,8 @@ def _read_by_xla(graph: Graph, is_forward: bool) -> int:
     of_operands = sum(_bytes(graph, each & loads) for each in reads)
     if is_forward:  # It may store what it has made of several arrays, and go on from that one.
         widest = max((_bytes(graph, [n]) for n in loads), default=0)
-        of_operands = min(of_operands, _bytes(graph, loads) + widest * len(kernels))
+        passes = max(len(kernels) - has_epilogue, 0)  # A product stores that one in any case.
+        of_operands = min(of_operands, _bytes(graph, loads) + widest * passes)
     elif graph.cost > CHEAP and _bytes(graph, loads) < prod(graph.space):
         # Of pairs, it stores a value for its kernels to share.
         sharing = sum(graph.nodes[roots[0]].dims == graph.every for roots in kernels.values())

@@ -14,25 +14,14 @@ from jaxops.cuda.device import ANY_GPU, Device, common_to
 from jaxops.ir.graph import UnsupportedError
 from jaxops.jaxpr import compat
 from jaxops.lowering import masks, sharding
+from jaxops.lowering.cost import WRITING_AFRESH
 from jaxops.lowering.fusion import Direction, Fusion
 from jaxops.lowering.launch import Launcher
 from jaxops.lowering.space import mesh_of
 
 _RENAMING = "stablehlo.reshape", "stablehlo.transpose"
-_LINEAR = {
-    f"stablehlo.{name}"
-    for name in (
-        "dot_general",
-        "convolution",
-        "fft",
-        "scatter",
-        "sort",
-        "reduce",
-        "add",
-        "multiply",
-        "convert",
-    )
-}
+# A sum is fresh too. Only its gradient is not, since both terms share that.
+_OVERWRITTEN = {f"stablehlo.{x}" for x in (*WRITING_AFRESH.values(), "add")}
 
 Runner = Callable[[Fusion, Sequence[Array]], Sequence[Array]]
 
@@ -100,7 +89,8 @@ def _spent(fusion: Fusion, operands: Sequence[Any], values: Sequence[Any]) -> fr
     whole = [i for i, x in enumerate(operands) if x.shape == fusion.space.shape]
     has_large_cotangent = len(operands) - 1 in whole  # Cotangents come last.
     is_loss = fusion.direction is Direction.BACKWARD and not has_large_cotangent
-    return frozenset(i for i in (whole if is_loss else fusion.spent) if maker(values[i]) in _LINEAR)
+    unneeded = whole if is_loss else fusion.spent
+    return frozenset(i for i in unneeded if maker(values[i]) in _OVERWRITTEN)
 
 
 def target(ctx: Any) -> Device:

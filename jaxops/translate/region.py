@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from itertools import compress, repeat
+from itertools import compress
 from math import prod
 from typing import Any, Self, TypeVar
 
@@ -112,10 +112,11 @@ class RegionFusion(Fusion):
         return [x.size * x.dtype.itemsize for x in avals]
 
     def forward_cost(self, graph: Graph, in_step: bool) -> Cost:
-        kernels = cost.of_pass(graph, is_forward=True)
+        has_epilogue = any(border.has_epilogue for border in self.borders)
+        kernels = cost.of_pass(graph, is_forward=True, has_epilogue=has_epilogue)
         largest = max(*self.sizes, prod(self.space.shape))  # A pair takes as long as a byte.
         launches = cost.of_launches(kernels, largest, self.convolutions)
-        ends = map(cost.of_value, self.borders, self.sizes, repeat(in_step))
+        ends = cost.of_values(self.borders, self.sizes, in_step)
         return cost.total([kernels, launches, Cost(saves_work=self.saves_work), *ends])
 
     @functools.cached_property
@@ -211,10 +212,15 @@ class RegionFusion(Fusion):
         return any("fusion" in each.params for each in self._plain_body.equations)
 
     @property
-    def spent(self) -> frozenset[int]:
-        """A tangent's operands are its forward pass's too."""
+    def private(self) -> list[int]:
+        """The operands that nothing else needs. A tangent's are its forward pass's too."""
         borders = self.borders[: len(self.taken)] * (self.direction is not Direction.TANGENT)
-        return frozenset(i for i, border in enumerate(borders) if border.is_private)
+        return [i for i, border in enumerate(borders) if border.is_private]
+
+    @property
+    def spent(self) -> frozenset[int]:
+        """Only with no derivative is it known where XLA would keep an array."""
+        return frozenset(i for i in self.private if self.primal or not self.borders[i].is_vacated)
 
     def shapes_as_made(self, operands: Sequence[Any]) -> list[Shape]:
         return [flat.before_reshapes(var).aval.shape for var in self._plain_body.outputs]

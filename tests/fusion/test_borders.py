@@ -1,5 +1,6 @@
 """A region beside what XLA would merge with it, and what a kernel does to fit its neighbours."""
 
+import functools
 import re
 
 import jax
@@ -97,7 +98,7 @@ def by_head(x, w, matrix):
 
 
 def in_place(x, w, matrix):
-    return jax.nn.softmax(rms(x @ matrix, w)) @ matrix
+    return jax.nn.softmax(rms(x @ matrix, w)) @ matrix[:, :8]
 
 
 def overwritten(function, *args):
@@ -119,6 +120,47 @@ def test_a_product_does_the_transposes_beside_it():
 def test_a_kernel_writes_in_the_order_that_a_product_reads():
     lowered = hlo.lower(jaxops.fuse(by_head), X, W, MATRIX).as_text()
     assert "result_layouts = [dense<[3, 1, 2, 0]>" in lowered
+
+
+def test_a_kernel_leaves_its_operand_where_xla_would_move_on_to_a_results_memory():
+    def model(x, w, matrix, depth):
+        for _ in range(depth):
+            x = x @ matrix
+        return rms(x, w)
+
+    models = (jaxops.fuse(functools.partial(model, depth=depth)) for depth in (1, 2, 3))
+    assert [overwritten(each, X, W, MATRIX) for each in models] == [1, 0, 1]
+
+
+def test_two_cotangents_of_one_result_would_have_to_be_added_in_memory():
+    fused = jaxops.fuse(lambda x, w: (rms(x, w),) * 2)
+    assert hlo.kernels(fused, X, W) == ["jaxops_fused"]
+    assert hlo.kernels(with_gradients(fused), X, W) == []
+
+
+def narrowed(x, w, matrix):
+    return rms((x @ matrix).astype("bfloat16").astype("float32"), w)
+
+
+def narrowed_halves(x, w, matrix):
+    a, b = jnp.split((x @ matrix).astype("bfloat16"), 2, -1)
+    return a.astype("float32") * b.astype("float32") * w[: a.shape[-1]]
+
+
+@pytest.mark.parametrize("function", [narrowed, narrowed_halves])
+def test_a_narrower_cast_is_saved_in_place_of_what_only_the_region_needs(function):
+    report = jaxops.explain(jaxops.fuse(function), X, W, MATRIX)
+    assert report.backward
+    assert report.residual_bytes == pytest.approx((4 + 2) * X.size + 4 * MATRIX.size, rel=0.01)
+
+
+@pytest.mark.emulated
+@pytest.mark.usefixtures("every_region")
+@pytest.mark.parametrize(
+    "function", [narrowed, pytest.param(narrowed_halves, marks=pytest.mark.slow)]
+)
+def test_a_saved_cast_keeps_the_gradients(function):
+    assert_same(function, uniform(8, 16), uniform(16), uniform(16, 16) / 8, tolerance=2**-7)
 
 
 def test_a_kernel_overwrites_what_only_it_needs():

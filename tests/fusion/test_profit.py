@@ -73,6 +73,12 @@ def test_elementwise_work_is_a_kernel_only_for_the_sum_in_a_parameters_gradient(
     assert hlo.kernels(with_gradients(fused), X, W) == ["jaxops_fused", "jaxops_fused_backward"]
 
 
+def test_a_kernel_sums_columns_as_it_writes_however_little_it_computes():
+    gated, biased = (with_gradients(jaxops.fuse(each)) for each in (jnp.multiply, jnp.add))
+    assert hlo.kernels(gated, X, W) == ["jaxops_fused", "jaxops_fused_backward"]
+    assert hlo.kernels(biased, X, W) == []  # The gradient of x is the cotangent itself.
+
+
 def test_a_norm_saves_its_inputs_and_a_few_numbers_a_row():
     report = jaxops.explain(jaxops.fuse(rms), X, W)
     assert report.residual_bytes == 4 * (X.size + W.size + 2 * len(X))

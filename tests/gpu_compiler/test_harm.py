@@ -23,6 +23,26 @@ def test_a_random_program(seed):
     assert_no_harm(*mixture(seed)[1:])
 
 
+# Each is the program that first showed a kind of harm, and whether that takes its gradient.
+KINDS = {
+    "a product adds up what several stages read": (5004, False),
+    "XLA moves on to the memory of a result": (5185, False),
+    "XLA moves on to make room for an FFT": (5141, False),
+    "XLA moves on after a reduction of columns": (5226, False),
+    "XLA overwrites the other operand": (5121, False),
+    "a result is returned twice": (633, True),
+    "XLA saves a narrower cast": (483, True),
+    "the parts of sums outgrow the arrays": (5249, True),
+}
+
+
+@pytest.mark.unsampled
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_kind_of_harm(kind):
+    seed, gradient = KINDS[kind]
+    assert_no_harm(*mixture(seed)[1:], gradients=[gradient])
+
+
 @pytest.mark.parametrize("name", public.CASES)
 def test_a_public_function(name):
     function, arguments = public.CASES[name]
