@@ -114,9 +114,8 @@ def measure() -> None:
                     )
                     free += -(-most // 1024) * 1024
                 assert free <= arena.unsafe_buffer_pointer() + arena.nbytes
-                table = np.uint64(
-                    [addresses.get(x.name, free) for x in kernel.operands + kernel.results]
-                )
+                operands = [addresses.get(x.name, free) for x in kernel.operands] or [free]
+                table = np.uint64(operands + [addresses[x.name] for x in kernel.results])
                 times = {
                     name: round(stopwatch.time(attributes, _cubin(attributes), table))
                     for name, (attributes, *_) in calls.items()

@@ -11,7 +11,7 @@ from benchmarks.tables import Case, Column, Figure, Table, cases, labels
 BOLD, WHOLE, TENTHS = "**{:.2f}**", "{:.0f}", "{:.1f}"
 # The most notes of one kind that are printed. The saved results have them all.
 LISTED = 8
-LIBRARIES = "Products, convolutions and attention"
+LIBRARIES = "Products and convolutions"
 # The names of cuBLAS's and cuDNN's kernels, and of the products that XLA writes in Triton.
 LIBRARY_KERNEL = re.compile("gemm|nvjet|cublas|cutlass|cudnn|xmma|splitK|conv(?!ert)|[dw]grad")
 
@@ -35,7 +35,7 @@ def lead(variant: str) -> Figure:
 
 def _owner(kernel: str) -> str:
     if kernel.startswith("jaxops_"):
-        return "jaxops"
+        return "jaxops, attention" if kernel.startswith("jaxops_attention") else "jaxops, the rest"
     return LIBRARIES if LIBRARY_KERNEL.search(kernel) else "XLA's own"
 
 
@@ -70,7 +70,7 @@ _FLOATS, _STEP = ("float32", "bfloat16", "float16"), "Step over the floor"
 
 # The rows.
 _NAMES, _TYPES, _CASES = {"{name}": {}}, {"{dtype}": {}}, {"{name}, {dtype}": {}}
-_TUNED_ON, _HELD_OUT = {"suite": "models|model-accuracy"}, {"suite": "held-out"}
+_TUNED_ON, _HELD_OUT = {"suite": "models|first-steps|model-accuracy"}, {"suite": "held-out"}
 _MODELS = {"{name}": _TUNED_ON, "{name}, held out": _HELD_OUT}
 _WITH_MEAN = {"{name}": _TUNED_ON, "Geometric mean": _TUNED_ON} | _MODELS
 _NORMS = {name: {"name": f"{name}, .*"} for name in ("RMSNorm", "LayerNorm", "Softmax")}
@@ -84,11 +84,15 @@ _MODEL_GAINS = [
     Column("Lead, kernel time", _GAIN),
     Column("Lead, wall time", ratio("xla", "fuse-jnp", "wall_us")),
     Column("Temporary memory", ratio("fuse-jnp", "xla", "temporary_bytes"), "{:.0%}"),
+    Column("Time over cuDNN's", ratio("fuse-jnp", "fuse-cudnn")),
+    Column("Memory over cuDNN's", ratio("fuse-jnp", "fuse-cudnn", "temporary_bytes")),
     Column("First step's time", ratio("fuse-jnp", "xla", "seconds")),
     Column("Gradients' error", _error("gradients")),
     Column("Loss's error", _error("loss")),
 ]
-_SHARES = [_share(owner) for owner in (LIBRARIES, "jaxops", "XLA's own")]
+_SHARES = [
+    _share(owner) for owner in (LIBRARIES, "jaxops, attention", "jaxops, the rest", "XLA's own")
+]
 _BLOCKS = [*_floors("fuse-jnp", *PEERS), Column("Least lead", lead("fuse-jnp"), summary=min)]
 _WIDTHS = _where(
     Column("Within 1.5", lambda case: _FUSED(case) <= 1.5, WHOLE, sum),
@@ -128,7 +132,7 @@ _HALVES, _SINGLES = {"dtype": "bfloat16"}, {"dtype": "float32"}
 _ATTENTIONS = {"{name}": _HALVES, "Mean, or the most": _HALVES, "{name}, float32": _SINGLES}
 
 TABLES = [
-    Table("models|held-out|model-accuracy", "Model", _WITH_MEAN, _MODEL_GAINS),
+    Table("models|held-out|first-steps|model-accuracy", "Model", _WITH_MEAN, _MODEL_GAINS),
     Table("models|held-out", "Kernel time under `fuse` (ms)", _MODELS, _SHARES),
     Table("attention", "Step", _ATTENTIONS, _ATTENTION),
     Table("blocks", _STEP, _TYPES, _BLOCKS),

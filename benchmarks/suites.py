@@ -61,7 +61,8 @@ def _attention() -> Jobs:
 def _models(module: str, variants: Sequence[str], method: Method) -> Jobs:
     # Only those who measure a model need its library.
     setups = import_module(f"benchmarks.workloads.{module}").SETUPS
-    return (Job(setup, "step", variant, method) for setup in setups for variant in variants)
+    jobs = (Job(setup.written_for(x), "step", x, method) for setup in setups for x in variants)
+    return (each for each in jobs if each.workload)
 
 
 # Each takes the seed. The slowest come last, so that a run that is stopped has the rest.
@@ -79,8 +80,9 @@ SUITES: dict[str, Callable[[int], Jobs]] = {
     "loops": lambda _: _loops([*loops.LOOPS, loops.ASSOCIATIVE]),
     "loop-sizes": lambda _: _loops(loops.of_every_size()),
     "attention": lambda _: _attention(),
-    "models": lambda _: _models("models", FUSED, job.TRAINING_TIME),
+    "models": lambda _: _models("models", [*FUSED, "fuse-cudnn"], job.TRAINING_TIME),
     "held-out": lambda _: _models("held_out", FUSED, job.TRAINING_TIME),
+    "first-steps": lambda _: _models("models", FUSED, job.FIRST_STEP_TIME),
     "model-accuracy": lambda _: _models("models", ["fuse-jnp"], job.TRAINING_ACCURACY),
 }
 

@@ -25,6 +25,7 @@ VARIANTS = {
     "cudnn": ("torch", "cuDNN"),
     "flex": ("torch", "FlexAttention"),
     "flash": ("torch", "FlashAttention-2"),
+    "fuse-cudnn": ("jaxops", "`fuse` with cuDNN's attention"),
     "mma": ("jaxops", "`fuse` with `mma.sync`"),
 }
 
@@ -56,6 +57,7 @@ ATTENTION_TIME = Method("jax_runner:attention_time", Process(gpu_bytes=7 * 2**30
 TORCH_ATTENTION_TIME = Method("torch_attention:kernel_time", Process("torch_runner", 7 * 2**30), 2)
 RESIDUALS = Method("jax_runner:residuals")
 TRAINING_TIME = Method("training:timed", _FOR_MODELS, patience=3)
+FIRST_STEP_TIME = Method("training:first_step", _FOR_MODELS, patience=3)
 TRAINING_ACCURACY = Method("training:accuracy", _FOR_MODELS, patience=3)
 
 

@@ -84,7 +84,9 @@ _WITH_OPERATORS = {"jaxops": JAXOPS, "jaxops-xla": JAXOPS_XLA, "fuse": JAXOPS}
 def build(variant: str, bind: Callable[[Ops], Callable[..., Array]]) -> Callable[..., Array]:
     """The function that `bind` makes of the variant's namespace, fused if the variant is."""
     function = bind(_WITH_OPERATORS.get(variant, JAX_NUMPY))
-    return jaxops.fuse(function) if variant in ("fuse", "fuse-jnp", "mma") else function
+    return (
+        jaxops.fuse(function) if variant in ("fuse", "fuse-jnp", "fuse-cudnn", "mma") else function
+    )
 
 
 def planning(variant: str) -> AbstractContextManager[object]:

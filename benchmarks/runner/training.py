@@ -1,7 +1,7 @@
 """A whole model's training step, with and without `fuse` around its loss."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -57,18 +57,30 @@ def _arguments(model: Model, batch: Operand, parts: int = 3) -> tuple[Any, ...]:
     return jax.block_until_ready((*initialise(data), data))
 
 
+def _compiled(job: Job, arguments: Sequence[Any]) -> jax.stages.Compiled:
+    return jax.jit(step(job.workload.model, job.variant)).lower(*arguments).compile()
+
+
 def timed(job: Job) -> Measure:
-    """The first step, whose process has compiled nothing like it, and then later ones."""
-    model = job.workload.model
-    arguments = _arguments(model, job.workload.batch)
+    arguments = _arguments(job.workload.model, job.workload.batch)
+    compiled = _compiled(job, arguments)
+
+    def measure() -> Record:
+        loss = float(compiled(*arguments)[-1])
+        times = timing.measure(compiled, *arguments, repeats=STEPS_IN_A_ROW)
+        return times | jax_runner.temporaries(compiled) | {"loss": loss}
+
+    return measure
+
+
+def first_step(job: Job) -> Measure:
+    """In a process that has compiled nothing like it, and has the machine to itself."""
+    arguments = _arguments(job.workload.model, job.workload.batch)
 
     def measure() -> Record:
         start = time.perf_counter()
-        compiled = jax.jit(step(model, job.variant)).lower(*arguments).compile()
-        loss = float(compiled(*arguments)[-1])
-        seconds = time.perf_counter() - start
-        times = timing.measure(compiled, *arguments, repeats=STEPS_IN_A_ROW)
-        return times | jax_runner.temporaries(compiled) | {"seconds": seconds, "loss": loss}
+        jax.block_until_ready(_compiled(job, arguments)(*arguments))
+        return {"seconds": time.perf_counter() - start}
 
     return measure
 

@@ -17,6 +17,10 @@ from benchmarks.workload import Array, Operand
 
 
 def attention(q: Array, k: Array, v: Array, is_causal: bool) -> Array:
+    return jax.nn.dot_product_attention(q, k, v, is_causal=is_causal)
+
+
+def cudnn_attention(q: Array, k: Array, v: Array, is_causal: bool) -> Array:
     has_cudnn = jax.default_backend() == "gpu" and q.dtype.itemsize == 2
     implementation: Any = "cudnn" if has_cudnn else "xla"
     return jax.nn.dot_product_attention(q, k, v, is_causal=is_causal, implementation=implementation)
@@ -175,6 +179,14 @@ class Setup(NamedTuple):
 
     def shrunk(self) -> "Setup":
         return self._replace(model=self.tiny[0], batch=self.tiny[1])
+
+    def written_for(self, variant: str) -> "Setup | None":
+        """None if it has no attention for which to name cuDNN."""
+        if variant != "fuse-cudnn":
+            return self
+        if not isinstance(self.model, Transformer):
+            return None
+        return self._replace(model=self.model.clone(attend=cudnn_attention))
 
 
 def random_tokens(rows: int, length: int, words: int) -> Operand:

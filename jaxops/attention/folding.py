@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxops.ir import scalar
 from jaxops.ir.domain import Dims
-from jaxops.ir.graph import Builder, Graph, Load, Op, Store, Value
+from jaxops.ir.graph import Builder, Graph, Load, Op, Value
 from jaxops.ir.types import BF16, BOOL, F32, FLOATS, HALVES, DType
 
 # By the names of the operations. Masks and scales are made of these.
@@ -34,6 +34,10 @@ _NEUTRAL = {"add": 0, "mul": 1, "and": True, "or": False}
 class Folder(Builder):
     def __init__(self) -> None:
         super().__init__(())
+
+    @property
+    def so_far(self) -> Graph:
+        return Graph((), tuple(self.nodes), ())
 
     def emit(self, op: Any, args: Sequence[Value], dtype: DType, dims: Dims) -> Value:
         folded = self._folded(op, args, dtype) if isinstance(op, Op) and not op.snippet else None
@@ -109,8 +113,7 @@ class Folder(Builder):
 
     def assuming(self, results: Sequence[Value], truths: Mapping[int, bool]) -> list[Value]:
         """The results if these nodes had these values."""
-        nodes = tuple(self.nodes)
-        graph = Graph((), nodes, tuple(Store(x.number, x.dtype, 0) for x in results))
+        graph = self.so_far
         changed = graph.descendants(truths) & graph.ancestors(x.number for x in results)
 
         def rule(_: Builder, n: int, args: Sequence[Value]) -> Value | None:

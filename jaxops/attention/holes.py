@@ -31,9 +31,9 @@ class Holes:
         self._x, self._most, self._log2_total, self._mean, self._g, *self._others = loads
         (self._score,) = self._folder.apply(scoring.score_graph, [self._x, *self._others])
 
-        has_softmax = scoring.weigh is not None
-        self.mask: Mask | None = masks.of_conditions(self._score, self._x, has_softmax)
-        if has_softmax and not self.mask and (mask := masks.of_bias(self._score, self._x)):
+        find = masks.of_weights if scoring.weigh is None else masks.of_scores
+        self.mask: Mask | None = find(self._score, self._x)
+        if scoring.weigh and not self.mask and (mask := masks.of_bias(self._score, self._x)):
             self.mask = mask if is_shared(self._folder.graph_of([mask.is_dead])) else None
 
     @property
@@ -47,9 +47,14 @@ class Holes:
 
     @functools.cached_property
     def masked(self) -> Hole:
+        """A mask that needs a check reads one more extra: whether the check has failed."""
         assert self.mask is not None
-        is_mixed = self.mask.is_dead if self.mask.truths else self._folder.constant(False, BOOL)
-        return Hole(*[self._folder.graph_of([self.mask.is_dead, is_mixed])] * 2)
+        is_dead = self.mask.is_dead
+        is_mixed = is_dead if self.mask.truths else self._folder.constant(False, BOOL)
+        if self.mask.needs_check:
+            has_failed = self._folder.load(len(PARAMETERS) + len(self._others), BOOL, 0)
+            is_dead = scalar.AND_NOT(is_dead, has_failed)
+        return Hole(*[self._folder.graph_of([is_dead, is_mixed])] * 2)
 
     @functools.cached_property
     def sums_every_score(self) -> bool:

@@ -1,11 +1,13 @@
 """The kernels of an attention's two passes, and their launches on one device."""
 
 from collections.abc import Iterable, Sequence
+from math import prod
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops.attention import masks
 from jaxops.attention.definition import FACTORS, Attention
 from jaxops.attention.holes import Holes
 from jaxops.cuda.attention import call, plan
@@ -13,7 +15,7 @@ from jaxops.cuda.attention.kernel import CELL, PARAMETERS, PART, Buffer, Hole, K
 from jaxops.cuda.device import Device
 from jaxops.ir.domain import Axes, ceil_div
 from jaxops.ir.graph import Graph
-from jaxops.ir.types import F32, U8
+from jaxops.ir.types import BOOL, F32, U8
 
 _OUTPUTS = "O", "Most", "Total", "Remainder"
 _GRADIENTS = "DQ", "DK", "DV"
@@ -42,6 +44,7 @@ class Kernels:
         ]
         result = self._outputs[0]._replace(name="DO", dtype=sizes.dtype)
         self._cotangents = [result, Buffer("DTotal", F32, attention.row_axes)]
+        self._check = Buffer(f"Extra{len(names) - FACTORS}", BOOL, ())
         self._holes = Holes(attention.scoring, lambda x: self._batch_of(x) != self._batch)
 
     def forward(self, saves: bool) -> list[Kernel]:
@@ -113,6 +116,9 @@ class Kernels:
             return x.astype(buffer.dtype)
 
         arrays = {buffer.name: conformed(buffer, x) for buffer, x in given}
+        if self._holes.mask and self._holes.mask.needs_check:
+            most = (jnp.abs(arrays[name]).max().astype(F32) for name in ("Q", "K"))
+            arrays[self._check.name] = ~(prod(most, start=self.sizes.key_width) < masks.MODEST)
         for kernel in kernels:
             arrays |= call.launch(kernel, self._device, arrays, prefetch)
         return arrays
@@ -120,7 +126,7 @@ class Kernels:
     def _extras_of(self, graphs: Iterable[Graph]) -> list[Buffer]:
         first = len(PARAMETERS) + len(self.sizes.queries + self.sizes.keys)
         read = {i - first for graph in graphs for i in graph.loads}
-        return [x for i, x in enumerate(self._inputs[FACTORS:]) if i in read]
+        return [x for i, x in enumerate([*self._inputs[FACTORS:], self._check]) if i in read]
 
     def _batch_of(self, graph: Graph) -> Axes:
         return tuple(d for d in self._batch if any(d in x.axes for x in self._extras_of([graph])))

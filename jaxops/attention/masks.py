@@ -4,19 +4,23 @@ A tile in which every score is *dead* is skipped, and one in which none is needs
 """
 
 import functools
+from collections.abc import Callable
 from math import inf
 from typing import NamedTuple
 
 from jaxops.attention.folding import Folder, is_conversion, without_factor
 from jaxops.ir import scalar
-from jaxops.ir.graph import Graph, Value
+from jaxops.ir.graph import Value
 from jaxops.ir.types import BOOL, FLOATS
 
 # The highest fill that counts as a mask. -10000 is the highest in common use.
 DEAD = -(2.0**13)
-# No product of a query and a key is taken to be above this, nor a bias. So a fill that is added,
-# and does not replace the score, makes it dead only if it is far lower than -1e9.
+# No product of a query and a key is taken to be above this, nor a bias.
 HIGHEST = 2.0**90
+# A fill such as -1e9, if it is added, kills a score only if the product is below this.
+MODEST = 2.0**24
+
+Bounds = Callable[[Value], float]  # Of a value about which the graph says nothing.
 
 
 class Mask(NamedTuple):
@@ -24,49 +28,61 @@ class Mask(NamedTuple):
     Attributes:
         truths: The value of each of its conditions for a score that is not masked.
         ceiling: No dead score is higher.
+        needs_check: Whether all that holds only if every product is `MODEST`.
     """
 
     is_dead: Value
     truths: dict[int, bool]
     ceiling: float
+    needs_check: bool = False
 
 
-def of_conditions(score: Value, product: Value, has_softmax: bool) -> Mask | None:
-    """Without a softmax the score is a weight, and dead if it is 0."""
+def of_scores(score: Value, product: Value) -> Mask | None:
+    def within(bounds: Bounds) -> Mask | None:
+        return _of_conditions(score, product, lambda x: _ceiling(x, bounds))
+
+    if mask := within(lambda _: HIGHEST):
+        return mask
+    mask = within(lambda x: MODEST if x.number == product.number else inf)
+    return mask and mask._replace(needs_check=True)
+
+
+def of_weights(weight: Value, product: Value) -> Mask | None:
+    """Without a softmax, a score is dead if its weight is 0."""
+    return _of_conditions(weight, product, lambda x: -inf if _is_zero(x) else inf)
+
+
+def _of_conditions(score: Value, product: Value, ceiling_of: Bounds) -> Mask | None:
+    """The last conditions come first, since earlier ones may only be parts of those."""
     folder = score.builder
     assert isinstance(folder, Folder)
-    graph = Graph((), tuple(folder.nodes), ())
-    moving = graph.descendants([product.number])
+    fixed = folder.so_far.ancestors([score.number]) - folder.so_far.descendants([product.number])
     truths: dict[int, bool] = {}
-    ceiling = -inf
-    for n in sorted(graph.ancestors([score.number]) - moving, reverse=True):
-        (left,) = folder.assuming([score], truths)
-        is_read = n in Graph((), tuple(folder.nodes), ()).ancestors([left.number])
-        if graph.nodes[n].dtype != BOOL or graph.nodes[n].constant is not None or not is_read:
+    ceiling, left = -inf, score
+    for n in sorted(fixed, reverse=True):
+        is_condition = folder.nodes[n].dtype == BOOL and folder.nodes[n].constant is None
+        if not is_condition or n not in folder.so_far.ancestors([left.number]):
             continue
         for truth in True, False:
-            (masked,) = folder.assuming([score], {n: not truth})
-            if _ceiling(masked) <= DEAD if has_softmax else _is_zero(masked):
-                truths[n], ceiling = truth, max(ceiling, _ceiling(masked))
+            if (highest := ceiling_of(*folder.assuming([score], {n: not truth}))) <= DEAD:
+                truths[n], ceiling = truth, max(ceiling, highest)
+                (left,) = folder.assuming([score], truths)
                 break
-    if not truths:
-        return None
-    fails = (scalar.EQUAL(x := folder.value(n), x.constant(not t)) for n, t in truths.items())
-    return Mask(functools.reduce(scalar.OR, fails), truths, ceiling if has_softmax else -inf)
+    fails = [scalar.EQUAL(x := folder.value(n), x.constant(not t)) for n, t in truths.items()]
+    return Mask(functools.reduce(scalar.OR, fails), truths, ceiling) if truths else None
 
 
 def of_bias(score: Value, product: Value) -> Mask | None:
     """An array that is added last may hold -inf, or the lowest number of its type."""
-    if score.node.op is not scalar.ADD:
-        return None
-    moving = Graph((), tuple(score.builder.nodes), ()).descendants([product.number])
-    biases = [x for x in score.args if x.number not in moving and _ceiling(x) > HIGHEST / 2]
-    if not biases:
-        return None
-    return Mask(scalar.LESS(biases[0], biases[0].constant(-4 * HIGHEST), dtype=BOOL), {}, -HIGHEST)
+    assert isinstance(score.builder, Folder)
+    moving = score.builder.so_far.descendants([product.number])
+    for x in score.args if score.node.op is scalar.ADD else ():
+        if x.number not in moving and _ceiling(x, lambda _: inf) == inf:
+            return Mask(scalar.LESS(x, x.constant(-4 * HIGHEST), dtype=BOOL), {}, -HIGHEST)
+    return None
 
 
-def _ceiling(x: Value) -> float:
+def _ceiling(x: Value, bounds: Bounds) -> float:
     """A number that it cannot exceed."""
 
     @functools.cache
@@ -80,10 +96,10 @@ def _ceiling(x: Value) -> float:
             return sum(map(of, x.args))
         if op is scalar.SUB:
             subtracted = x.args[1].node.constant
-            return of(x.args[0]) + (HIGHEST if subtracted is None else -float(subtracted))
+            return of(x.args[0]) + (bounds(x) if subtracted is None else -float(subtracted))
         if is_conversion(op, x.dtype) and x.args[0].dtype in FLOATS:
             return (highest := of(x.args[0])) * (1 + 2**-7 if highest > 0 else 1 - 2**-7)
-        return factor * of(rest) if factor != 1 else HIGHEST
+        return factor * of(rest) if factor != 1 else bounds(x)
 
     # Each float32 operation on the way may have rounded upwards.
     return of(x) * (1 - 2**-16) if x.node.constant is None else of(x)
@@ -96,5 +112,5 @@ def _is_zero(x: Value) -> bool:
     if is_conversion(op, x.dtype):
         return _is_zero(x.args[0])
     if getattr(op, "name", "") in ("exp", "logistic"):
-        return _ceiling(x.args[0]) <= DEAD
+        return _ceiling(x.args[0], lambda _: HIGHEST) <= DEAD
     return x.node.constant == 0

@@ -110,7 +110,11 @@ def three_ways(fn, args):
         fused, plain = (each(*given) for each in steps)
         with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
             arrays = jax.tree.map(np.asarray, given)
-            return fused, plain, exact(*jax.tree.map(lambda x: np.float64(x) if is_float(x) else x, arrays))
+            return (
+                fused,
+                plain,
+                exact(*jax.tree.map(lambda x: np.float64(x) if is_float(x) else x, arrays)),
+            )
 
     has_few = any(is_float(x) and x.size < 16 for x in args)
     return [run(seed) for seed in range(7, 15 if has_few else 8)]

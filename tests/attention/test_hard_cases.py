@@ -11,13 +11,13 @@ from tests.attention.checks import (
     assert_accurate,
     cotangents_for,
     fused_step,
+    jit,
     kernels_of,
     normal,
     qkv,
     step,
 )
 from tests.attention.spellings import SPELLINGS, lag, mixed, plain, scores
-from tests.attention.checks import jit
 
 pytestmark = [pytest.mark.emulated, pytest.mark.slow, pytest.mark.usefixtures("way")]
 
@@ -97,13 +97,38 @@ def test_equal_scores_of_1e11_have_equal_weights(width):
     np.testing.assert_allclose(np.float32(dv[0, 0]), np.float32(g[0]).mean(0), atol=2e-3)
 
 
-def test_a_huge_score_outweighs_a_mask_that_is_only_added():
+@pytest.mark.parametrize("fill", [-1e4, -1e9])
+def test_a_huge_score_outweighs_a_mask_that_is_only_added(fill):
     def attention(q, k, v):
-        return mixed(softmax(scores(q, k) + jnp.where(REAL, 0, -1e4)), v)
+        return mixed(softmax(scores(q, k) + jnp.where(REAL, 0, fill)), v)
 
     q, k, v = long()
-    result, *_ = fused_step(attention, jnp.abs(q), k.at[:, -1].set(2**14), v)
+    result, *_ = fused_step(attention, jnp.abs(q), k.at[:, -1].set(-2 * fill), v)
     np.testing.assert_array_equal(result[0, 0], v[0, -1])
+
+
+MASKS = {
+    "chosen": lambda s: softmax(jnp.where(REAL, s, -1e4)),
+    "added": lambda s: softmax(s + jnp.where(REAL, 0, -np.inf)),
+    "added, and finite": lambda s: softmax(s + (1.0 - jnp.asarray(REAL)) * -1e9),
+    "added, as an array": lambda s: softmax(s + np.where(REAL, 0, LOWEST).astype("float32")),
+    "with no softmax": lambda s: jnp.tanh(s) * REAL,
+}
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_masked_tiles_are_not_read(mask):
+    """JAX would multiply this NaN by a weight of 0."""
+    q, k, v = long(heads=2)
+
+    def attention(q, k, v):
+        return mixed(MASKS[mask](scores(q, k)), v)
+
+    expected = assert_accurate(attention, q, k, v)
+    for actual, clean in zip(
+        fused_step(attention, q, k, v.at[:, 128:].set(np.nan)), expected, strict=True
+    ):
+        np.testing.assert_array_equal(actual, clean)
 
 
 def test_a_mask_before_a_cap_is_only_a_low_score():

@@ -14,9 +14,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxops
 from tests import hlo
-from tests.attention.checks import as_kernels, cotangents_for, kernels_of, normal, qkv, step
+from tests.attention.checks import as_kernels, cotangents_for, jit, kernels_of, normal, qkv, step
 from tests.attention.spellings import SPELLINGS, lag, mixed, plain, scores
-from tests.attention.checks import jit
 from tests.transformations.meshes import make_mesh
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("at_any_size")]

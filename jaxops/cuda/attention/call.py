@@ -5,17 +5,21 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.cuda import record, runtime
 from jaxops.cuda.attention import plan as planner
-from jaxops.cuda.attention.kernel import PART, Kernel, Role
+from jaxops.cuda.attention.kernel import PART, Buffer, Kernel, Role
 from jaxops.cuda.attention.plan import Plan
 from jaxops.cuda.attention.source import Emitter
 from jaxops.cuda.device import Device
 from jaxops.cuda.plan import Grid
 from jaxops.ir.printer import show
-from jaxops.ir.types import F32
+from jaxops.ir.types import F32, I32
+
+# XLA shares equal calls, such as each layer's causal mask, only if they have an operand.
+_ANCHOR = Buffer("Anchor", I32, ())
 
 
 class Call(NamedTuple):
@@ -34,6 +38,7 @@ def describe(kernel: Kernel, plan: Plan) -> Call:
     if plan.parts > 1:  # Parts of a sum are not rounded.
         results = (x._replace(dtype=F32) if PART in x.axes else x for x in kernel.results)
         kernel = kernel._replace(results=tuple(results))
+    kernel = kernel._replace(operands=kernel.operands or (_ANCHOR,))
     emitter, name = Emitter(kernel, plan), name_of(kernel)
     buffers = [
         jax.ShapeDtypeStruct(emitter.shape(x), x.dtype) for x in kernel.operands + kernel.results
@@ -77,5 +82,5 @@ def launch(
 def custom_call(kernel: Kernel, plan: Plan, *operands: Array) -> list[Array]:
     """Without the barriers, XLA could hand over slices of other arrays, at any address."""
     attributes, _, results = describe(kernel, plan)
-    whole = list(map(lax.optimization_barrier, operands))
+    whole = list(map(lax.optimization_barrier, operands)) or [jnp.zeros((), _ANCHOR.dtype)]
     return list(map(lax.optimization_barrier, record.call(attributes, whole, results)))
