@@ -235,11 +235,18 @@ def _is_broadcast(var: Var) -> bool:
     return var is not var.origin and var.elements != var.origin.elements
 
 
+def _is_merged_reduction(equation: Equation) -> bool:
+    """XLA can also reduce rows of any length inside the kernel that normalises their totals."""
+    terms, totals = equation.inputs[0], equation.outputs[0]
+    is_of_rows = not set(terms.long_axes[-1:]).isdisjoint(equation.params.get("axes", ()))
+    is_short = bytes_of(terms) <= LONGEST_MERGED_REDUCTION * bytes_of(totals)
+    return is_short or (is_of_rows and is_large(totals.aval.shape))
+
+
 def _stores(equation: Equation) -> Stores:
     eqn, rule = equation.eqn, rule_of(equation.eqn)
     if rule.kind is Kind.REDUCTION:
-        terms, totals = bytes_of(equation.inputs[0]), bytes_of(equation.outputs[0])
-        return Stores.RESULTS if terms > LONGEST_MERGED_REDUCTION * totals else Stores.NOTHING
+        return Stores.NOTHING if _is_merged_reduction(equation) else Stores.RESULTS
     if compat.name_of(eqn) == "checkpoint" or ("fusion" in eqn.params and rule.emit is None):
         return Stores.ALL
     is_inlined = eqn.primitive.name in ("jit", "shard_map") or eqn.params.get("branches_platforms")

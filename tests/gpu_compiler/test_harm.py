@@ -30,6 +30,7 @@ KINDS = {
     "XLA moves on to make room for an FFT": (5141, False),
     "XLA moves on after a reduction of columns": (5226, False),
     "XLA overwrites the other operand": (5121, False),
+    "XLA reduces rows inside a softmax": (7207, False),
     "a result is returned twice": (633, True),
     "XLA saves a narrower cast": (483, True),
     "the parts of sums outgrow the arrays": (5249, True),
