@@ -65,9 +65,7 @@ def plans(kernel: Kernel, device: Device) -> dict[str, Plan]:
     others = () if kernel.role is Role.MASK else planner.every_plan(kernel, device)
     fitted = (planner.fit(kernel, x, device, spare) for x in others for spare in (24, 48))
     every = filter(None, [planner.plan(kernel, device), *fitted])
-    return {
-        f"{x.threads} {x.slabs} {x.tile} {x.blocks}{' bulk' * x.copies_in_bulk}": x for x in every
-    }
+    return {f"{x.threads} {x.slabs} {x.tile} {x.blocks}": x for x in every}
 
 
 def _cubin(attributes: Any) -> bytes:

@@ -126,7 +126,6 @@ _ATTENTION += [
 _ATTENTION += [
     Column("`mma.sync` over FlashAttention-2", ratio("mma", "flash")),
     Column("Temporary memory", ratio("fuse-jnp", "xla", "temporary_bytes"), "{:.0%}", max),
-    Column("First step (s)", value("fuse-jnp", "seconds"), TENTHS, max),
 ]
 _HALVES, _SINGLES = {"dtype": "bfloat16"}, {"dtype": "float32"}
 _ATTENTIONS = {"{name}": _HALVES, "Mean, or the most": _HALVES, "{name}, float32": _SINGLES}
@@ -135,6 +134,7 @@ TABLES = [
     Table("models|held-out|first-steps|model-accuracy", "Model", _WITH_MEAN, _MODEL_GAINS),
     Table("models|held-out", "Kernel time under `fuse` (ms)", _MODELS, _SHARES),
     Table("attention", "Step", _ATTENTIONS, _ATTENTION),
+    Table("held-out-attention", "Held out", _NAMES, [*_ATTENTION[:2], _ATTENTION[-1]]),
     Table("blocks", _STEP, _TYPES, _BLOCKS),
     Table("widths", _STEP, _NORMS, _WIDTHS),
     Table("programs", "Program", _NAMES, _PROGRAMS),

@@ -51,8 +51,8 @@ def _loops(workloads: Iterable[Workload]) -> Jobs:
             yield from _jobs([workload], FUSED, job.WALL_TIME, mode)
 
 
-def _attention() -> Jobs:
-    for workload in import_module("benchmarks.workloads.attention").ATTENTIONS:
+def _attention(module: str) -> Jobs:
+    for workload in import_module(f"benchmarks.workloads.{module}").ATTENTIONS:
         peers = workload.kernels_of_peers
         yield from _jobs([workload], [*FUSED, *["mma"] * ("flash" in peers)], job.ATTENTION_TIME)
         yield from (Job(workload, "step", peer, job.TORCH_ATTENTION_TIME) for peer in peers)
@@ -79,7 +79,8 @@ SUITES: dict[str, Callable[[int], Jobs]] = {
     "launches": lambda _: _jobs(programs.of_every_size(), FUSED, job.WALL_TIME),
     "loops": lambda _: _loops([*loops.LOOPS, loops.ASSOCIATIVE]),
     "loop-sizes": lambda _: _loops(loops.of_every_size()),
-    "attention": lambda _: _attention(),
+    "attention": lambda _: _attention("attention"),
+    "held-out-attention": lambda _: _attention("held_out_attention"),
     "models": lambda _: _models("models", [*FUSED, "fuse-cudnn"], job.TRAINING_TIME),
     "held-out": lambda _: _models("held_out", FUSED, job.TRAINING_TIME),
     "first-steps": lambda _: _models("models", FUSED, job.FIRST_STEP_TIME),

@@ -9,7 +9,7 @@ CAP, WINDOW = 50, 1024
 
 @dataclass
 class Attention(Workload):
-    traits: frozenset[str] = frozenset()
+    traits: frozenset[str] = frozenset()  # With "own", no peer is told.
 
     @property
     def kernels_of_peers(self) -> list[str]:
@@ -18,7 +18,7 @@ class Attention(Workload):
         has_one_width = self.operands[0].shape[-1] == self.results[0].shape[-1]
         able = {
             "cudnn": is_plain,
-            "flex": "sigmoid" not in self.traits,
+            "flex": "own" not in self.traits,
             "flash": is_plain and has_one_width,
         }
         return [name for name, can in able.items() if can]

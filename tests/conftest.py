@@ -14,7 +14,9 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 
 import jax
 
+from jaxops import _native
 from jaxops.api import programs
+from jaxops.cuda import runtime
 from jaxops.fusion import profit
 from jaxops.ir.verifier import verify
 from jaxops.lowering import cost
@@ -163,3 +165,11 @@ def either_way(request):
 @pytest.fixture
 def keeps_subnormals(implementation):
     return implementation == "cuda"
+
+
+@pytest.fixture
+def nvrtc():
+    """Has the native module use NVRTC, with or without a GPU. A test may name another library."""
+    runtime.locate_nvrtc()
+    yield _native
+    runtime.locate_nvrtc()

@@ -1,6 +1,5 @@
 """Compiles, checks and times a workload in JAX."""
 
-import time
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -152,10 +151,6 @@ def _mean_errors(*sides: Sequence[jax.Array]) -> list[jax.Array]:
     return [relative_error(*pair, mean=True) for pair in pairs]
 
 
-def _worst_mean_error(actual: Sequence[jax.Array], expected: Sequence[jax.Array]) -> float:
-    return float(np.max(_mean_errors(actual, expected)))
-
-
 def wall_time(job: Job) -> Measure:
     """For loops, which in XLA wait on the host. Any other variant is checked against XLA's.
 
@@ -171,7 +166,7 @@ def wall_time(job: Job) -> Measure:
     def measure() -> Record:
         arguments = make_arrays(operands)
         results = {variant: each(*arguments) for variant, each in functions.items()}
-        error = _worst_mean_error(results[job.variant], results["xla"])
+        error = float(np.max(_mean_errors(results[job.variant], results["xla"])))
         wall_us = timing.steady_time(functions[job.variant], arguments)
         return {"wall_us": wall_us} | temporaries(compiled[job.variant]) | workload.verdict(error)
 
@@ -180,21 +175,22 @@ def wall_time(job: Job) -> Measure:
 
 def attention_time(job: Job) -> Measure:
     """XLA's scores take tens of gigabytes, so nothing runs before the job's turn. Any other variant
-    is checked against XLA's results, and has the time of its first step, with cold caches."""
+    is checked against XLA's results."""
     workload, operands = job.workload, job.workload.arguments(job.mode)
-    options = UNTUNED if job.variant != "xla" else None
-    plain = jitted(workload, "xla", job.mode).lower(*_abstract(operands)).compile(options)
+    with namespaces.planning(job.variant):
+        compiled = jitted(workload, job.variant, job.mode).lower(*_abstract(operands)).compile()
+    plain = compiled
+    if job.variant != "xla":
+        plain = jitted(workload, "xla", job.mode).lower(*_abstract(operands)).compile(UNTUNED)
+    results = compiled.out_info
+    errors = _mean_errors.lower(results, results).compile()
+    fill = _fill.lower(_random_pool(), tuple(operands)).compile()
 
     def measure() -> Record:
-        arguments, compiled, record = make_arrays(operands), plain, {}
-        if job.variant != "xla":
-            start = time.perf_counter()
-            with namespaces.planning(job.variant):
-                compiled = jitted(workload, job.variant, job.mode).lower(*arguments).compile()
-            results = jax.block_until_ready(compiled(*arguments))
-            record["seconds"] = time.perf_counter() - start
-            record |= workload.verdict(_worst_mean_error(results, plain(*arguments)))
-        return record | timing.measure(compiled, *arguments, repeats=5) | temporaries(compiled)
+        arguments = fill(_random_pool())
+        error = float(np.max(errors(compiled(*arguments), plain(*arguments))))
+        times = timing.measure(compiled, *arguments, repeats=5)
+        return times | temporaries(compiled) | workload.verdict(error)
 
     return measure
 

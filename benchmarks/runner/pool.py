@@ -115,7 +115,10 @@ def _run_alike(process: Process, queue: deque[Job], limits: Limits) -> Iterator[
                 workers.append(_Worker(process, memory_share, limits))
             for future in [threads.submit(each.prepare, queue, closing) for each in workers]:
                 yield from future.result()
-            for worker in list(workers):
+            # XLA's own programs need the most memory, which the others free as they end.
+            for worker in sorted(
+                workers, key=lambda x: any(y.variant == "xla" for y in x.prepared)
+            ):
                 yield from worker.measure()
                 if process.is_cold or not worker.is_usable:
                     worker.kill()

@@ -89,7 +89,7 @@ def sigmoid(q: Array, k: Array, v: Array) -> Array:
     return _mixed(jax.nn.sigmoid(_scores(q, k) - jnp.log(k.shape[1])), v)
 
 
-def _attention(
+def attention(
     name: str,
     function: Callable[..., Array],
     shape: tuple[int, int, int, int],
@@ -111,48 +111,48 @@ def _attention(
     )
 
 
-def _parameter(*shape: int) -> Operand:
+def parameter(*shape: int) -> Operand:
     return Operand(shape, "float32", normal=True)
 
 
-def _whole(*shape: int, low: int, high: int) -> Operand:
+def whole(*shape: int, low: int, high: int) -> Operand:
     return Operand(shape, "int32", low, high, whole=True, gradient=False)
 
 
 def _biased(name: str, batch: int, length: int, heads: int, width: int) -> Attention:
-    extras = _parameter(heads, length, length), _whole(batch, low=length // 2, high=length + 1)
-    return _attention(name, learned_bias, (batch, length, heads, width), "bias", *extras)
+    extras = parameter(heads, length, length), whole(batch, low=length // 2, high=length + 1)
+    return attention(name, learned_bias, (batch, length, heads, width), "bias", *extras)
 
 
 _jax_causal = partial(jax.nn.dot_product_attention, is_causal=True)
 _GPT, _VIT = (16, 1024, 12, 64), (256, 197, 12, 64)
 ATTENTIONS = [
-    _attention("Flax, causal, 64", flax_causal, _GPT, "causal"),
-    _attention("grouped, causal, 128", _jax_causal, (4, 4096, 32, 128), "causal", key_heads=8),
-    _attention("197 patches, 64", nn.dot_product_attention, _VIT),
-    _attention("heads first, 72", heads_first, (32, 1024, 16, 72)),
-    _attention("77 keys, 40", jax.nn.dot_product_attention, (32, 4096, 8, 40), keys=77),
-    _attention("latent, 192 and 128", latent, (4, 4096, 16, 192), "causal", value_width=128),
-    _attention("capped window, 256", capped_window, (2, 8192, 8, 256), "window cap", key_heads=4),
+    attention("Flax, causal, 64", flax_causal, _GPT, "causal"),
+    attention("grouped, causal, 128", _jax_causal, (4, 4096, 32, 128), "causal", key_heads=8),
+    attention("197 patches, 64", nn.dot_product_attention, _VIT),
+    attention("heads first, 72", heads_first, (32, 1024, 16, 72)),
+    attention("77 keys, 40", jax.nn.dot_product_attention, (32, 4096, 8, 40), keys=77),
+    attention("latent, 192 and 128", latent, (4, 4096, 16, 192), "causal", value_width=128),
+    attention("capped window, 256", capped_window, (2, 8192, 8, 256), "window cap", key_heads=4),
     _biased("learned bias, 64", 64, 512, 12, 64),
     _biased("pair bias, 32", 384, 384, 4, 32),
-    _attention("ALiBi, 128", alibi, (8, 2048, 16, 128), "causal alibi"),
-    _attention(
+    attention("ALiBi, 128", alibi, (8, 2048, 16, 128), "causal alibi"),
+    attention(
         "packed documents, 128",
         packed,
         (2, 8192, 16, 128),
         "documents",
-        _whole(2, 8192, low=0, high=DOCUMENT),
+        whole(2, 8192, low=0, high=DOCUMENT),
     ),
-    _attention(
+    attention(
         "padding and dropout, 64",
         dropped,
         (64, 512, 16, 64),
         "padding",
-        _whole(64, low=256, high=513),
+        whole(64, low=256, high=513),
     ),
-    _attention("sinks, 64", sinks, (2, 4096, 64, 64), "causal sinks", _parameter(64), key_heads=8),
-    _attention("sigmoid, 64", sigmoid, (8, 2048, 16, 64), "sigmoid"),
-    _attention("Flax, causal, 64", flax_causal, _GPT, "causal", dtype="float32"),
-    _attention("197 patches, 64", nn.dot_product_attention, _VIT, dtype="float32"),
+    attention("sinks, 64", sinks, (2, 4096, 64, 64), "causal sinks", parameter(64), key_heads=8),
+    attention("sigmoid, 64", sigmoid, (8, 2048, 16, 64), "own"),
+    attention("Flax, causal, 64", flax_causal, _GPT, "causal", dtype="float32"),
+    attention("197 patches, 64", nn.dot_product_attention, _VIT, dtype="float32"),
 ]

@@ -12,6 +12,7 @@ from jax.interpreters import partial_eval
 from jaxops.api.rehearsal import rehearse
 from jaxops.api.report import Launch, LeftToXla, Report
 from jaxops.attention.primitive import Pass
+from jaxops.attention.trial import Trial
 from jaxops.cuda.attention import call
 from jaxops.cuda.attention.kernel import Kernel, Role
 from jaxops.cuda.device import H200, common_to
@@ -106,7 +107,7 @@ def _launches_of(eqn: JaxprEqn, repeats: int) -> Iterator[Launch]:
     if isinstance(fusion, Pass):
         yield from (_of_attention(eqn, repeats, *each) for each in _planned(eqn))
         return
-    if lower.is_xlas(fusion, operands):
+    if isinstance(fusion, Trial) or lower.is_xlas(fusion, operands):
         return
     endings: tuple[str, ...] = ()
     if isinstance(fusion, RegionFusion) and fusion.direction not in _DERIVATIVES:
@@ -218,11 +219,11 @@ def _left_to_xla(traces: Sequence[Any], forward: Any = None) -> tuple[LeftToXla,
 def _refusal(eqn: JaxprEqn, won: Container[Any] | None) -> tuple[tuple[str, ...], str] | None:
     """The operations of a fusion that is no kernel, and why. `won` have won their steps."""
     fusion, operands = eqn.params["fusion"], [atom.aval for atom in eqn.invars]
+    if isinstance(fusion, Trial):
+        return ("attention",), "its scores are too few, or lie in too few rows, to fill the GPU"
     if isinstance(fusion, Pass):
-        if fusion.direction is Direction.TANGENT or _planned(eqn):
-            return None
-        is_small = "its scores are too few, or lie in too few rows, to fill the GPU"
-        return ("attention",), "it would not fit this GPU" if fusion.pays(operands) else is_small
+        is_refused = fusion.direction is not Direction.TANGENT and not _planned(eqn)
+        return (("attention",), "this GPU has no room for its tiles") if is_refused else None
     try:
         graph = fusion.graph(operands)
     except UnsupportedError as error:

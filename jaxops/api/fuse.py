@@ -21,7 +21,8 @@ def fuse(fn: Callable[P, R]) -> Callable[P, R]:
     """Returns `fn` with its elementwise work and row reductions as one GPU kernel each way.
 
     A norm, a softmax or a loss becomes one kernel forward and one backward, with the operations
-    around it. What XLA does as well stays with XLA, so `fn` may be any function that `jit` takes.
+    around it, and attention becomes flash kernels. What XLA does as well stays with XLA, so `fn`
+    may be any function that `jit` takes.
     Results and gradients are those of `fn`, except that 16-bit values inside a kernel need not be
     rounded. `jaxops.explain` shows what was fused, and why the rest was not.
 

@@ -1,38 +1,87 @@
-"""Whether an attention's kernels would be faster than XLA's, which store the scores.
+"""Whether an attention's kernels would be faster than XLA's, which store the scores, and smaller.
 
-It estimates a step's time for each score. The rates are an H200's, and only their ratios matter.
-Nothing is taken to be masked.
+It estimates the time of a step in which nothing is masked. The rates are round figures from the
+benchmark's attentions on an H200, and only their ratios matter. Doubt counts for XLA.
 """
+
+from math import hypot, prod
+from typing import NamedTuple
 
 from jaxops.cuda.attention.kernel import CELL, Sizes
 from jaxops.cuda.device import H200
 from jaxops.ir.domain import LARGE, ceil_div
+from jaxops.ir.graph import UnsupportedError
 
 WIDEST = 256  # A wider head's sums do not fit a thread's registers.
-
-BYTES = 4.0e12  # A second, as are the next two, which go by the size of an element.
-XLAS_OPERATIONS = {2: 700e12, 4: 350e12}
-OUR_OPERATIONS = {2: 550e12, 4: 130e12}
 NARROWEST = 48  # Below this width, the work on the scores takes longer than the products.
 
-# Of a step: its products, and XLA's other passes over the scores.
-OUR_PRODUCTS, XLAS_PRODUCTS = 9, 6
-SOFTMAX_PASSES, ELEMENTWISE_PASSES = 12, 5
+
+class Way(NamedTuple):
+    """Of taking a step.
+
+    Attributes:
+        operations: A second, by the size of an element.
+        passes: Over the queries, and over the keys, or arrays of their size.
+    """
+
+    products: int
+    operations: dict[int, float]
+    bytes_a_second: float
+    passes: tuple[int, int]
 
 
-def ratio(sizes: Sizes, passes: int, score_bytes: int) -> float:
-    """Our time over XLA's, if there are blocks enough to fill the GPU."""
+OURS = Way(9, {2: 550e12, 4: 130e12}, 2.5e12, (10, 7))
+XLAS = Way(6, {2: 700e12, 4: 350e12}, 4e12, (8, 8))
+# XLA's other passes over the scores, and ours over an operand that is transposed or padded.
+SOFTMAX_PASSES, ELEMENTWISE_PASSES, COPY_PASSES = 12, 5, 4
+
+
+class Arrays(NamedTuple):
+    """In bytes. With the queries count the result, and with the keys the values, if larger."""
+
+    queries: int
+    keys: int
+    copied: int
+    a_score: int
+
+
+def ratio(sizes: Sizes, arrays: Arrays, passes: int) -> float:
+    """Our time over XLA's, if there are blocks enough to fill the GPU. It raises why XLA's way is
+    the better one, if it is."""
+    if max(sizes.key_width, sizes.value_width) > WIDEST:
+        raise UnsupportedError(f"its heads are wider than {WIDEST}")
     size, width = sizes.dtype.itemsize, (sizes.key_width + sizes.value_width) / 2
-    product = max(2 * width / XLAS_OPERATIONS[size], size / BYTES)
-    xlas = XLAS_PRODUCTS * product + passes * max(size, score_bytes) / BYTES
-    lengths = sizes.count(sizes.queries) * sizes.count(sizes.keys)
-    padding = sizes.cells(sizes.queries) * sizes.cells(sizes.keys) * CELL**2 / lengths
-    padded = max(16 * ceil_div(int(width), 16), NARROWEST)
-    return padding * OUR_PRODUCTS * 2 * padded / OUR_OPERATIONS[size] / xlas
+    queries, keys = sizes.count(sizes.queries), sizes.count(sizes.keys)
+    scores, a_score = sizes.count(sizes.batch) * queries * keys, max(size, arrays.a_score)
+
+    def traffic(way: Way) -> float:
+        return (way.passes[0] * arrays.queries + way.passes[1] * arrays.keys) / way.bytes_a_second
+
+    product = max(2 * width / XLAS.operations[size], size / XLAS.bytes_a_second)
+    xlas = scores * (XLAS.products * product + passes * a_score / XLAS.bytes_a_second)
+    padded = (
+        sizes.count(sizes.batch) * sizes.cells(sizes.queries) * sizes.cells(sizes.keys) * CELL**2
+    )
+    product = 2 * max(16 * ceil_div(int(width), 16), NARROWEST) / OURS.operations[size]
+    ours = padded * OURS.products * product + COPY_PASSES * arrays.copied / XLAS.bytes_a_second
+    # A kernel's arithmetic partly hides its traffic.
+    times = hypot(ours, traffic(OURS)) / (xlas + traffic(XLAS))
+    if times >= 1:
+        raise UnsupportedError(
+            f"on {queries} by {keys} scores it would take {times:.1f} times as long"
+        )
+    # XLA could free each operand after its product, and would not keep the result.
+    if arrays.copied + max(arrays.queries, arrays.keys) > scores * a_score:
+        raise UnsupportedError("its scores take less memory than its operands, or their copies")
+    return times
+
+
+def has_rows_enough(sizes: Sizes, ratio: float) -> bool:
+    """A forward block takes a whole row of tiles, so few rows leave much of the GPU idle."""
+    blocks = sizes.count(sizes.batch) * sizes.cells(sizes.queries)
+    return ratio * max(H200.multiprocessors / blocks, 1) < 1
 
 
 def pays(sizes: Sizes, ratio: float) -> bool:
-    """Once its batch is known. A forward block takes a whole row, so they may be too few."""
-    blocks = sizes.count(sizes.batch) * sizes.cells(sizes.queries)
-    is_large = sizes.count(tuple(range(len(sizes.extents)))) >= LARGE
-    return is_large and ratio * max(H200.multiprocessors / blocks, 1) < 1
+    """Once its batch is known."""
+    return prod(sizes.extents) >= LARGE and has_rows_enough(sizes, ratio)

@@ -6,7 +6,7 @@ use of such a value is a copy, since one array may lie along both the queries an
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 from jax import lax
@@ -110,6 +110,18 @@ class Excerpt:
 
     def counted(self, iota: Var) -> list[SubAxis]:
         return finest([self.iotas[iota]])
+
+    def keeps_rows(self, equation: Equation, placed: Container[Var]) -> bool:
+        """Whether no element of its result mixes two rows of those operands that are `placed`."""
+        if equation in self._inside or equation.outputs == [self.result.var]:
+            return True
+        if not (pointwise.is_identity(equation.eqn) or pointwise.is_elementwise(equation.eqn)):
+            return False
+        of = self._inference.of
+        operands = (of(var) if var in placed else fresh(var.aval.shape) for var in equation.inputs)
+        if not related(equation, [*operands, result := of(equation.outputs[0])]):
+            return False
+        return all(len(own) == len(set(own)) for own in map(finest, (result, self.result.placing)))
 
     def _relate_product(self, equation: Equation) -> list[Use]:
         uses = [Use(var, self._of(var)) for var in equation.inputs]

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from math import frexp, inf
 
+import numpy as np
+
 from jaxops.attention import masks
 from jaxops.attention.folding import Folder, without_factor
 from jaxops.attention.masks import Mask
@@ -11,7 +13,7 @@ from jaxops.attention.scoring import Scoring
 from jaxops.cuda.attention.kernel import PARAMETERS, Hole
 from jaxops.ir import scalar
 from jaxops.ir.graph import Graph, Op, Value, only_in_a_kernel
-from jaxops.ir.types import BOOL, F32
+from jaxops.ir.types import BOOL, F16, F32
 
 _PROBABILITY = Op("softmax", "probability({args})", only_in_a_kernel, "attention/softmax.cuh", 2)
 _SCALED_LESS = Op("", "fmaf({0}, {1}, -{2})", only_in_a_kernel)
@@ -62,6 +64,13 @@ class Holes:
         term = self._weighed(self._x)[1]
         is_infinite = self.mask and self.mask.ceiling == -inf
         return (self._plain([term])[0] if is_infinite else term).number == self._x.number
+
+    @property
+    def weights_fit_float16(self) -> bool:
+        """For an exponential of 1, which is the greatest."""
+        largest = float(np.finfo(F16).max)
+        weight = self._weighed(self._x.constant(1))[0]
+        return masks.ceiling(weight, lambda x: largest if x.dtype == F16 else inf) <= 1.01 * largest
 
     def forward(self) -> tuple[dict[str, Hole], float]:
         """With the factor that the plain score leaves out."""

@@ -1,7 +1,6 @@
 """The kernels of an attention's two passes, and their launches on one device."""
 
 from collections.abc import Iterable, Sequence
-from math import prod
 from typing import Any
 
 import jax.numpy as jnp
@@ -117,8 +116,8 @@ class Kernels:
 
         arrays = {buffer.name: conformed(buffer, x) for buffer, x in given}
         if self._holes.mask and self._holes.mask.needs_check:
-            most = (jnp.abs(arrays[name]).max().astype(F32) for name in ("Q", "K"))
-            arrays[self._check.name] = ~(prod(most, start=self.sizes.key_width) < masks.MODEST)
+            q, k = (jnp.abs(arrays[name]).max().astype(F32) for name in ("Q", "K"))
+            arrays[self._check.name] = ~(q * k * self.sizes.key_width < masks.MODEST)
         for kernel in kernels:
             arrays |= call.launch(kernel, self._device, arrays, prefetch)
         return arrays

@@ -37,6 +37,11 @@ class Arrangement(NamedTuple):
     order: Order
     features: Order | None = None
 
+    @property
+    def moves(self) -> bool:
+        """Whether XLA has to transpose the array for that."""
+        return self.order + (self.features or []) != self.use.own
+
     def of(self, x: Array) -> Array:
         own = self.use.own
         x = reshaped(x, _extents(own))
@@ -134,7 +139,9 @@ class Layout:
     def _matrix(self, sources: Sequence[Use], features: Order, rows: Order) -> Arrangement:
         """The earliest source that suits, or else the earliest that XLA can transpose."""
         whole = [x for x in sources[::-1] if {*features, *rows} <= set(distinct(x.placing))]
-        smallest = [x for x in whole if len(x.own) == len(whole[0].own)]
+        # A product can write its result in another order.
+        is_free = is_a(self._function.makers.get(whole[0].var), Kind.PRODUCT)
+        smallest = [x for x in whole if len(x.own) == len(whole[0].own)] if is_free else whole[:1]
         if use := next((x for x in smallest if _suits(x.own, features, rows)), None):
             return Arrangement(use, without(use.own, features), features)
         return Arrangement(whole[0], without(whole[0].own, features + rows) + rows, features)

@@ -39,7 +39,7 @@ class Mask(NamedTuple):
 
 def of_scores(score: Value, product: Value) -> Mask | None:
     def within(bounds: Bounds) -> Mask | None:
-        return _of_conditions(score, product, lambda x: _ceiling(x, bounds))
+        return _of_conditions(score, product, lambda x: ceiling(x, bounds))
 
     if mask := within(lambda _: HIGHEST):
         return mask
@@ -58,18 +58,18 @@ def _of_conditions(score: Value, product: Value, ceiling_of: Bounds) -> Mask | N
     assert isinstance(folder, Folder)
     fixed = folder.so_far.ancestors([score.number]) - folder.so_far.descendants([product.number])
     truths: dict[int, bool] = {}
-    ceiling, left = -inf, score
+    most, left = -inf, score
     for n in sorted(fixed, reverse=True):
         is_condition = folder.nodes[n].dtype == BOOL and folder.nodes[n].constant is None
         if not is_condition or n not in folder.so_far.ancestors([left.number]):
             continue
         for truth in True, False:
             if (highest := ceiling_of(*folder.assuming([score], {n: not truth}))) <= DEAD:
-                truths[n], ceiling = truth, max(ceiling, highest)
+                truths[n], most = truth, max(most, highest)
                 (left,) = folder.assuming([score], truths)
                 break
     fails = [scalar.EQUAL(x := folder.value(n), x.constant(not t)) for n, t in truths.items()]
-    return Mask(functools.reduce(scalar.OR, fails), truths, ceiling) if truths else None
+    return Mask(functools.reduce(scalar.OR, fails), truths, most) if truths else None
 
 
 def of_bias(score: Value, product: Value) -> Mask | None:
@@ -77,12 +77,12 @@ def of_bias(score: Value, product: Value) -> Mask | None:
     assert isinstance(score.builder, Folder)
     moving = score.builder.so_far.descendants([product.number])
     for x in score.args if score.node.op is scalar.ADD else ():
-        if x.number not in moving and _ceiling(x, lambda _: inf) == inf:
+        if x.number not in moving and ceiling(x, lambda _: inf) == inf:
             return Mask(scalar.LESS(x, x.constant(-4 * HIGHEST), dtype=BOOL), {}, -HIGHEST)
     return None
 
 
-def _ceiling(x: Value, bounds: Bounds) -> float:
+def ceiling(x: Value, bounds: Bounds) -> float:
     """A number that it cannot exceed."""
 
     @functools.cache
@@ -112,5 +112,5 @@ def _is_zero(x: Value) -> bool:
     if is_conversion(op, x.dtype):
         return _is_zero(x.args[0])
     if getattr(op, "name", "") in ("exp", "logistic"):
-        return _ceiling(x.args[0], lambda _: HIGHEST) <= DEAD
+        return ceiling(x.args[0], lambda _: HIGHEST) <= DEAD
     return x.node.constant == 0

@@ -1,6 +1,7 @@
 """Makes of a span one attention, and the jaxpr that takes its place."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from math import prod
 from typing import Any
@@ -11,15 +12,17 @@ from jax import Array, lax
 from jax.sharding import NamedSharding
 
 from jaxops.attention import cost, pointwise, sharding, shifts
-from jaxops.attention.definition import Attention
+from jaxops.attention.definition import FACTORS, Attention
 from jaxops.attention.excerpt import Excerpt, without
 from jaxops.attention.folding import Folder
 from jaxops.attention.holes import Holes
+from jaxops.attention.kernels import GRAIN
 from jaxops.attention.layout import Arrangement, Layout
 from jaxops.attention.primitive import Pass
 from jaxops.attention.scoring import Scoring, graph_of
 from jaxops.attention.search import Function, Span
 from jaxops.attention.softmax import Leaf, Softmax, evaluator
+from jaxops.attention.trial import Trial
 from jaxops.ir.graph import UnsupportedError
 from jaxops.ir.types import BF16, F16, F32, FLOATS, HALVES, I32, DType
 from jaxops.jaxpr import flat
@@ -30,7 +33,6 @@ from jaxops.lowering.space import partitions_of, varying_over
 from jaxops.translate import limits
 from jaxops.translate.axes import SubAxis
 from jaxops.translate.primitives import is_a
-from jaxops.translate.region import as_dead_code
 from jaxops.translate.translate import check_type
 
 _PRESETS = lax.DotAlgorithmPreset
@@ -49,11 +51,11 @@ class Match:
         self.span, self._shared = span, shared
         self._dtype = _type_of_products(span, function)
         excerpt = self._excerpt = Excerpt(span, function)
-        layout = self._layout = Layout(excerpt, function, self._dtype)
         softmax = self._softmax = Softmax(excerpt) if span.reductions else None
         for each in span.reductions:
             if each.name == "reduce_max":
-                shifts.require_to_cancel(each, function)
+                shifts.require_to_cancel(each, function, excerpt.keeps_rows)
+        layout = self._layout = Layout(excerpt, function, self._dtype)
 
         self._find_extras()
         layout.finish([x for each in self._extras for x in each.order] + self._counted)
@@ -78,6 +80,22 @@ class Match:
         ]
         avals = [var.aval for var in self.inputs]
         self.jaxpr = jax.make_jaxpr(lambda *xs: self._run(attention, is_standard, xs))(*avals)
+        if self.jaxpr.out_avals != [var.aval for var in self.outputs]:
+            raise UnsupportedError("its scores are weakly typed, or less sharded than its values")
+        if not cost.pays(self._sizes, self._times):
+            written = jax.make_jaxpr(functools.partial(self._as_written, function))(*avals)
+            kept = tuple(range(len(self.outputs)))
+            trial = Trial(
+                written=written, fused=self.jaxpr, kept=kept, sizes=self._sizes, ratio=self._times
+            )
+            self.jaxpr = jax.make_jaxpr(trial)(*avals)
+
+    def _as_written(self, function: Function, *args: Array) -> list[Array]:
+        values = dict(zip(self.inputs, args, strict=True))
+        for each in function.between(self.inputs, self.outputs):
+            results = flat.bind(each.eqn, [values.get(var, var.value) for var in each.inputs])
+            values.update(zip(each.outputs, results, strict=True))
+        return [values[var] for var in self.outputs]
 
     def _find_extras(self) -> None:
         """The inputs of the work on each score, and the batch's axes along which an iota counts."""
@@ -156,9 +174,13 @@ class Match:
                 raise UnsupportedError(
                     "its maximum is not that of the scores that it exponentiates"
                 )
-            is_safe = is_standard and self._dtype != F16  # Small weights would lose their bits.
-            if not (is_safe or Holes(scoring, lambda _: False).sums_every_score):
+            holes = Holes(scoring, lambda _: False)
+            # A weight far below the maximum's is lost, as it is in JAX only if that shifts alike.
+            is_safe = is_standard and softmax.maxima and softmax.terms[0].only_masks
+            if not ((is_safe and self._dtype != F16) or holes.sums_every_score):
                 raise UnsupportedError("its sum leaves out scores that its maximum does not")
+            if self._dtype == F16 and not holes.weights_fit_float16:
+                raise UnsupportedError("its weights might overflow float16 before their division")
         return scoring
 
     def _run(self, attention: Attention, is_standard: bool, args: Sequence[Array]) -> list[Array]:
@@ -166,11 +188,10 @@ class Match:
         operands = [x.of(values[x.use.var]).astype(self._dtype) for x in layout.factors]
         operands += [x.of(values[x.use.var]) for x in self._extras]
         operands += [lax.iota(I32, each.extent) for each in self._counted]
-        operands = _conformed(attention, operands)
-        fusion = Pass(attention=attention, ratio=self._ratio(attention, operands))
-        if fusion not in self._shared:
-            self._shared[fusion] = as_dead_code(lambda *xs: fusion.by_xla(xs))
-        self._shared[fusion](*operands)
+        operands = _conformed(attention, [lax.convert_element_type(x, x.dtype) for x in operands])
+        self._sizes, self._times = attention.sizes(operands), self._ratio(attention, operands)
+        fusion = Pass(attention=attention, ratio=self._times)
+        fusion = self._shared.setdefault(fusion, fusion)
         result, *statistics = fusion(*operands)
 
         rows = []
@@ -208,18 +229,21 @@ class Match:
         return self._leaf(of_array, lambda x: spread([x], lambda _: lax.iota(I32, x.extent)))
 
     def _ratio(self, attention: Attention, operands: Sequence[Array]) -> float:
-        sizes = attention.sizes(operands)
-        if max(sizes.key_width, sizes.value_width) > cost.WIDEST:
-            raise UnsupportedError(f"its heads are wider than {cost.WIDEST}")
+        sizes, (q, k, v) = attention.sizes(operands), (x.nbytes for x in operands[:FACTORS])
+        if self._dtype == F32 and min(sizes.key_width, sizes.value_width) < 16:
+            raise UnsupportedError("XLA may do a product of under 16 columns in full float32")
+        result = sizes.count(attention.result_axes) * sizes.value_width * attention.dtype.itemsize
+        copied = sum(
+            x.nbytes
+            for x, each in zip(operands, (*self._layout.factors, *self._extras), strict=False)
+            if each.moves
+            or x.dtype != each.use.var.aval.dtype
+            or (each.features and x.shape[-1] % GRAIN)
+        )
+        a_score = self._excerpt.product.aval.dtype.itemsize
         passes = cost.SOFTMAX_PASSES if attention.has_softmax else cost.ELEMENTWISE_PASSES
         passes *= attention.has_softmax or bool(attention.scoring.score_graph.ops)
-        ratio = cost.ratio(sizes, passes, self._excerpt.product.aval.dtype.itemsize)
-        if ratio >= 1:
-            lengths = " by ".join(str(sizes.count(x)) for x in (sizes.queries, sizes.keys))
-            raise UnsupportedError(
-                f"on {lengths} scores a kernel would take {ratio:.1f} times as long"
-            )
-        return ratio
+        return cost.ratio(sizes, cost.Arrays(max(q, result), max(k, v), copied, a_score), passes)
 
 
 def _checked(score: Any, weigh: Any) -> Scoring:

@@ -26,12 +26,13 @@ from jaxops.translate.operator import OperatorFusion
 from jaxops.translate.primitives import Kind, Stores, rule_of
 
 REARRANGING = Kind.RESHAPE | Kind.TRANSPOSE | Kind.REPETITION
+_NOT_IDENTITIES = "stop_gradient", "sharding_constraint", "device_put"
 
 
 def is_identity(eqn: JaxprEqn) -> bool:
-    """Whether each element of its result is one of its operand's, derivative and all."""
+    """Whether each element of its result is one of its operand's, with nothing more to it."""
     rule = rule_of(eqn)
-    is_alias = rule.stores is Stores.ALIAS and eqn.primitive is not lax.stop_gradient_p
+    is_alias = rule.stores is Stores.ALIAS and eqn.primitive.name not in _NOT_IDENTITIES
     return len(eqn.invars) == 1 and (rule.kind in REARRANGING or is_alias)
 
 

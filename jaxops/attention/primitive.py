@@ -7,7 +7,7 @@ definition.
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import Any, Self
@@ -23,13 +23,14 @@ from jaxops.attention.definition import FACTORS, Attention
 from jaxops.attention.kernels import Kernels
 from jaxops.autodiff.jvp import moving_among, replacing, zero_tangent
 from jaxops.cuda.attention.kernel import Kernel
-from jaxops.cuda.device import Device
+from jaxops.cuda.device import FIRST_WITH_MMA, Device
 from jaxops.ir.domain import Axes
 from jaxops.ir.types import DType
 from jaxops.jaxpr import compat
 from jaxops.lowering import lower
 from jaxops.lowering.fusion import Computation, Direction
 from jaxops.lowering.primitive import unfinished_family
+from jaxops.translate.region import as_dead_code
 
 ATTENTION = unfinished_family("attention")
 
@@ -58,6 +59,10 @@ class Pass(Computation):
 
     def __call__(self, *operands: Array) -> list[Array]:
         return self.primitive.bind(*operands, fusion=self)
+
+    @functools.cached_property
+    def show_to_checkify(self) -> Callable[..., None]:
+        return as_dead_code(lambda *operands: self.by_xla(operands))
 
     @property
     def signature(self) -> Hashable:
@@ -116,12 +121,11 @@ class Pass(Computation):
         kept = tuple(compress(self.kept or range(len(used)), used))
         return replace(self, kept=kept, saves=3 in kept), [True] * operands
 
-    def pays(self, operands: Sequence[Any]) -> bool:
-        return cost.pays(self.attention.sizes(operands), self.ratio)
-
     def kernels(self, operands: Sequence[Any], device: Device) -> list[Kernel]:
         """None, if it is XLA's on this card."""
-        if self.direction is Direction.TANGENT or not self.pays(operands):
+        is_too_old = 0 < device.capability < FIRST_WITH_MMA
+        pays = cost.has_rows_enough(self.attention.sizes(operands), self.ratio)  # A shard may not.
+        if self.direction is Direction.TANGENT or is_too_old or not pays:
             return []
         made = Kernels(self.attention, operands, device)
         if self.direction is Direction.FORWARD:
@@ -170,16 +174,20 @@ class Pass(Computation):
         return len(self.attention.outputs(self.saves)) == 4
 
 
+def jvp_by_xla(primals: Any, tangents: Any, *, fusion: Computation) -> tuple[Any, Any]:
+    moving = moving_among(primals, tangents)
+
+    def function(*xs: Array) -> list[Array]:
+        return fusion.by_xla(replacing(primals, moving, xs))
+
+    return jax.jvp(function, [primals[i] for i in moving], [tangents[i] for i in moving])
+
+
 def _jvp(primals: Any, tangents: Any, *, fusion: Pass) -> tuple[Any, Any]:
     moving = moving_among(primals, tangents)
+    if fusion.direction is not Direction.FORWARD or not moving:
+        return jvp_by_xla(primals, tangents, fusion=fusion)
     given = [tangents[i] for i in moving]
-    if fusion.direction is not Direction.FORWARD or not moving or not fusion.pays(primals):
-
-        def function(*xs: Array) -> list[Array]:
-            return fusion.by_xla(replacing(primals, moving, xs))
-
-        return jax.jvp(function, [primals[i] for i in moving], given)
-
     outputs = replace(fusion, saves=True, kept=None)(*primals)
     has_softmax = fusion.attention.has_softmax
     tangent = replace(fusion, direction=Direction.TANGENT, saves=False, kept=None)
@@ -243,7 +251,7 @@ def _batch(axis: Any, operands: Any, places: Any, *, fusion: Pass) -> tuple[list
     return outputs, [chosen[i] for i in fusion.moving] if is_backward else [0] * len(outputs)
 
 
-def without_kernels(ctx: Any, *values: Any, fusion: Pass) -> Any:
+def without_kernels(ctx: Any, *values: Any, fusion: Computation) -> Any:
     return mlir.lower_fun(lambda *xs: fusion.by_xla(xs), multiple_results=True)(ctx, *values)
 
 
@@ -258,7 +266,9 @@ def with_kernels(ctx: Any, *values: Any, fusion: Pass) -> Any:
             return on_device(*operands)
         if devices.is_explicit:
             return sharding.explicit(on_device, arrays, operands, even_if_replicated=True)
-        return sharding.automatic(on_device, arrays, operands, ctx.avals_out, devices.number)
+        return sharding.automatic(
+            on_device, arrays, operands, fusion.by_xla(operands), devices.number
+        )
 
     context = ctx if devices.is_explicit else compat.listing_devices(ctx)
     return mlir.lower_fun(run, multiple_results=True)(context, *values)

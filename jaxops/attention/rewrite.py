@@ -1,6 +1,6 @@
 """Replaces each attention in a jaxpr by one primitive."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -8,12 +8,14 @@ from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
 from jaxops.attention.match import Match, Shared
-from jaxops.attention.search import Function, span_of
+from jaxops.attention.search import Function, Span, span_of
 from jaxops.ir.graph import UnsupportedError
 from jaxops.jaxpr import flat, sources
 from jaxops.jaxpr.flat import Equation, Flat
 
 Step = Equation | Match
+
+_REFUSAL = "it is no attention kernel, since {}"
 
 
 def with_attention(body: Flat, kept: Container[Equation]) -> tuple[Any, dict[Equation, str]]:
@@ -22,23 +24,9 @@ def with_attention(body: Flat, kept: Container[Equation]) -> tuple[Any, dict[Equ
     products = [x for x in body.equations if x.eqn.primitive is lax.dot_general_p and x not in kept]
     if len(products) < 2:
         return None, {}
-    function, shared = Function(body), Shared()
-    matches: dict[Equation, Match] = {}  # By their second products.
-    refusals: dict[Equation, str] = {}
-    for first in (each for each in products if each not in matches):
-        span = None
-        try:
-            span = span_of(first, function)
-            if (
-                span
-                and span.second not in matches
-                and not any(x in kept for x in (*span.wide, span.second))
-            ):
-                matches[span.second] = Match(span, function, shared)
-        except UnsupportedError as reason:
-            if span is None or span.reductions:
-                refusals[first] = f"it is no attention kernel, since {reason}"
-    if not matches or (steps := _in_order(body, function, list(matches.values()))) is None:
+    function, refusals = Function(body), dict[Equation, str]()
+    matches = list(_matches(function, products, kept, refusals))
+    if not matches or (steps := _in_order(body, function, matches)) is None:
         return None, refusals
 
     def run(*args: Any) -> list[Any]:
@@ -54,6 +42,30 @@ def with_attention(body: Flat, kept: Container[Equation]) -> tuple[Any, dict[Equ
         return [values.get(var, var.value) for var in body.outputs]
 
     return jax.make_jaxpr(run)(*(var.aval for var in body.inputs)), refusals
+
+
+def _matches(
+    function: Function,
+    products: Sequence[Equation],
+    kept: Container[Equation],
+    refusals: dict[Equation, str],
+) -> Iterator[Match]:
+    """Those with a softmax come first, since a projection and the next product are a span too."""
+    spans, taken, shared = list[Span](), set[Equation](), Shared()
+    for first in products:
+        try:
+            spans += filter(None, [span_of(first, function)])
+        except UnsupportedError as reason:
+            refusals[first] = _REFUSAL.format(reason)
+    for span in sorted(spans, key=lambda span: not span.reductions):
+        own = span.first, span.second
+        if taken.isdisjoint(own) and not any(x in kept for x in (*span.wide, span.second)):
+            try:
+                yield Match(span, function, shared)
+                taken.update(own)
+            except UnsupportedError as reason:
+                if span.reductions:
+                    refusals[span.first] = _REFUSAL.format(reason)
 
 
 def _in_order(body: Flat, function: Function, matches: Sequence[Match]) -> list[Step] | None:

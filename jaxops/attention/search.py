@@ -1,7 +1,7 @@
 """Finds the equations between a product and a second one that takes all that follows from it."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from jax import lax
@@ -39,6 +39,15 @@ class Function:
                 self.readers[var].append(equation)
         for var in function.outputs:
             self.readers[var].append(None)
+
+    def between(self, given: Container[Var], targets: Sequence[Var]) -> list[Equation]:
+        found, pending = set[Equation](), list(targets)
+        while pending:
+            var = pending.pop()
+            if var not in given and (maker := self.makers.get(var)) and maker not in found:
+                found.add(maker)
+                pending += maker.inputs
+        return sorted(found, key=self.places.__getitem__)
 
 
 def _opened(call: Equation) -> Iterator[Equation]:

@@ -9,6 +9,7 @@ from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, 
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxops.ir.domain import Axes, dims_of
+from jaxops.jaxpr import compat
 from jaxops.lowering.sharding import NO_MESH, common_sharding
 from jaxops.lowering.space import mesh_of, names_of, on_shards, partitions_of
 
@@ -51,20 +52,34 @@ def automatic(
     function: Function,
     arrays: Arrays,
     operands: Sequence[Array],
-    results: Sequence[Any],
+    spares: Sequence[Array],
     devices: int,
 ) -> list[Array]:
-    """For a mesh on which the compiler chooses shardings, and then calls `partition` back."""
-    every = [*arrays.operands, *arrays.results]
-    shapes = [x.shape for x in (*operands, *results)]
-    extents = {
-        d: n for each in zip(every, shapes, strict=True) for d, n in zip(*each, strict=False)
-    }
+    """For a mesh on which the compiler chooses shardings, and then calls `partition` back.
+
+    The `spares` are XLA's own results. Those are taken if an operand is sharded along an axis that
+    a kernel would have to gather. The way that is not taken is dead code.
+    """
+    count, every = len(operands), [*arrays.operands, *arrays.results]
+    shapes = [x.shape for x in (*operands, *spares)]
+    pairs = (zip(*each, strict=False) for each in zip(every, shapes, strict=True))
+    extents = {d: n for each in pairs for d, n in each}
+
+    def factors(i: int) -> list[str | None]:
+        shared = {k: f"d{d}" for k, d in enumerate(every[i]) if d in arrays.shardable}
+        return list(map(shared.get, range(len(shapes[i]))))
 
     def partition(_: Any, inputs: Any, outputs: Any) -> Any:
-        given = list(zip((*inputs, *outputs), every, strict=True))
+        placed = list(zip((*inputs[:count], *outputs), every, strict=True))
         shape = tuple(extents[d] for d in range(len(extents)))
-        mesh, space = common_sharding(shape, dims_of(arrays.shardable), devices, given)
+        mesh, space = common_sharding(shape, dims_of(arrays.shardable), devices, placed)
+        given = tuple(x.sharding for x in inputs)
+        tiles = (
+            zip(factors(i), compat.tiles(x, devices), strict=True) for i, x in enumerate(inputs)
+        )
+        if any(not factor and own.any() for each in tiles for factor, own in each):
+            return mesh, lambda *shards: shards[count:], given[count:], given
+
         partitions = {d: names for d, names in enumerate(space.partitions) if names}
         before, after = (
             tuple(NamedSharding(mesh, spec(partitions, x)) for x in side) for side in arrays[:2]
@@ -72,21 +87,20 @@ def automatic(
 
         def on_shard(*shards: Array) -> Sequence[Array]:
             with jax.sharding.use_abstract_mesh(NO_MESH):
-                return _summed(function, arrays, partitions)(*shards)
+                return _summed(function, arrays, partitions)(*shards[:count])
 
-        return mesh, on_shard, after, before
+        return mesh, on_shard, after, before + given[count:]
 
-    def factors(i: int) -> ArrayMapping:
-        """An axis that cannot be sharded has a factor that nothing else shares."""
-        shared = {k: f"d{d}" for k, d in enumerate(every[i]) if d in arrays.shardable}
-        return ArrayMapping(*(shared.get(k, f"own{i}_{k}") for k in range(len(shapes[i]))))
-
-    mappings = tuple(map(factors, range(len(every))))
-    rule = SdyShardingRule(mappings[: len(operands)], mappings[len(operands) :])
-    unpartitioned: Any = custom_partitioning(lambda *xs: tuple(function(*xs)))
+    # An axis that cannot be sharded has a factor that only a spare shares with its result.
+    mappings = tuple(
+        ArrayMapping(*(x or f"own{i}_{k}" for k, x in enumerate(factors(i))))
+        for i in range(len(every))
+    )
+    unpartitioned: Any = custom_partitioning(lambda *xs: tuple(function(*xs[:count])))
+    rule = SdyShardingRule(mappings, mappings[count:])
     unpartitioned.def_partition(partition, decode_shardings=False, sharding_rule=rule)
     with jax.sharding.use_abstract_mesh(NO_MESH):
-        return list(unpartitioned(*operands))
+        return list(unpartitioned(*operands, *spares))
 
 
 def _summed(function: Function, arrays: Arrays, partitions: Partitions) -> Function:

@@ -4,6 +4,7 @@ A softmax written by hand may lack `stop_gradient`, but its shift cancels all th
 follows how each value moves with the shift, until nothing does.
 """
 
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
 import jax
@@ -24,7 +25,11 @@ class Dependence(NamedTuple):
     is_factor: bool
 
 
-def require_to_cancel(maximum: Equation, function: Function) -> None:
+def require_to_cancel(
+    maximum: Equation, function: Function, keeps_rows: Callable[[Equation, Container[Var]], bool]
+) -> None:
+    """Each row has its own shift. `keeps_rows` says whether an equation that reads some of these
+    values keeps their rows apart."""
     (most,) = maximum.outputs
     moving: dict[Var, Dependence] = {most: Dependence(most, 1, False)}
     readers = set(function.readers[most])
@@ -34,6 +39,8 @@ def require_to_cancel(maximum: Equation, function: Function) -> None:
         reader = min(filter(None, readers), key=function.places.__getitem__)
         readers.remove(reader)
         result = _through(reader, list(map(moving.get, reader.inputs)))
+        if result and not keeps_rows(reader, moving):
+            raise _gradient_flows()
         if result and result.degree:
             moving[reader.outputs[0]] = result
             readers.update(function.readers[reader.outputs[0]])
@@ -65,6 +72,8 @@ def _through(equation: Equation, operands: list[Dependence | None]) -> Dependenc
         is_uniform = all(degree == first.degree or is_zero(var) for var, degree in cases)
         if name in ("abs", "neg", "add", "sub", "reduce_sum", "select_n") and is_uniform:
             return first
+    elif name == "reduce_max":
+        return first
     elif name in ("add", "sub"):
         return first._replace(degree=degrees[0] + degrees[1] * (-1 if name == "sub" else 1))
     elif name == "exp":

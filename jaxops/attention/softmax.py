@@ -36,12 +36,17 @@ class Chain(NamedTuple):
     scales: list[Equation]
     masks_last: bool
 
+    @property
+    def only_masks(self) -> bool:
+        """Whether each of its factors is 0 or 1."""
+        return all(x.name == "select_n" or any(map(_is_truth, x.inputs)) for x in self.factors)
+
 
 class Softmax:
     """
     Attributes:
         score: What it shifts and exponentiates.
-        maxima: The operands of its maxima, which must be equal to that.
+        maxima: What it takes maxima of, likewise. Those must be equal to it.
         weights, terms: The ways to the second product, and to its sums.
     """
 
@@ -50,12 +55,10 @@ class Softmax:
         reductions = [_maker(var) for var in excerpt.outputs]
         self.weights = self._chain(excerpt.weights)
         self.terms = [self._chain(x.inputs[0]) for x in reductions if x.name == "reduce_sum"]
-        self.score = self._unshifted(self.weights.exponential)
-        self.maxima = [self._root(x.inputs[0], True) for x in reductions if x.name == "reduce_max"]
-        if any(self._unshifted(each.exponential) is not self.score for each in self.terms):
+        self.score = self._unshifted(_maker(self.weights.exponential))
+        self.maxima = [self._unshifted(x) for x in reductions if x.name == "reduce_max"]
+        if any(self._unshifted(_maker(each.exponential)) is not self.score for each in self.terms):
             raise UnsupportedError("it exponentiates its scores in two ways")
-        if any(map(self._is_shifted, self.maxima)):
-            raise UnsupportedError("it takes a maximum of its weights")
         if len({tuple(each.factors) for each in self.terms}) > 1:
             raise UnsupportedError("it sums its weights in two ways")
 
@@ -124,15 +127,17 @@ class Softmax:
                 pending += each.producer.inputs
         return False
 
-    def _unshifted(self, exponential: Var) -> Var:
-        var = self._root(_maker(exponential).inputs[0])
+    def _unshifted(self, reader: Equation) -> Var:
+        """The score that an exponential or a maximum takes, without any shift of its row."""
+        is_maximum = reader.name == "reduce_max"
+        var = self._root(reader.inputs[0], is_maximum)
         while self._is_shifted(var):
             step = _maker(var)
             main = self._main(step)
             is_shift = step.name == "add" or (step.name, step.inputs[0]) == ("sub", main)
             if not is_shift or self._excerpt.narrow.isdisjoint(step.inputs):
                 raise UnsupportedError(f"{step.label} lies between its shift and its exponential")
-            var = self._root(main)
+            var = self._root(main, is_maximum)
         return var
 
     def weigh(self, exponential: Array, leaf: Leaf) -> list[Array]:
@@ -166,7 +171,7 @@ class Softmax:
         terms = iter(self.terms)
         for var in excerpt.outputs:
             (operand,), is_sum = _maker(var).inputs, _maker(var).name == "reduce_sum"
-            y = times_total(next(terms)) if is_sum else most
+            y = times_total(next(terms)) if is_sum else at_most(operand)
             if _is_joined(operand, excerpt):
                 y = (jnp.add if is_sum else jnp.maximum)(y, at_sink(operand))
             given[var] = reduced[var] = y

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from math import log2
 from typing import Any, NamedTuple
 
-OLDEST, FIRST_WITH_CLUSTERS = 75, 90  # Compute capabilities.
+OLDEST, FIRST_WITH_MMA, FIRST_WITH_CLUSTERS = 75, 80, 90  # Compute capabilities.
 
 # A multiprocessor's threads, and the KiB of shared memory that it can give one block, from the
 # table of compute capabilities in NVIDIA's programming guide.

@@ -9,6 +9,8 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
 from jax.interpreters import ad
 
+from jaxops.attention.primitive import Pass
+from jaxops.attention.trial import Trial
 from jaxops.autodiff.jvp import replacing
 from jaxops.fusion import notes
 from jaxops.fusion.profit import RULE_SCOPE
@@ -93,7 +95,10 @@ def _retraced(closed: Any, run: Run) -> Any:
 
 def _has_region(jaxpr: Any) -> bool:
     eqns = (inner for outer in jaxpr.eqns for inner in flat.nested(outer))
-    return any(isinstance(eqn.params.get("fusion"), RegionFusion | LoopFusion) for eqn in eqns)
+    return any(
+        isinstance(eqn.params.get("fusion"), RegionFusion | LoopFusion | Pass | Trial)
+        for eqn in eqns
+    )
 
 
 def _shard_map(eqn: Any, run: Run) -> Rebuilt:

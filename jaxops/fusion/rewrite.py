@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from jaxops.attention.primitive import Pass
 from jaxops.attention.rewrite import with_attention
 from jaxops.fusion import bodies, notes, profit
 from jaxops.fusion.binding import Binder
@@ -86,6 +87,8 @@ def run(
             if flat.is_loop(each.eqn) and each not in kept and (loop := _as_loop(each, storage)):
                 values.update(loop(operands, readers, run))
                 continue
+            if isinstance(fusion := each.params.get("fusion"), Pass) and each not in kept:
+                fusion.show_to_checkify(*operands)
             if each in ops.refusals:
                 inner = functools.partial(run, merged=storage.merged_ends(each))
                 outputs: Sequence[Any] = bodies.bind(each.eqn, operands, inner)

@@ -32,10 +32,12 @@ def family(name: str) -> tuple[Primitive, ...]:
 
 def unfinished_family(name: str) -> tuple[Primitive, ...]:
     """The same of any `Computation`. They lack their rules for `vmap` and for lowering."""
-    return tuple(_primitive(f"jaxops_{name}{suffix}") for suffix in ("", "_backward", "_tangent"))
+    return tuple(
+        new_primitive(f"jaxops_{name}{suffix}") for suffix in ("", "_backward", "_tangent")
+    )
 
 
-def _primitive(name: str) -> Primitive:
+def new_primitive(name: str) -> Primitive:
     primitive = Primitive(name)
     primitive.multiple_results = True
     primitive.def_impl(_run)

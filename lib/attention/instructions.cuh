@@ -193,9 +193,6 @@ constexpr bool kHasWgmma = true;
 constexpr bool kHasWgmma = false;
 #endif
 
-// Lets a warpgroup's products see what this thread has written to shared memory.
-JAXOPS_FN void show_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
 JAXOPS_FN void open_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 JAXOPS_FN void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 

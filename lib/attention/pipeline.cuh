@@ -57,7 +57,6 @@ struct ThreadCopier {
   // The barrier also says that all are done with the stage that the next request overwrites.
   JAXOPS_FN void await(u32) const {
     hardware::await_copies_but<kAhead - 1>();
-    if constexpr (Spec::kWarpgroups) hardware::show_to_products();
     __syncthreads();
   }
   JAXOPS_FN void release(u32) const {}

@@ -19,7 +19,7 @@ namespace jaxops {
 
 namespace ffi = xla::ffi;
 
-// The formats are described in docs/architecture.md, and written by jaxops/cuda/call.py.
+// The formats are described in docs/architecture.md, and written by jaxops/cuda/record.py.
 inline constexpr int64_t kFormatVersion = 2;
 
 // A fault that the user can act on. Handlers turn it into an XLA error.

@@ -6,7 +6,6 @@ import numpy as np
 from jax import lax
 from jax.nn import dot_product_attention, logsumexp, softmax
 
-import jaxops
 from tests.attention.checks import normal, qkv
 
 SPELLINGS = {}
@@ -198,6 +197,18 @@ def sinks_by_hand(q, k, v, sink):
     return mixed(e / (e.sum(-1, keepdims=True) + jnp.exp(sink - most)), v)
 
 
+@spelling((2,))
+def shifted_before_its_softmax(q, k, v, sink):
+    s = jnp.where(lag(q, k) >= 0, scores(q, k), -1e30)
+    s = jnp.concatenate([s, jnp.broadcast_to(sink[:, None, None], (*s.shape[:3], 1))], -1)
+    return mixed(softmax(s - s.max(-1, keepdims=True))[..., :-1], v)
+
+
+@spelling((16, 16), (16, 16))
+def between_narrow_projections(q, k, v, before, after):
+    return plain(q @ before.astype(q.dtype) / 4, k, v) @ after.astype(q.dtype)
+
+
 @spelling()
 def sigmoid(q, k, v):
     return mixed(jax.nn.sigmoid(scores(q, k) - 4), v)
@@ -247,7 +258,3 @@ def of_one_array(q, k, v):
 @spelling(width=20, values=12)
 def odd_widths(q, k, v):
     return plain(q, k, v)
-
-
-def clipped(q, k, v):
-    return mixed(softmax(jaxops.clip(scores(q, k), -1.0, 1.0)), v)

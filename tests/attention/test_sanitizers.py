@@ -53,9 +53,11 @@ def test_a_planted_fault_is_caught(right, wrong, symptom, tmp_path):
     [("wgmma", 90), ("wgmma", 100), ("any card", 75)]
     + [("mma.sync", n) for n in (80, 89, 100, 120)],
 )
-def test_the_kernels_compile_for_each_card(way, capability):
-    runtime.locate_nvrtc()
+def test_the_kernels_compile_for_each_card(way, capability, nvrtc):
+    """Under CUDA 12 if it is installed, since newer compilers accept more."""
+    if older := runtime.nvrtc_from_wheel(12):
+        nvrtc.use_nvrtc(str(older))
     for case in kinds.CASES[:3:2]:
         for launch in kinds.launches(case, way):
-            cubin = runtime._native.compile(launch.attributes["source"], capability, True)
+            cubin = nvrtc.compile(launch.attributes["source"], capability, True)
             assert f".text.{launch.attributes['name']}\0".encode() in cubin

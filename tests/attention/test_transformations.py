@@ -222,7 +222,7 @@ SHARDINGS = {  # The sharing of keys, the specs, and the shape of a device's que
 def test_sharded_batches_and_heads_keep_the_kernels(sharded, kind, emulated_cpu):
     shared, specs, rows = SHARDINGS[sharded]
     if (sharded, kind) == ("lengths", "explicit"):
-        specs = specs[0], P("rows"), P("rows"), P()
+        specs = P("rows"), P("rows"), specs[0], P()
     mesh = make_mesh(kind, (4, 2))
     args = arguments(8 if sharded == "batch" else 4, 2 if sharded == "batch" else 4, shared)
     given = cotangents_for(biased, args)
@@ -234,6 +234,7 @@ def test_sharded_batches_and_heads_keep_the_kernels(sharded, kind, emulated_cpu)
             jit(step(f)).lower(args, given).compile() for f in (jaxops.fuse(biased), biased)
         )
         assert_near(ours(args, given), theirs(args, given))
+    assert hlo.collectives(ours)["all-gather"] <= 2 * hlo.collectives(theirs)["all-gather"]
     if rows:
         calls = [x for x in hlo.compiled_calls(ours) if x.name == "jaxops_attention_keys"]
         assert [x.operands[0].size for x in calls] == [rows * 16]
@@ -268,6 +269,25 @@ def test_shard_map_keeps_the_kernels(where, emulated_cpu):
         assert_same_step(mapped, biased, *arguments(4, 4))
     else:
         assert_same_step(lambda f: f, mapped(biased), *arguments(4, 4))
+
+
+def test_values_may_be_sharded_where_the_scores_are_not(emulated_cpu):
+    specs = {
+        "in_specs": (P(), P(), P(None, None, None, "columns")),
+        "out_specs": P(None, None, None, "columns"),
+    }
+    mapped = functools.partial(jax.shard_map, mesh=make_mesh(), **specs)
+    assert_same_step(mapped, plain, *qkv(dtype="float32"), kernels=set())
+
+
+@pytest.mark.emulated
+def test_an_operator_may_lie_between_the_products():
+    def clipped(q, k, v):
+        return mixed(softmax(jaxops.clip(scores(q, k), -1.0, 1.0)), v)
+
+    # On a grid that TF32 holds, so that both sides clip the same scores.
+    arrays = (jnp.round(8 * x) / 8 for x in qkv(dtype="float32"))
+    assert_same_step(lambda f: f, clipped, *arrays)
 
 
 def test_shard_map_is_right_off_the_gpu():

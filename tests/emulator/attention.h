@@ -290,7 +290,6 @@ struct Wgmma {
   }
 };
 
-inline void show_to_products() {}
 inline void open_products() {}
 inline void commit_products() { ++emulator::Pending().groups[threadIdx.x]; }
 

@@ -8,18 +8,20 @@ import gzip
 from pathlib import Path
 
 import jax
-import numpy as np
 
 import jaxops
-from jaxops.cuda.call import FORMAT_VERSION
+from jaxops.cuda.record import FORMAT_VERSION
 from tests import emulator
+from tests.attention.checks import as_kernels
 
 FOLDER = Path(__file__).with_name("exports")
-SHAPE = 40_001, 67  # With a tail, and large enough for a sum in two launches.
+SHAPE = 1, 100, 2, 24  # Off the tile's size.
 
 
-def step(x, low, cotangent):
-    result, pullback = jax.vjp(lambda x, low: jaxops.clip(x, low, 5, implementation="cuda"), x, low)
+def step(q, k, v, cotangent):
+    """Its calls have format 2. Those that format 1 was stored with were a `clip`'s."""
+    causal = jaxops.fuse(lambda *xs: jax.nn.dot_product_attention(*xs, is_causal=True))
+    result, pullback = jax.vjp(causal, q, k, v)
     return result, *pullback(cotangent)
 
 
@@ -27,11 +29,15 @@ def store():
     # Otherwise each operation would carry the paths of the files that called it.
     jax.config.update("jax_traceback_in_locations_limit", 0)
     emulator.enable()
-    args = [jax.ShapeDtypeStruct(shape, np.float32) for shape in (SHAPE, SHAPE[1:], SHAPE)]
+    args = [jax.ShapeDtypeStruct(SHAPE, "bfloat16")] * 4
     for platform in "cpu", "cuda":
-        exported = jax.export.export(
-            jax.jit(step), platforms=[platform], disabled_checks=jaxops.export_checks()
-        )(*args)
+        # The emulator also takes the calls that only Hopper gets, which have tensor maps.
+        with as_kernels("wgmma" if platform == "cpu" else "any card"):
+            exported = jax.export.export(
+                jax.jit(lambda *xs: step(*xs)),
+                platforms=[platform],
+                disabled_checks=jaxops.export_checks(),
+            )(*args)
         with open(FOLDER / f"format{FORMAT_VERSION}-{platform}.gz", "xb") as file:
             file.write(gzip.compress(exported.serialize(), mtime=0))
 

@@ -61,8 +61,8 @@ def test_on_eight_gpus_a_step_keeps_its_kernels_and_sends_no_more(name):
         compiled_step(variant, gpu_mesh(**sizes), spec_of, P("data"))
         for variant in ("xla", "fuse-jnp")
     )
-    # A sharded row takes two stages.
-    assert Counter(kernels(fused)) == (
-        {"jaxops_fused": 7 if sizes["model"] > 1 else 6, "jaxops_fused_backward": 6}
-    )
+    # A sharded row takes two stages, and the split of a sharded axis stays with XLA.
+    regions = {"jaxops_fused": 6, "jaxops_fused_backward": 5 if sizes["model"] > 1 else 6}
+    attention = (f"jaxops_attention{x}" for x in ("", "_mask", "_queries", "_keys"))
+    assert Counter(kernels(fused)) == regions | dict.fromkeys(attention, 1)
     assert 0 < bytes_sent(fused) <= bytes_sent(plain)

@@ -11,7 +11,8 @@ from jaxops.ir.types import HALVES
 
 HOPPER = 90
 REGISTERS, MOST_REGISTERS = 2**16, 256  # Of a multiprocessor, and of a thread.
-SPARE_REGISTERS = 24  # For addresses and counters, and as many for loads of each score's own.
+SPARE_REGISTERS = 24  # For addresses and counters, and as many again for many loads.
+NEVER = 2**20  # Threads. A plan that asks for so many is a last resort.
 FEWEST_STEPS = 8  # Of a block that has only a part of a sum.
 
 
@@ -55,7 +56,7 @@ def _preferred(kernel: Kernel, device: Device) -> list[tuple[int, int, int, int]
     """
     role, dtype = kernel.role, kernel.sizes.dtype
     is_wide = max(kernel.width("K"), kernel.width("V")) > 64
-    usual = [(128, 1, 64, 256), (256, 1, 64, 256), (128, 1, 32, 256), (128, 1, 16, 256)]
+    usual = [(128, 1, 64, 256), (256, 1, 64, 256), (128, 1, 32, 256), (128, 1, 16, NEVER)]
     if role is Role.PAIRS:  # Its block must be one cell.
         return [each for each in usual if each[0] == 128]
     if device.capability != HOPPER or dtype not in HALVES:
@@ -64,7 +65,7 @@ def _preferred(kernel: Kernel, device: Device) -> list[tuple[int, int, int, int]
             return [(128, 2, 32, 256) if dtype in HALVES else (256, 1, 32, 256), *usual]
         if dtype in HALVES and kernel.width("V") >= 128:
             return [(256, 1, 128, 256), *usual]
-        return [(128, 2, 64, 256)] * (dtype in HALVES and role is Role.FORWARD) + [
+        return [(128, 2, 64, 256)] * (dtype in HALVES) + [
             (128, 2, 32, 256),
             *usual,
         ]
@@ -90,18 +91,16 @@ def every_plan(kernel: Kernel, device: Device) -> Iterator[Plan]:
         length = kernel.sizes.count(kernel.columns)
         tiles += [128] + [16 * ceil_div(length, 16)] * (length < 128 and not kernel.has("Table"))
     groups = [(128, 1), (256, 1), (128, 2)][: 1 if kernel.role is Role.PAIRS else 3]
-    is_ragged = (kernel.sizes.key_width | kernel.sizes.value_width) % 64
     for tile, (threads, slabs) in product(dict.fromkeys(tiles), groups):
         each = _with_instructions(kernel, device, threads, slabs, tile)
         if not each.warpgroups or (slabs == 1 and (tile > 32 or sum(kernel.summed_widths) > 256)):
             yield each
-            if each.copies_in_bulk and is_ragged:
-                yield each._replace(copies_in_bulk=False)
 
 
 def fit(kernel: Kernel, chosen: Plan, device: Device, spare: int | None = None) -> Plan | None:
     """With as many blocks as a multiprocessor can hold, and in enough parts to fill the card."""
-    needed = registers(kernel, chosen) + (spare or SPARE_REGISTERS * (1 + kernel.loads_pairs))
+    is_busy = kernel.loads_pairs or (not chosen.warpgroups and chosen.slabs * chosen.tile > 64)
+    needed = registers(kernel, chosen) + (spare or SPARE_REGISTERS * (1 + is_busy))
     blocks = min(
         (device.shared_bytes + 1024) // (shared_bytes(kernel, chosen) + 1024),
         REGISTERS // (chosen.threads * min(needed, MOST_REGISTERS)),
