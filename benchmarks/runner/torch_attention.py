@@ -66,6 +66,7 @@ def _flex(workload: Attention, *extras: torch.Tensor) -> Function:
 
 def kernel_time(job: Job) -> Measure:
     workload = job.workload
+    torch.set_float32_matmul_precision("high")  # TF32, as XLA and jaxops use.
     build = partial(_fixed_menu, _BACKENDS[job.variant]) if job.variant in _BACKENDS else _flex
     arguments = torch_runner.make_tensors(workload.arguments("step"))
     attend = build(workload, *arguments[3:-1])

@@ -7,10 +7,12 @@ benchmark's attentions on an H200, and only their ratios matter. Doubt counts fo
 from math import hypot, prod
 from typing import NamedTuple
 
+from jaxops.attention.definition import Attention
 from jaxops.cuda.attention.kernel import CELL, Sizes
 from jaxops.cuda.device import H200
 from jaxops.ir.domain import LARGE, ceil_div
 from jaxops.ir.graph import UnsupportedError
+from jaxops.ir.types import F32
 
 WIDEST = 256  # A wider head's sums do not fit a thread's registers.
 NARROWEST = 48  # Below this width, the work on the scores takes longer than the products.
@@ -36,23 +38,28 @@ XLAS = Way(6, {2: 700e12, 4: 350e12}, 4e12, (8, 8))
 SOFTMAX_PASSES, ELEMENTWISE_PASSES, COPY_PASSES = 12, 5, 4
 
 
-class Arrays(NamedTuple):
-    """In bytes. With the queries count the result, and with the keys the values, if larger."""
-
+class Bytes(NamedTuple):
     queries: int
-    keys: int
-    copied: int
-    a_score: int
+    keys: int  # Or the values, if those are larger.
+    copied: int  # Of the inputs that XLA must transpose, pad or cast for the kernels.
 
 
-def ratio(sizes: Sizes, arrays: Arrays, passes: int) -> float:
+def ratio(attention: Attention, sizes: Sizes, inputs: Bytes) -> float:
     """Our time over XLA's, if there are blocks enough to fill the GPU. It raises why XLA's way is
     the better one, if it is."""
     if max(sizes.key_width, sizes.value_width) > WIDEST:
         raise UnsupportedError(f"its heads are wider than {WIDEST}")
+    if sizes.dtype == F32 and min(sizes.key_width, sizes.value_width) < 16:
+        raise UnsupportedError("XLA may do a product of under 16 columns in full float32")
+    result = sizes.count(attention.result_axes) * sizes.value_width * attention.dtype.itemsize
+    arrays, scoring = inputs._replace(queries=max(inputs.queries, result)), attention.scoring
+    passes = SOFTMAX_PASSES if scoring.weigh else ELEMENTWISE_PASSES * bool(scoring.score_graph.ops)
     size, width = sizes.dtype.itemsize, (sizes.key_width + sizes.value_width) / 2
     queries, keys = sizes.count(sizes.queries), sizes.count(sizes.keys)
-    scores, a_score = sizes.count(sizes.batch) * queries * keys, max(size, arrays.a_score)
+    scores, a_score = (
+        sizes.count(sizes.batch) * queries * keys,
+        max(size, scoring.score.inputs[0].aval.dtype.itemsize),
+    )
 
     def traffic(way: Way) -> float:
         return (way.passes[0] * arrays.queries + way.passes[1] * arrays.keys) / way.bytes_a_second

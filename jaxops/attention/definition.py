@@ -16,6 +16,8 @@ from jaxops.ir.domain import Axes
 from jaxops.ir.types import BF16, F32, HALVES, DType
 
 FACTORS = 3  # The first inputs: the queries, the keys and the values. The extras follow.
+RESULT, MOST, TOTAL, REMAINDER = range(4)  # The outputs.
+MOVED = RESULT, TOTAL  # Those that have derivatives.
 
 
 @dataclass(frozen=True)

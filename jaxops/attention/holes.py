@@ -33,8 +33,13 @@ class Holes:
         self._x, self._most, self._log2_total, self._mean, self._g, *self._others = loads
         (self._score,) = self._folder.apply(scoring.score_graph, [self._x, *self._others])
 
-        find = masks.of_weights if scoring.weigh is None else masks.of_scores
-        self.mask: Mask | None = find(self._score, self._x)
+        self.mask: Mask | None
+        if scoring.weigh is None:
+            operands = [self._x, *self._others, self._score, self._mean, self._g]
+            gradients = self._folder.apply(scoring.every_gradient, operands)[:-1]
+            self.mask = masks.of_weights(self._score, self._x, gradients)
+        else:
+            self.mask = masks.of_scores(self._score, self._x)
         if scoring.weigh and not self.mask and (mask := masks.of_bias(self._score, self._x)):
             self.mask = mask if is_shared(self._folder.graph_of([mask.is_dead])) else None
 
@@ -78,7 +83,7 @@ class Holes:
             return {"score": self._hole([self._score])}, 1.0
         rest, factor = without_factor(self._plain([self._score])[0])
         score = Hole(*(self._folder.graph_of([x]) for x in (self._score, rest)))
-        return {"score": score, "weigh": self._hole(self._weighed(self._x))}, factor
+        return {"score": score, "weight_and_term": self._hole(self._weighed(self._x))}, factor
 
     def backward(self, extras: Sequence[int], with_slopes: bool) -> tuple[dict[str, Hole], float]:
         """With the factor that the product's gradient leaves out.

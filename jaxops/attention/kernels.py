@@ -10,7 +10,7 @@ from jaxops.attention import masks
 from jaxops.attention.definition import FACTORS, Attention
 from jaxops.attention.holes import Holes
 from jaxops.cuda.attention import call, plan
-from jaxops.cuda.attention.kernel import CELL, PARAMETERS, PART, Buffer, Hole, Kernel, Role
+from jaxops.cuda.attention.kernel import CELL, PART, Buffer, Hole, Kernel, Role
 from jaxops.cuda.device import Device
 from jaxops.ir.domain import Axes, ceil_div
 from jaxops.ir.graph import Graph
@@ -100,7 +100,7 @@ class Kernels:
             order = [*map(left.index, own.axes), *[len(left)] * own.is_matrix]
             y = arrays[sums.name]
             if (slope := arrays.get(f"TermSlope{i - FACTORS}")) is not None:
-                y += slope * _error_of_means(arrays)
+                y += jnp.where(slope == 0, 0, slope * _error_of_means(arrays))
             y = lax.transpose(lax.reduce_sum(y, others), order).astype(own.dtype)
             return y[..., : self._widths[i]] if own.is_matrix else y
 
@@ -117,14 +117,13 @@ class Kernels:
         arrays = {buffer.name: conformed(buffer, x) for buffer, x in given}
         if self._holes.mask and self._holes.mask.needs_check:
             q, k = (jnp.abs(arrays[name]).max().astype(F32) for name in ("Q", "K"))
-            arrays[self._check.name] = ~(q * k * self.sizes.key_width < masks.MODEST)
+            arrays[self._check.name] = ~(q * k * self.sizes.key_width < masks.CHECKED)
         for kernel in kernels:
             arrays |= call.launch(kernel, self._device, arrays, prefetch)
         return arrays
 
     def _extras_of(self, graphs: Iterable[Graph]) -> list[Buffer]:
-        first = len(PARAMETERS) + len(self.sizes.queries + self.sizes.keys)
-        read = {i - first for graph in graphs for i in graph.loads}
+        read = self.sizes.extras_of(graphs)
         return [x for i, x in enumerate([*self._inputs[FACTORS:], self._check]) if i in read]
 
     def _batch_of(self, graph: Graph) -> Axes:

@@ -4,7 +4,7 @@ A tile in which every score is *dead* is skipped, and one in which none is needs
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import inf
 from typing import NamedTuple
 
@@ -16,9 +16,9 @@ from jaxops.ir.types import BOOL, FLOATS
 # The highest fill that counts as a mask. -10000 is the highest in common use.
 DEAD = -(2.0**13)
 # No product of a query and a key is taken to be above this, nor a bias.
-HIGHEST = 2.0**90
+UNREACHED = 2.0**90
 # A fill such as -1e9, if it is added, kills a score only if the product is below this.
-MODEST = 2.0**24
+CHECKED = 2.0**24
 
 Bounds = Callable[[Value], float]  # Of a value about which the graph says nothing.
 
@@ -28,7 +28,7 @@ class Mask(NamedTuple):
     Attributes:
         truths: The value of each of its conditions for a score that is not masked.
         ceiling: No dead score is higher.
-        needs_check: Whether all that holds only if every product is `MODEST`.
+        needs_check: Whether all that holds only if every product is `CHECKED`.
     """
 
     is_dead: Value
@@ -41,15 +41,24 @@ def of_scores(score: Value, product: Value) -> Mask | None:
     def within(bounds: Bounds) -> Mask | None:
         return _of_conditions(score, product, lambda x: ceiling(x, bounds))
 
-    if mask := within(lambda _: HIGHEST):
+    if mask := within(lambda _: UNREACHED):
         return mask
-    mask = within(lambda x: MODEST if x.number == product.number else inf)
+    mask = within(lambda x: CHECKED if x.number == product.number else inf)
     return mask and mask._replace(needs_check=True)
 
 
-def of_weights(weight: Value, product: Value) -> Mask | None:
-    """Without a softmax, a score is dead if its weight is 0."""
-    return _of_conditions(weight, product, lambda x: -inf if _is_zero(x) else inf)
+def of_weights(weight: Value, product: Value, gradients: Sequence[Value]) -> Mask | None:
+    """Without a softmax, a score is dead if its weight is 0, and so are its gradients, which a
+    custom rule need not make them."""
+    mask = _of_conditions(weight, product, lambda x: -inf if _is_zero(x) else inf)
+    folder = weight.builder
+    assert isinstance(folder, Folder)
+    masked = ({n: not truth} for n, truth in (mask.truths if mask else {}).items())
+    return (
+        mask
+        if all(_is_zero(x) for each in masked for x in folder.assuming(gradients, each))
+        else None
+    )
 
 
 def _of_conditions(score: Value, product: Value, ceiling_of: Bounds) -> Mask | None:
@@ -78,7 +87,7 @@ def of_bias(score: Value, product: Value) -> Mask | None:
     moving = score.builder.so_far.descendants([product.number])
     for x in score.args if score.node.op is scalar.ADD else ():
         if x.number not in moving and ceiling(x, lambda _: inf) == inf:
-            return Mask(scalar.LESS(x, x.constant(-4 * HIGHEST), dtype=BOOL), {}, -HIGHEST)
+            return Mask(scalar.LESS(x, x.constant(-4 * UNREACHED), dtype=BOOL), {}, -UNREACHED)
     return None
 
 
@@ -106,11 +115,14 @@ def ceiling(x: Value, bounds: Bounds) -> float:
 
 
 def _is_zero(x: Value) -> bool:
+    """A product with 0 counts, whatever the other factor."""
     op = x.node.op
     if op is scalar.MUL:
         return any(map(_is_zero, x.args))
-    if is_conversion(op, x.dtype):
+    if op in (scalar.ADD, scalar.SUB, scalar.NEG, scalar.WHERE) or is_conversion(op, x.dtype):
+        return all(map(_is_zero, x.args[op is scalar.WHERE :]))
+    if getattr(op, "name", "") in ("div", "square"):
         return _is_zero(x.args[0])
     if getattr(op, "name", "") in ("exp", "logistic"):
-        return ceiling(x.args[0], lambda _: HIGHEST) <= DEAD
+        return ceiling(x.args[0], lambda _: UNREACHED) <= DEAD
     return x.node.constant == 0

@@ -20,8 +20,8 @@ from jaxops.autodiff.jvp import linearised, replacing
 from jaxops.ir.graph import UnsupportedError
 from jaxops.ir.types import F32, HALVES
 from jaxops.jaxpr import compat, flat
-from jaxops.jaxpr.flat import Flat
-from jaxops.lowering.space import Space, varying_over
+from jaxops.jaxpr.flat import Flat, Var
+from jaxops.lowering.space import Space, varying_alike
 from jaxops.translate.operator import OperatorFusion
 from jaxops.translate.primitives import Kind, Stores, rule_of
 
@@ -55,6 +55,19 @@ def _holds_only_elementwise(body: Flat) -> bool:
     return all(broadcasts_as_numpy(x) if is_identity(x) else is_elementwise(x) for x in eqns)
 
 
+def is_literal(var: Var) -> bool:
+    return var.value is not None and not var.aval.shape and not isinstance(var.value, jax.Array)
+
+
+def is_zero(var: Var) -> bool:
+    """Whether it is a literal 0, however it has been converted and broadcast."""
+    while (maker := var.producer) and (
+        is_identity(maker.eqn) or maker.eqn.primitive is lax.convert_element_type_p
+    ):
+        var = maker.inputs[0]
+    return is_literal(var) and var.value == 0
+
+
 def run(body: Flat, args: Sequence[Any], is_wide: bool = False) -> list[Any]:
     return body.run(args, functools.partial(bind, is_wide=is_wide))
 
@@ -72,8 +85,7 @@ def bind(eqn: JaxprEqn, args: Sequence[Any], is_wide: bool = False) -> list[Any]
     if eqn.primitive is lax.convert_element_type_p:
         return [lax.convert_element_type(xs[0], held(eqn.params["new_dtype"]))]
     if any(x.shape for x in xs):
-        varying = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in xs))
-        xs = [varying_over(x, varying) for x in jnp.broadcast_arrays(*xs)]
+        xs = varying_alike(jnp.broadcast_arrays(*xs))
     if compat.rule_body(eqn) is not None:
         return [_with_rule(eqn, is_wide)(*xs)]
     if isinstance(fusion := eqn.params.get("fusion"), OperatorFusion):

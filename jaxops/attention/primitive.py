@@ -19,7 +19,7 @@ from jax.core import ShapedArray
 from jax.interpreters import ad, batching, mlir
 
 from jaxops.attention import cost, sharding
-from jaxops.attention.definition import FACTORS, Attention
+from jaxops.attention.definition import FACTORS, MOST, MOVED, REMAINDER, RESULT, Attention
 from jaxops.attention.kernels import Kernels
 from jaxops.autodiff.jvp import moving_among, replacing, zero_tangent
 from jaxops.cuda.attention.kernel import Kernel
@@ -51,7 +51,7 @@ class Pass(Computation):
     ratio: float
     saves: bool = False
     moving: tuple[int, ...] = ()
-    moved: int = 0  # How many outputs have a tangent or a cotangent: the first, and the total.
+    moved: int = 0  # How many of those that can have a tangent or a cotangent do.
     kept: tuple[int, ...] | None = None
 
     def __repr__(self) -> str:
@@ -82,7 +82,7 @@ class Pass(Computation):
     def _linear(self, of_inputs: bool, operands: Sequence[Any]) -> list[tuple[Axes, DType]]:
         if of_inputs:
             return [(self.attention.axes[i], operands[i].dtype) for i in self.moving]
-        return self.attention.outputs()[::2][: self.moved]
+        return [self.attention.outputs()[j] for j in MOVED[: self.moved]]
 
     def operand_axes(self, operands: Sequence[Any]) -> list[Axes]:
         saved = self.attention.outputs(saves=True)[: self.known - self.count]
@@ -103,8 +103,8 @@ class Pass(Computation):
         sizes, like = self.attention.sizes(operands), operands[0]
         partitions, mesh = sharding.of_types(self.attention.axes, operands)
         width = (sizes.value_width,)
-        places = range(4) if self.kept is None else self.kept
-        is_matrix = (0, 3) if self.direction is Direction.FORWARD else (0,)
+        places = range(REMAINDER + 1) if self.kept is None else self.kept
+        is_matrix = RESULT, REMAINDER
         return [
             like.update(
                 shape=(*(sizes.extents[d] for d in axes), *width * (j in is_matrix)),
@@ -119,20 +119,21 @@ class Pass(Computation):
         if self.direction is Direction.BACKWARD:
             return replace(self, moving=tuple(compress(self.moving, used))), [True] * operands
         kept = tuple(compress(self.kept or range(len(used)), used))
-        return replace(self, kept=kept, saves=3 in kept), [True] * operands
+        return replace(self, kept=kept, saves=REMAINDER in kept), [True] * operands
 
     def kernels(self, operands: Sequence[Any], device: Device) -> list[Kernel]:
-        """None, if it is XLA's on this card."""
+        """There are none if it is XLA's on this card."""
         is_too_old = 0 < device.capability < FIRST_WITH_MMA
         pays = cost.has_rows_enough(self.attention.sizes(operands), self.ratio)  # A shard may not.
         if self.direction is Direction.TANGENT or is_too_old or not pays:
             return []
         made = Kernels(self.attention, operands, device)
-        if self.direction is Direction.FORWARD:
-            kernels = made.forward(self.saves)
-        else:
+        if self.direction is Direction.BACKWARD:
             kernels = made.backward(self.moving, self.moved)
-        return kernels if made.fit(kernels) else []
+            return kernels if made.fit(kernels) else []
+        kernels = made.forward(self.saves)
+        later = made.backward(range(FACTORS), 1) if self.saves else []
+        return kernels if made.fit(kernels + later) else []
 
     def on_device(self, device: Device, prefetch: bool, *operands: Array) -> list[Array]:
         """On one device's share."""
@@ -154,24 +155,23 @@ class Pass(Computation):
         inputs, linear = operands[: self.count], list(operands[self.known :])
         if self.direction is Direction.FORWARD:
             outputs = self.attention.by_xla(*inputs)
-            return self._wanted(outputs + [jnp.zeros_like(outputs[0], "bfloat16")] * self._rounds)
+            remainder = self.attention.outputs(self.saves)[REMAINDER:]
+            return self._wanted(
+                outputs + [jnp.zeros_like(outputs[RESULT], t) for _, t in remainder]
+            )
 
         def function(*xs: Array) -> list[Array]:
             result, *rows = self.attention.by_xla(*replacing(inputs, self.moving, xs))
             if self.moved == 1:
                 return [result]
             # XLA rounds its scores, so it may find another maximum than the kernel did.
-            (most, total), saved = rows, lax.stop_gradient(operands[self.count + 1])
+            (most, total), saved = rows, lax.stop_gradient(operands[self.count + MOST])
             return [result, total * lax.exp(jnp.where(most == saved, 0, most - saved))]
 
         primals = [inputs[i] for i in self.moving]
         if self.direction is Direction.TANGENT:
             return self._wanted(jax.jvp(function, primals, linear)[1])
         return list(jax.vjp(function, *primals)[1](linear))
-
-    @property
-    def _rounds(self) -> bool:
-        return len(self.attention.outputs(self.saves)) == 4
 
 
 def jvp_by_xla(primals: Any, tangents: Any, *, fusion: Computation) -> tuple[Any, Any]:
@@ -194,7 +194,7 @@ def _jvp(primals: Any, tangents: Any, *, fusion: Pass) -> tuple[Any, Any]:
     pushed = replace(tangent, moving=tuple(moving), moved=1 + has_softmax)(
         *primals, *outputs * has_softmax, *given
     )
-    all_tangents = replacing(list(map(zero_tangent, outputs)), (0, 2)[: len(pushed)], pushed)
+    all_tangents = replacing(list(map(zero_tangent, outputs)), MOVED[: len(pushed)], pushed)
     count = len(fusion.attention.outputs(fusion.saves))
     return fusion._wanted(outputs[:count]), fusion._wanted(all_tangents[:count])
 

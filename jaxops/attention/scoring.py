@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxops.attention import pointwise
 from jaxops.autodiff.jvp import replacing
 from jaxops.ir.graph import Graph
-from jaxops.ir.types import F32
+from jaxops.ir.types import F32, FLOATS
 from jaxops.jaxpr import flat
 from jaxops.passes import pipeline
 from jaxops.passes.facts import Facts
@@ -43,6 +43,11 @@ class Scoring:
             gradient = functools.partial(self._gradient, moving)
             self._gradients[moving] = graph_of(jax.make_jaxpr(gradient)(*avals))
         return self._gradients[moving]
+
+    @property
+    def every_gradient(self) -> Graph:
+        others = enumerate(self.score.inputs[1:])
+        return self.gradient_graph(tuple(i for i, x in others if x.aval.dtype in FLOATS))
 
     def _gradient(self, moving: Sequence[int], product: Array, *args: Array) -> list[Array]:
         *others, probability, mean, g = args

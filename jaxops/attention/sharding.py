@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxops.ir.domain import Axes, dims_of
 from jaxops.jaxpr import compat
 from jaxops.lowering.sharding import NO_MESH, common_sharding
-from jaxops.lowering.space import mesh_of, names_of, on_shards, partitions_of
+from jaxops.lowering.space import mesh_of, names_of, on_shards, partitions_of, varying_alike
 
 Function = Callable[..., Sequence[Array]]
 Partitions = Mapping[int, Any]  # The mesh axes of each dimension that has some.
@@ -34,6 +34,17 @@ def of_types(axes: Sequence[Axes], arrays: Sequence[Any]) -> tuple[Partitions, A
 
 def spec(partitions: Partitions, axes: Axes) -> PartitionSpec:
     return PartitionSpec(*map(partitions.get, axes))
+
+
+def conformed(axes: Sequence[Axes], arrays: Sequence[Array]) -> list[Array]:
+    """Sharded alike, and varying over the same manual axes. Their gradients are then summed."""
+    partitions, mesh = of_types(axes, arrays)
+
+    def sharded(x: Array, own: Axes) -> Array:
+        is_so = all(p == partitions.get(d) for d, p in zip(own, partitions_of(x), strict=False))
+        return x if is_so else jax.reshard(x, NamedSharding(mesh, spec(partitions, own)))
+
+    return varying_alike(list(map(sharded, arrays, axes)))
 
 
 def explicit(

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 
 from jaxops.attention.primitive import Pass
-from jaxops.attention.rewrite import with_attention
 from jaxops.fusion import bodies, notes, profit
 from jaxops.fusion.binding import Binder
 from jaxops.fusion.borders import Borders
@@ -21,6 +20,7 @@ from jaxops.fusion.storage import End, Storage
 from jaxops.ir.graph import UnsupportedError
 from jaxops.jaxpr import compat, flat, sources
 from jaxops.jaxpr.flat import Equation
+from jaxops.matching.rewrite import with_attention
 from jaxops.translate.primitives import Kind, is_a
 from jaxops.translate.region import bind_for_xla
 

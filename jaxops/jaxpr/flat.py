@@ -75,6 +75,9 @@ class Equation:
         refs = (isinstance(var.aval, jax.ref.AbstractRef) for var in (*self.inputs, *self.outputs))
         return bool(self.eqn.effects) or any(refs)
 
+    def bind(self, operands: Sequence[Any]) -> list[Any]:
+        return bind(self.eqn, operands)
+
 
 class Flat(NamedTuple):
     inputs: list[Var]

@@ -161,6 +161,11 @@ def varying_over(x: Array, axes: frozenset[Any]) -> Array:
     return lax.pcast(x, tuple(sorted(missing, key=str)), to="varying") if missing else x
 
 
+def varying_alike(arrays: Sequence[Array]) -> list[Array]:
+    varying = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in arrays))
+    return [varying_over(x, varying) for x in arrays]
+
+
 def partitions_of(x: Any) -> tuple[Any, ...]:
     return tuple((x if isinstance(x, ShapedArray) else jax.typeof(x)).sharding.spec.partitions)
 

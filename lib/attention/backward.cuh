@@ -126,16 +126,16 @@ struct Backward<Spec, List<Terms...>> {
     // A block of queries learns only now whether one starves, and then goes on to the dead tiles.
     bool is_starved = false;
 #pragma unroll 1
-    for (u32 flipped = 0;; flipped = kLive) {
+    for (bool visits_dead = false;; visits_dead = true) {
       const auto code = [&](int step) {
         const int batch = batch_of(step), left = left_of(step);
         const Point corner = {buffers, batch, kByKeys ? left : block.top};
-        return block.code(batch, left) ^ flipped |
+        return block.code(batch, left) ^ kLive * visits_dead |
                kLive * (!kByQueries && was_starved<Spec>(corner));
       };
       auto stream = pipeline.stream(visits<Spec>(start, end, code), fetch);
       if constexpr (kByQueries && Spec::kHasSoftmax) {
-        if (!flipped) is_starved = save_statistics();
+        if (!visits_dead) is_starved = save_statistics();
       }
       pipeline.await_kept();
 #pragma unroll 1
@@ -144,7 +144,7 @@ struct Backward<Spec, List<Terms...>> {
         is_plain ? take<true>(kept(stream.stage()), stream)
                  : take<false>(kept(stream.stage()), stream);
       }
-      if (!Spec::kMayStarve || flipped || !is_starved) break;
+      if (!Spec::kMayStarve || visits_dead || !is_starved) break;
       __syncthreads();
     }
   }
@@ -156,8 +156,8 @@ struct Backward<Spec, List<Terms...>> {
     const Streamed tiles(stream.stage().tiles);
     const auto* streamed = reinterpret_cast<const Saved*>(stream.stage().others);
     Scores s, w, g;
-    products.compare(s, kept.first, tiles.first);
-    if constexpr (kHasGradient) products.compare(g, kept.second, tiles.second);
+    products.multiply(s, kept.first, tiles.first);
+    if constexpr (kHasGradient) products.multiply(g, kept.second, tiles.second);
     stream.meanwhile();
     if constexpr (kByPairs && Spec::kHasSoftmax) {
 #pragma unroll
@@ -198,10 +198,10 @@ struct Backward<Spec, List<Terms...>> {
         }
       }
     }
-    if constexpr (kPresent<Second>) products.mix(second, weights, tiles.second);
+    if constexpr (kPresent<Second>) products.accumulate(second, weights, tiles.second);
     if constexpr (kPresent<First>) {
       Weights<Spec, Spec::kTile> gradients(g);
-      products.mix(first, gradients, tiles.first);
+      products.accumulate(first, gradients, tiles.first);
       products.template await_but<0>(first, gradients);
     }
     if constexpr (kPresent<Second>) products.template await_but<0>(second, weights);

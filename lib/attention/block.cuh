@@ -3,7 +3,7 @@
 //   kQueries, kKeys         the lengths
 //   kBatches                how many there are
 //   kThreads, kSlabs        a warp keeps kSlabs times 16 rows
-//   kTile, kStages          the rows of a streamed tile, and how many tiles shared memory holds
+//   kTile                   the rows of a streamed tile
 //   kWarpgroups             whether products are wgmma
 //   kCopiesInBulk           whether the copy engine fetches the tiles
 //   kHasSoftmax             without one, the scores are the weights

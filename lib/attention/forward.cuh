@@ -7,7 +7,7 @@
 //   kScale               a positive factor that the Plain form of `score` leaves out
 //   kEmptyIsNan          whether a query with no key gives NaN, or zeros
 //   score(at, product, score)
-//   weigh(at, exponential, weight, term of the total)
+//   weight_and_term(at, exponential, weight, term of the total)
 #pragma once
 
 #include "attention/block.cuh"
@@ -39,8 +39,10 @@ struct Forward {
     };
     // The live tiles, and then the dead ones if a row starves.
 #pragma unroll 1
-    for (u32 flipped = 0;; flipped = kLive) {
-      const auto code = [&](int step) { return block.code(batch, step * Spec::kTile) ^ flipped; };
+    for (bool visits_dead = false;; visits_dead = true) {
+      const auto code = [&](int step) {
+        return block.code(batch, step * Spec::kTile) ^ kLive * visits_dead;
+      };
       auto stream = pipeline.stream(visits<Spec>(0, Block::kAcross, code), fetch);
       pipeline.await_kept();
 #pragma unroll 1
@@ -49,7 +51,7 @@ struct Forward {
         Block::is_plain(stream.visit, left) ? take<true>(kept, stream, left)
                                             : take<false>(kept, stream, left);
       }
-      if (!Spec::kMayStarve || flipped || !some_row_starves()) break;
+      if (!Spec::kMayStarve || visits_dead || !some_row_starves()) break;
     }
     finish();
   }
@@ -59,7 +61,7 @@ struct Forward {
   JAXOPS_FN void take(Kept kept, Stream& stream, int left) {
     const Streamed tiles(stream.stage().tiles);
     Scores x;
-    products.compare(x, kept.first, tiles.first);
+    products.multiply(x, kept.first, tiles.first);
     stream.meanwhile();
     products.template await_but<0>(x);
 #pragma unroll
@@ -72,13 +74,14 @@ struct Forward {
 #pragma unroll
       for (int i = 0; i < Scores::kSize; ++i) {
         f32 term;
-        Spec::template weigh<Plain>(block.template point<Plain>(batch, left, i), x[i], x[i], term);
+        Spec::template weight_and_term<Plain>(block.template point<Plain>(batch, left, i), x[i],
+                                              x[i], term);
         if (!Plain && !Block::has_column(left, i)) x[i] = term = 0;
         softmax.total[Scores::row(i)] += term;
       }
     }
     Weights<Spec, Spec::kTile> weights(x);
-    products.mix(sums, weights, tiles.second);
+    products.accumulate(sums, weights, tiles.second);
     products.template await_but<0>(sums, weights);
   }
 

@@ -97,11 +97,6 @@ JAXOPS_FN void copy_or_clear(u8* to, const u8* from, bool copies) {
                : "memory");
 }
 
-template <int Groups>
-JAXOPS_FN void await_copies_but() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(Groups) : "memory");
-}
-
 #else  // An export may meet a card that is older than these. It then runs slowly.
 
 JAXOPS_FN u32 to_tf32(f32 x) { return bit_cast<u32>(x); }
@@ -135,9 +130,6 @@ JAXOPS_FN void mma(f32* c, const u32* a, u32 b0, u32 b1) {
 JAXOPS_FN void copy_or_clear(u8* to, const u8* from, bool copies) {
   *reinterpret_cast<uint4*>(to) = copies ? *reinterpret_cast<const uint4*>(from) : uint4{};
 }
-
-template <int Groups>
-JAXOPS_FN void await_copies_but() {}
 
 #endif
 

@@ -1,4 +1,4 @@
-// Streams tiles through a ring of stages in shared memory, in two ways: every thread copies its
+// Streams tiles through two stages in shared memory, in two ways: every thread copies its
 // share, or one asks Hopper's copy engine.
 //
 // A `fetch` is a function of the copier, which calls its `copy` for each part of a stage.
@@ -9,10 +9,12 @@
 
 namespace jaxops::attention {
 
+// One is worked on while the next arrives. More gained nothing where a multiprocessor has other
+// blocks to turn to.
+constexpr int kStages = 2;
+
 template <class Spec>
 struct ThreadCopier {
-  static constexpr int kAhead = Spec::kStages - 1;
-
   void* const* buffers;
 
   JAXOPS_FN ThreadCopier(void* const* buffers, const hardware::TensorMap*, u8*)
@@ -47,7 +49,6 @@ struct ThreadCopier {
   }
   JAXOPS_FN void await_kept() const {}
 
-  // Each turn makes a group of copies, so that a count of groups tells which have arrived.
   template <class Fetch>
   JAXOPS_FN void request(bool exists, u32, u32, Fetch fetch) {
     if (exists) fetch(*this);
@@ -56,7 +57,7 @@ struct ThreadCopier {
 
   // The barrier also says that all are done with the stage that the next request overwrites.
   JAXOPS_FN void await(u32) const {
-    hardware::await_copies_but<kAhead - 1>();
+    hardware::await_copies();
     __syncthreads();
   }
   JAXOPS_FN void release(u32) const {}
@@ -65,11 +66,6 @@ struct ThreadCopier {
 
 template <class Spec>
 struct BulkCopier {
-  // A spare stage lets warpgroups drift apart, so that one's softmax hides behind another's
-  // products.
-  static constexpr int kStages = Spec::kStages;
-  static constexpr int kAhead = kStages > 2 && Spec::kThreads > 128 ? kStages - 2 : kStages - 1;
-
   const hardware::TensorMap* maps;
   u64 *full, *empty, *kept;  // Barriers. The first two are one for each stage.
   u64* told = nullptr;       // That which the copies now being requested report to.
@@ -150,10 +146,9 @@ struct Stage {
 // bytes, and last the barriers.
 template <class Spec, int KeptBytes, int TileBytes, int OtherBytes = 0>
 struct Pipeline {
-  static constexpr int kAhead = Copier<Spec>::kAhead;
-  static constexpr int kOthers = KeptBytes + Spec::kStages * TileBytes;
-  static constexpr int kBarriers = kOthers + Spec::kStages * OtherBytes;
-  static_assert(kBarriers + 8 * (2 * Spec::kStages + 1) <= Spec::kSharedBytes);
+  static constexpr int kOthers = KeptBytes + kStages * TileBytes;
+  static constexpr int kBarriers = kOthers + kStages * OtherBytes;
+  static_assert(kBarriers + 8 * (2 * kStages + 1) <= Spec::kSharedBytes);
 
   u8* const kept = hardware::dynamic_shared();
   Copier<Spec> copier;
@@ -172,7 +167,7 @@ struct Pipeline {
   }
 
   JAXOPS_FN Stage stage(u32 when) const {
-    const u32 slot = when % Spec::kStages;
+    const u32 slot = when % kStages;
     return {kept + KeptBytes + slot * TileBytes, kept + kOthers + slot * OtherBytes};
   }
 
@@ -182,24 +177,22 @@ struct Pipeline {
     Pipeline& pipeline;
     Visits visits;
     Fetch fetch;
-    Visit visit = {}, coming[kAhead] = {};
+    Visit visit = {}, coming = {};
 
     JAXOPS_FN Stage stage() const { return pipeline.stage(pipeline.turn); }
 
     // Returns whether there is another visit.
     JAXOPS_FN bool await() {
-      visit = coming[0];
+      visit = coming;
       if (visit.step < 0) return pipeline.copier.drain(), false;
-#pragma unroll
-      for (int i = 1; i < kAhead; ++i) coming[i - 1] = coming[i];
       pipeline.copier.await(pipeline.turn);
       // A warp's products do not run in the background, so nothing can hide behind them.
-      if constexpr (!Spec::kWarpgroups) coming[kAhead - 1] = request(kAhead);
+      if constexpr (!Spec::kWarpgroups) coming = request(1);
       return true;
     }
 
     JAXOPS_FN void meanwhile() {
-      if constexpr (Spec::kWarpgroups) coming[kAhead - 1] = request(kAhead);
+      if constexpr (Spec::kWarpgroups) coming = request(1);
     }
 
     JAXOPS_FN void release() { pipeline.copier.release(pipeline.turn++); }
@@ -219,8 +212,7 @@ struct Pipeline {
   template <class Visits, class Fetch>
   JAXOPS_FN Stream<Visits, Fetch> stream(Visits visits, Fetch fetch) {
     Stream<Visits, Fetch> made = {*this, visits, fetch};
-#pragma unroll
-    for (int i = 0; i < kAhead; ++i) made.coming[i] = made.request(i);
+    made.coming = made.request(0);
     return made;
   }
 };

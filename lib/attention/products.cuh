@@ -1,7 +1,7 @@
 // The two products, each in two ways: by warps with mma.sync, and by Hopper's warpgroups.
 //
-//   compare(c, a, b)   c = a b', of a block's rows a with a tile's rows b
-//   mix(c, w, b)       c += w b
+//   multiply(c, a, b)   c = a b', of a block's rows a with a tile's rows b
+//   accumulate(c, w, b)       c += w b
 //   await_but<n>(...)  all but the last n products are done, and these registers may be used again
 #pragma once
 
@@ -24,7 +24,7 @@ struct WarpProducts {
   }
 
   template <class C, class A, class B>
-  JAXOPS_FN void compare(C& c, A a, B b) const {
+  JAXOPS_FN void multiply(C& c, A a, B b) const {
     const int top = threadIdx.x / 32 * 16 * Spec::kSlabs;
     c = {};
 #pragma unroll
@@ -44,7 +44,7 @@ struct WarpProducts {
   }
 
   template <class C, class W, class B>
-  JAXOPS_FN void mix(C& c, W& w, B b) const {
+  JAXOPS_FN void accumulate(C& c, W& w, B b) const {
 #pragma unroll
     for (int k = 0; k < W::kSteps; ++k) {
 #pragma unroll
@@ -83,12 +83,12 @@ struct WarpgroupProducts {
   const u32 top = Spec::kThreads > 128 ? threadIdx.x / 128 * 64 : 0;
 
   template <class C, class A, class B>
-  JAXOPS_FN void compare(C& c, A a, B b) const {
+  JAXOPS_FN void multiply(C& c, A a, B b) const {
     const u32 left = place(a.start + 128 * top, 16), right = place(b.start, 16);
     hardware::open_products();
 #pragma unroll
     for (int k = 0; k < A::kChunks; k += 2) {
-      hardware::Wgmma<T, B::kRows>::compare(
+      hardware::Wgmma<T, B::kRows>::multiply(
           c.x, descriptor(left + k / 8 * A::kPanelBytes / 16 + k % 8),
           descriptor(right + k / 8 * B::kPanelBytes / 16 + k % 8), k != 0);
     }
@@ -96,13 +96,14 @@ struct WarpgroupProducts {
   }
 
   template <class C, class W, class B>
-  JAXOPS_FN void mix(C& c, W& w, B b) const {
+  JAXOPS_FN void accumulate(C& c, W& w, B b) const {
     const u32 right = place(b.start, B::kPanelBytes);
     c.hold(), w.hold();
     hardware::open_products();
 #pragma unroll
     for (int k = 0; k < W::kSteps; ++k) {
-      hardware::Wgmma<T, B::Matrix::kPadded>::mix(c.x, w.step(0, k), descriptor(right + k * 128));
+      hardware::Wgmma<T, B::Matrix::kPadded>::accumulate(c.x, w.step(0, k),
+                                                         descriptor(right + k * 128));
     }
     hardware::commit_products();
   }

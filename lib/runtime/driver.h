@@ -72,8 +72,13 @@ class Driver : SharedLibrary {
     for (int i = 0; i < 3; ++i) strides[i] = bytes *= tensor.extents[i];
     const uint32_t box[] = {uint32_t(128 / tensor.element_bytes), 1, uint32_t(tensor.rows), 1};
     const uint32_t steps[] = {1, 1, 1, 1};
-    Check("cuTensorMapEncodeTiled", &map, type, 4, tensor.address, +tensor.extents, +strides, +box,
-          +steps, kNoInterleave, kSwizzle128, kPromote128, kFillZeros);
+    // Drivers before CUDA 12 lack it, and never get here.
+    static auto* const encode =
+        Find<int(TensorMap*, int, int, void*, const uint64_t*, const uint64_t*, const uint32_t*,
+                 const uint32_t*, int, int, int, int)>("cuTensorMapEncodeTiled");
+    Explain(encode(&map, type, 4, tensor.address, tensor.extents, strides, box, steps,
+                   kNoInterleave, kSwizzle128, kPromote128, kFillZeros),
+            "cuTensorMapEncodeTiled");
   }
 
   void Launch(Function function, unsigned blocks, unsigned threads, unsigned shared_bytes,

@@ -204,6 +204,12 @@ def shifted_before_its_softmax(q, k, v, sink):
     return mixed(softmax(s - s.max(-1, keepdims=True))[..., :-1], v)
 
 
+@spelling(width=24)
+def scaled_before_its_product(q, k, v):
+    q, k = (q * 0.5).swapaxes(1, 2), k / jnp.sqrt(6.0).astype(k.dtype)
+    return mixed(softmax(jnp.einsum("bhqd,bkhd->bhqk", q, k, preferred_element_type="float32")), v)
+
+
 @spelling((16, 16), (16, 16))
 def between_narrow_projections(q, k, v, before, after):
     return plain(q @ before.astype(q.dtype) / 4, k, v) @ after.astype(q.dtype)

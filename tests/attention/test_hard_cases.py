@@ -214,3 +214,25 @@ def test_a_step_repeats_bit_for_bit(name):
     assert "keys" in kernels_of(jaxops.fuse(fn), *args)
     for first, second in zip(run(args, given), run(args, given), strict=True):
         np.testing.assert_array_equal(first, second)
+
+
+def test_a_row_with_no_key_leaves_a_temperatures_gradient_finite():
+    def attention(q, k, v, temperature):
+        return mixed(softmax(jnp.where(PADDED, scores(q, k) * temperature, -np.inf)), v)
+
+    *_, gradient = assert_accurate(attention, *long(), jnp.float32(0.7), may_be_finite=True)
+    assert np.isfinite(gradient)
+
+
+def test_a_straight_through_mask_has_gradients_where_its_weights_are_zero():
+    @jax.custom_jvp
+    def masked(s, mask):
+        return jnp.where(mask, s, 0)
+
+    masked.defjvp(lambda primals, tangents: (masked(*primals), tangents[0]))
+
+    def attention(q, k, v):
+        return mixed(masked(s := scores(q, k), jnp.broadcast_to(REAL, s.shape)), v)
+
+    _, _, dk, _ = fused_step(attention, *long())
+    assert dk[0, -1].all()

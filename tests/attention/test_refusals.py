@@ -230,3 +230,15 @@ def test_a_small_attention_runs_as_it_was_written(transform):
     given = cotangents_for(fn, args)
     for ours, theirs in zip(*(jit(step(f))(args, given) for f in (fused, fn)), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+def test_the_gradient_of_a_bias_that_heads_share_is_no_larger_than_the_bias():
+    def attention(q, k, v, bias):
+        weights = softmax(jnp.einsum("bqhd,bkd->bhqk", q, k) + bias[:, None])
+        return jnp.einsum("bhqk,bkd->bqhd", weights, v)
+
+    shapes = (32, 384, 16, 64), (32, 384, 64), (32, 384, 64), (32, 384, 384)
+    report = jaxops.explain(
+        jaxops.fuse(attention), *(abstract(*x, dtype="bfloat16") for x in shapes)
+    )
+    assert report.backward[-1].writes == ("bf16[1,32,384,384]",)

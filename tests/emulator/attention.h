@@ -192,9 +192,6 @@ inline void copy_or_clear(unsigned char* to, const unsigned char* from, bool cop
   copies ? memcpy(to, from, 16) : memset(to, 0, 16);
 }
 
-template <int Groups>
-void await_copies_but() {}
-
 inline emulator::Barrier& state_of(unsigned long long* barrier) {
   return *reinterpret_cast<emulator::Barrier*>(barrier);
 }
@@ -239,16 +236,16 @@ inline void copy_bytes(unsigned char* to, const unsigned char* from, unsigned by
 
 template <class T, int N>
 struct Wgmma {
-  static void compare(float (&c)[N / 2], unsigned long long a, unsigned long long b, bool adds) {
-    emulator::Start({Compare, c, a, b, {}, adds});
+  static void multiply(float (&c)[N / 2], unsigned long long a, unsigned long long b, bool adds) {
+    emulator::Start({Multiply, c, a, b, {}, adds});
   }
 
-  static void mix(float (&c)[N / 2], const unsigned* a, unsigned long long b) {
+  static void accumulate(float (&c)[N / 2], const unsigned* a, unsigned long long b) {
     struct Words {
       unsigned at[4];
     };
     const auto lanes = emulator::Exchange(Words{a[0], a[1], a[2], a[3]});
-    emulator::Product product = {Mix, c, 0, b};
+    emulator::Product product = {Accumulate, c, 0, b};
     for (int t = 0; t < 4; ++t) memcpy(product.words[t], &lanes(threadIdx.x % 32 / 4 * 4 + t), 16);
     emulator::Start(product);
   }
@@ -265,7 +262,7 @@ struct Wgmma {
 
   static int Column(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 
-  static void Compare(const emulator::Product& product) {
+  static void Multiply(const emulator::Product& product) {
     for (int i = 0; i < N / 2; ++i) {
       const int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + i / 2 % 2 * 8;
       if (!product.adds) product.c[i] = 0;
@@ -277,7 +274,7 @@ struct Wgmma {
     }
   }
 
-  static void Mix(const emulator::Product& product) {
+  static void Accumulate(const emulator::Product& product) {
     for (int i = 0; i < N / 2; i += 4) {
       for (int k = 0; k < 16; ++k) {
         const unsigned b = *reinterpret_cast<const unsigned*>(At(product.b, k, 2 * Column(i)));

@@ -2,8 +2,9 @@
 // grid0 and grid1, and is built over the emulator's cuda.h.
 //
 // The standard input is a series of fields, each a 64-bit size in bytes and then the bytes: the
-// grids, the bytes of shared memory, the geometry, the tensor maps with a buffer's number for each address, how far to misalign each buffer, and then every buffer. The buffers go to
-// the standard output afterwards. Each has an allocation that ends where it does.
+// grids, the bytes of shared memory, the geometry, the tensor maps with a buffer's number for each
+// address, how far to misalign each buffer, and then every buffer. The buffers go to the standard
+// output afterwards. Each has an allocation that ends where it does.
 #include <stdio.h>
 
 namespace {

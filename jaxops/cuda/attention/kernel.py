@@ -1,6 +1,7 @@
 """What one kernel of an attention is to do, before it has a plan."""
 
 import enum
+from collections.abc import Iterable
 from math import prod
 from typing import NamedTuple
 
@@ -34,6 +35,11 @@ class Sizes(NamedTuple):
 
     def cells(self, dims: Axes) -> int:
         return ceil_div(self.count(dims), CELL)
+
+    def extras_of(self, graphs: Iterable[Graph]) -> set[int]:
+        """Those that the graphs of these holes read, by their numbers."""
+        first = len(PARAMETERS) + len(self.queries + self.keys)
+        return {i - first for graph in graphs for i in graph.loads if i >= first}
 
 
 class Role(enum.IntEnum):
@@ -113,8 +119,7 @@ class Kernel(NamedTuple):
     @property
     def loads_pairs(self) -> bool:
         """Whether it loads something for each score, even where nothing is masked."""
-        first = len(PARAMETERS) + len(self.rows + self.columns)
-        read = {f"Extra{i - first}" for _, hole in self.holes for i in hole.plain.loads}
+        read = {f"Extra{i}" for i in self.sizes.extras_of(hole.plain for _, hole in self.holes)}
         axes = (set(each.axes) for each in self.operands if each.name in read)
         return any(each & set(self.rows) and each & set(self.columns) for each in axes)
 

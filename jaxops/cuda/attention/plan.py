@@ -10,6 +10,7 @@ from jaxops.ir.domain import ceil_div
 from jaxops.ir.types import HALVES
 
 HOPPER = 90
+STAGES = 2  # As in lib/attention/pipeline.cuh.
 REGISTERS, MOST_REGISTERS = 2**16, 256  # Of a multiprocessor, and of a thread.
 SPARE_REGISTERS = 24  # For addresses and counters, and as many again for many loads.
 NEVER = 2**20  # Threads. A plan that asks for so many is a last resort.
@@ -22,7 +23,6 @@ class Plan(NamedTuple):
     threads: int
     slabs: int
     tile: int
-    stages: int
     warpgroups: bool = False
     copies_in_bulk: bool = False
     blocks: int = 1
@@ -37,7 +37,7 @@ def plan(kernel: Kernel, device: Device) -> Plan | None:
     """The first that leaves a multiprocessor enough threads, so that some work on scores while
     others multiply. None if the card has too little shared memory for any."""
     if kernel.role is Role.MASK:
-        return Plan(256, 1, CELL, 0)
+        return Plan(256, 1, CELL)
     if not device.capability:
         device = Device.of(OLDEST, device.multiprocessors)
     fitting = [
@@ -81,7 +81,7 @@ def _preferred(kernel: Kernel, device: Device) -> list[tuple[int, int, int, int]
 def _with_instructions(kernel: Kernel, device: Device, threads: int, slabs: int, tile: int) -> Plan:
     is_hopper = device.capability == HOPPER
     warpgroups = is_hopper and kernel.sizes.dtype in HALVES
-    return Plan(threads, slabs, tile, 2, warpgroups, copies_in_bulk=is_hopper)
+    return Plan(threads, slabs, tile, warpgroups, copies_in_bulk=is_hopper)
 
 
 def every_plan(kernel: Kernel, device: Device) -> Iterator[Plan]:
@@ -132,10 +132,10 @@ def shared_bytes(kernel: Kernel, chosen: Plan) -> int:
         size = kernel.sizes.dtype.itemsize
         return sum(128 * ceil_div(kernel.width(name) * size, 128) for name in names)
 
-    kept = chosen.rows * of_row(kernel.kept) * (chosen.stages if kernel.role is Role.PAIRS else 1)
+    kept = chosen.rows * of_row(kernel.kept) * (STAGES if kernel.role is Role.PAIRS else 1)
     statistics = 16 * (kernel.role is Role.KEYS)
     stage = chosen.tile * (of_row(kernel.streamed) + statistics) + 16
-    return kept + chosen.stages * stage + 16
+    return kept + STAGES * stage + 16
 
 
 def steps(kernel: Kernel, chosen: Plan) -> int:

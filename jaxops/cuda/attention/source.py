@@ -18,7 +18,7 @@ _STATISTICS = "f32 x, f32 most, f32 log2_total"
 _SIGNATURES = {
     "masked": ("", ["bool& out0", "bool& out1"]),
     "score": ("f32 x", ["f32& out0"]),
-    "weigh": ("f32 x", ["f32& out0", "f32& out1"]),
+    "weight_and_term": ("f32 x", ["f32& out0", "f32& out1"]),
     "weight": (_STATISTICS, ["f32& out0"]),
     "gradient": (f"{_STATISTICS}, f32 mean, f32 g", ["f32& out0"]),
 }

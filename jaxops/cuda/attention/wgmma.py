@@ -19,11 +19,11 @@ def _struct(element: str, width: int) -> str:
     product = f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{element}.{element} {{{registers}}}"
     return f"""\
 template <> struct Wgmma<{element}, {width}> {{
-  static JAXOPS_FN void compare(f32 (&c)[{n}], u64 a, u64 b, int adds) {{
+  static JAXOPS_FN void multiply(f32 (&c)[{n}], u64 a, u64 b, int adds) {{
     asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{n + 2}, 0; {product}, %{n}, %{n + 1}, p, 1, 1, 0, 0; }}"
       : {sums} : "l"(a), "l"(b), "r"(adds));
   }}
-  static JAXOPS_FN void mix(f32 (&c)[{n}], const u32* a, u64 b) {{
+  static JAXOPS_FN void accumulate(f32 (&c)[{n}], const u32* a, u64 b) {{
     asm volatile("{product}, {{%{n},%{n + 1},%{n + 2},%{n + 3}}}, %{n + 4}, 1, 1, 1, 1;"
       : {sums} : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
   }}

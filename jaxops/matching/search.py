@@ -1,9 +1,10 @@
 """Finds the equations between a product and a second one that takes all that follows from it."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
+import jax
 from jax import lax
 
 from jaxops.attention import pointwise
@@ -40,14 +41,36 @@ class Function:
         for var in function.outputs:
             self.readers[var].append(None)
 
-    def between(self, given: Container[Var], targets: Sequence[Var]) -> list[Equation]:
+    def between(self, given: Sequence[Var], targets: Sequence[Var]) -> Any:
+        """As a jaxpr."""
         found, pending = set[Equation](), list(targets)
         while pending:
             var = pending.pop()
             if var not in given and (maker := self.makers.get(var)) and maker not in found:
                 found.add(maker)
                 pending += maker.inputs
-        return sorted(found, key=self.places.__getitem__)
+        return traced(given, targets, sorted(found, key=self.places.__getitem__))
+
+
+class Step(Protocol):
+    """An equation, or what stands for several."""
+
+    inputs: list[Var]
+    outputs: list[Var]
+
+    def bind(self, operands: Sequence[Any]) -> list[Any]: ...
+
+
+def traced(inputs: Sequence[Var], outputs: Sequence[Var], steps: Sequence[Step]) -> Any:
+
+    def run(*args: Any) -> list[Any]:
+        values = dict(zip(inputs, args, strict=True))
+        for each in steps:
+            results = each.bind([values.get(var, var.value) for var in each.inputs])
+            values.update(zip(each.outputs, results, strict=True))
+        return [values.get(var, var.value) for var in outputs]
+
+    return jax.make_jaxpr(run)(*(var.aval for var in inputs))
 
 
 def _opened(call: Equation) -> Iterator[Equation]:

@@ -7,14 +7,11 @@ follows how each value moves with the shift, until nothing does.
 from collections.abc import Callable, Container
 from typing import NamedTuple
 
-import jax
-from jax import lax
-
 from jaxops.attention import pointwise
-from jaxops.attention.search import Function
 from jaxops.ir.graph import UnsupportedError
 from jaxops.ir.types import DIFFERENTIABLE
 from jaxops.jaxpr.flat import Equation, Var
+from jaxops.matching.search import Function
 
 
 class Dependence(NamedTuple):
@@ -69,7 +66,7 @@ def _through(equation: Equation, operands: list[Dependence | None]) -> Dependenc
         if name == "log":
             return first._replace(is_factor=False)
         cases = list(zip(equation.inputs, degrees, strict=True))[name == "select_n" :]
-        is_uniform = all(degree == first.degree or is_zero(var) for var, degree in cases)
+        is_uniform = all(degree == first.degree or pointwise.is_zero(var) for var, degree in cases)
         if name in ("abs", "neg", "add", "sub", "reduce_sum", "select_n") and is_uniform:
             return first
     elif name == "reduce_max":
@@ -81,16 +78,3 @@ def _through(equation: Equation, operands: list[Dependence | None]) -> Dependenc
     elif name in ("max", "select_n"):  # What cancels this cancels all that it is made from.
         return Dependence(equation.outputs[0], 1, False)
     raise _gradient_flows()
-
-
-def is_zero(var: Var) -> bool:
-    """Whether it is a literal 0, however it has been converted and broadcast."""
-    while (maker := var.producer) and (
-        pointwise.is_identity(maker.eqn) or maker.eqn.primitive is lax.convert_element_type_p
-    ):
-        var = maker.inputs[0]
-    return is_literal(var) and var.value == 0
-
-
-def is_literal(var: Var) -> bool:
-    return var.value is not None and not var.aval.shape and not isinstance(var.value, jax.Array)

@@ -12,13 +12,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.attention import pointwise
-from jaxops.attention.excerpt import Excerpt
-from jaxops.attention.shifts import is_zero
 from jaxops.ir.graph import UnsupportedError
 from jaxops.ir.types import BOOL, F32, FLOATS
 from jaxops.jaxpr.flat import Equation, Var
-
-Leaf = Callable[[Var], Any]  # The value of one of the excerpt's inputs, or of an iota.
+from jaxops.matching.excerpt import Excerpt, Leaf
 
 
 class Chain(NamedTuple):
@@ -72,6 +69,13 @@ class Softmax:
         return bool(terms and terms.exponential is self.weights.exponential and not terms.scales)
 
     @property
+    def work_on_each_score(self) -> list[Var]:
+        """The values that a kernel must work out, beyond the softmax itself."""
+        factors = (each for chain in (self.weights, *self.terms) for each in chain.factors)
+        outside = (x for each in factors for x in each.inputs if x not in self._excerpt.wide)
+        return [self.score, *self.maxima, *outside]
+
+    @property
     def _has_sink(self) -> bool:
         return any(
             var.producer and var.producer.name == "concatenate" for var in self._excerpt.wide
@@ -104,7 +108,7 @@ class Softmax:
                 raise UnsupportedError("it reduces its scores, and that is no softmax")
             main = self._main(step)
             others = [x for x in step.inputs if x is not main]
-            is_mask = step.name == "select_n" and len(others) == 2 and is_zero(others[1])
+            is_mask = step.name == "select_n" and len(others) == 2 and pointwise.is_zero(others[1])
             if not (is_mask or step.name == "mul" or (step.name, step.inputs[0]) == ("div", main)):
                 raise UnsupportedError(
                     f"its softmax is not linear after the exponential: {step.label}"

@@ -13,13 +13,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.attention import pointwise
-from jaxops.attention.excerpt import Excerpt, Use, related, without
-from jaxops.attention.search import Function
-from jaxops.ir.domain import Axes
+from jaxops.ir.domain import Axes, Shape
 from jaxops.ir.graph import UnsupportedError
-from jaxops.ir.types import F32, DType
-from jaxops.jaxpr.flat import Equation
+from jaxops.ir.types import F32, FLOATS, DType
 from jaxops.lowering.space import partitions_of, ways
+from jaxops.matching.excerpt import Excerpt, Use, related, without
+from jaxops.matching.precision import widens
+from jaxops.matching.search import Function
 from jaxops.translate.axes import SubAxis, fresh
 from jaxops.translate.inference import distinct
 from jaxops.translate.placed import reshaped
@@ -42,12 +42,16 @@ class Arrangement(NamedTuple):
         """Whether XLA has to transpose the array for that."""
         return self.order + (self.features or []) != self.use.own
 
+    @property
+    def shape(self) -> Shape:
+        width = [] if self.features is None else [prod(_extents(self.features))]
+        return *_extents(self.order), *width
+
     def of(self, x: Array) -> Array:
         own = self.use.own
         x = reshaped(x, _extents(own))
         x = lax.transpose(x, [own.index(each) for each in self.order + (self.features or [])])
-        width = [] if self.features is None else [prod(_extents(self.features))]
-        return reshaped(x, (*_extents(self.order), *width))
+        return reshaped(x, self.shape)
 
     def back(self, y: Array) -> Array:
         """The inverse. It repeats the array along any axis that the order lacks."""
@@ -75,7 +79,9 @@ class Layout:
         k = self._matrix(sources[1], features, self.keys)
         v = self._matrix(sources[2], outside, self.keys)
         q = self._matrix(sources[0], features, [])
-        self.queries = _best_run(q.order, {*k.order, *v.order})
+        floats = (set(x.own) for x in excerpt.leaves.values() if x.var.aval.dtype in FLOATS)
+        biases = [each for each in floats if each & set(self.keys)]
+        self.queries = _best_run(q.order, {*k.order, *v.order}, biases)
         self.factors = [q, k, v]
 
         self._results, self._outside = results, outside
@@ -119,7 +125,9 @@ class Layout:
         while True:
             yield use
             maker = self._function.makers.get(use.var)
-            if maker is None or not (is_a(maker, pointwise.REARRANGING) or _widens(maker, dtype)):
+            if maker is None or not (
+                is_a(maker, pointwise.REARRANGING) or (widens(maker) and dtype != F32)
+            ):
                 return
             if (operands := self._excerpt.operands_of(use)) is None:
                 return
@@ -147,13 +155,6 @@ class Layout:
         return Arrangement(whole[0], without(whole[0].own, features + rows) + rows, features)
 
 
-def _widens(equation: Equation, dtype: DType) -> bool:
-    is_cast = equation.eqn.primitive is lax.convert_element_type_p
-    return (
-        is_cast and equation.inputs[0].aval.dtype == dtype != equation.outputs[0].aval.dtype == F32
-    )
-
-
 def _extents(order: Order) -> tuple[int, ...]:
     return tuple(each.extent for each in order)
 
@@ -163,10 +164,14 @@ def _suits(own: Order, features: Order, rows: Order) -> bool:
     return own[len(own) - len(features) :] == features and own[start : start + len(rows)] == rows
 
 
-def _best_run(order: Order, others: set[SubAxis]) -> Order:
-    """Of neighbours that only the queries have: the fewest that are long, or else the longest."""
+def _best_run(order: Order, others: set[SubAxis], biases: Sequence[set[SubAxis]]) -> Order:
+    """Of neighbours that only the queries have: the fewest that are long, or else the longest.
+
+    A bias has all of them or none, since a kernel sums its gradient over the batch alone.
+    """
     runs = (order[i:j] for j in range(len(order), 0, -1) for i in range(j))
     own = [run for run in runs if others.isdisjoint(run)]
+    own = [run for run in own if all(x.isdisjoint(run) or x.issuperset(run) for x in biases)]
     if not own:
         raise UnsupportedError("it has a single query, which XLA does as well")
     return max(

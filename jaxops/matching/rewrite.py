@@ -3,17 +3,13 @@
 from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
-import jax
 from jax import lax
-from jax.extend.core import jaxpr_as_fun
 
-from jaxops.attention.match import Match, Shared
-from jaxops.attention.search import Function, Span, span_of
 from jaxops.ir.graph import UnsupportedError
-from jaxops.jaxpr import flat, sources
 from jaxops.jaxpr.flat import Equation, Flat
-
-Step = Equation | Match
+from jaxops.matching.formulas import Shared
+from jaxops.matching.match import Match
+from jaxops.matching.search import Function, Span, Step, span_of, traced
 
 _REFUSAL = "it is no attention kernel, since {}"
 
@@ -26,22 +22,10 @@ def with_attention(body: Flat, kept: Container[Equation]) -> tuple[Any, dict[Equ
         return None, {}
     function, refusals = Function(body), dict[Equation, str]()
     matches = list(_matches(function, products, kept, refusals))
-    if not matches or (steps := _in_order(body, function, matches)) is None:
-        return None, refusals
-
-    def run(*args: Any) -> list[Any]:
-        values = dict(zip(body.inputs, args, strict=True))
-        for step in steps:
-            operands = [values.get(var, var.value) for var in step.inputs]
-            if isinstance(step, Match):
-                with sources.in_place_of(step.span.first.eqn):
-                    results = jaxpr_as_fun(step.jaxpr)(*operands)
-            else:
-                results = flat.bind(step.eqn, operands)
-            values.update(zip(step.outputs, results, strict=True))
-        return [values.get(var, var.value) for var in body.outputs]
-
-    return jax.make_jaxpr(run)(*(var.aval for var in body.inputs)), refusals
+    if matches and (steps := _in_order(body, function, matches)):
+        return traced(body.inputs, body.outputs, steps), refusals
+    reason = _REFUSAL.format("an effect, or another attention, must lie inside it")
+    return None, refusals | {each.span.first: reason for each in matches}
 
 
 def _matches(
@@ -64,7 +48,7 @@ def _matches(
                 yield Match(span, function, shared)
                 taken.update(own)
             except UnsupportedError as reason:
-                if span.reductions:
+                if span.reductions or any(span.first.params["dimension_numbers"][1]):  # No MLP.
                     refusals[span.first] = _REFUSAL.format(reason)
 
 

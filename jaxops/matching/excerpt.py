@@ -6,17 +6,19 @@ use of such a value is a copy, since one array may lie along both the queries an
 
 import functools
 from collections import defaultdict
-from collections.abc import Container, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Container, Iterable, Sequence
+from math import prod
+from typing import Any, NamedTuple
 
-from jax import lax
+import jax.numpy as jnp
+from jax import Array, lax
 
 from jaxops.attention import pointwise
-from jaxops.attention.search import REDUCTIONS, Function, Span
-from jaxops.attention.shifts import is_literal
 from jaxops.ir.graph import UnsupportedError
+from jaxops.ir.types import F16
 from jaxops.jaxpr import compat
 from jaxops.jaxpr.flat import Equation, Var
+from jaxops.matching.search import REDUCTIONS, Function, Span
 from jaxops.translate import limits
 from jaxops.translate.axes import Placing, SubAxis, finest, fresh, unify
 from jaxops.translate.inference import Inference, distinct
@@ -25,6 +27,8 @@ from jaxops.translate.translate import check_type, graph_of
 
 DEEPEST = 24  # Of the work that it takes in.
 CHEAP = 2  # Instructions. Dearer work is taken in only if it would otherwise store pairs.
+
+Leaf = Callable[[Var], Any]  # The value of one of an excerpt's inputs, or of an iota.
 
 
 class Use(NamedTuple):
@@ -47,6 +51,7 @@ class Excerpt:
         outputs: For each reduction's result, the function's own.
         iotas: The axis along which each counts.
         factors: The queries, the keys and the values, as the products take them.
+        scales: The constants by which the first two were to be multiplied or divided.
         result: The second product's.
     """
 
@@ -55,6 +60,7 @@ class Excerpt:
         self._inside = sorted(span.wide + span.narrow, key=function.places.__getitem__)
         self._made = {var for each in (span.first, *self._inside) for var in each.outputs}
         self._plus: list[SubAxis] = []  # The keys and a sink.
+        self.factors: tuple[Use, ...]
         self._relate(span)
 
         self.leaves: dict[Var, Use] = {}
@@ -65,6 +71,8 @@ class Excerpt:
         self._count = 0
         self._bytes = functools.cache(self._least_bytes)
         self._copy(span)
+        self.scales: list[tuple[Callable[[Array, Array], Array], Var]] = []
+        self.factors = (*map(self._unscaled, self.factors[:2]), self.factors[2])
 
     def _of(self, var: Var) -> Placing:
         return self._inference.of(var) if var in self._made else fresh(var.aval.shape)
@@ -110,6 +118,39 @@ class Excerpt:
 
     def counted(self, iota: Var) -> list[SubAxis]:
         return finest([self.iotas[iota]])
+
+    def leaf(self, of_array: Leaf, coordinate: Callable[[SubAxis], Array]) -> Leaf:
+        def value(var: Var) -> Array:
+            if var in self.leaves:
+                return of_array(var)
+            counted = self.counted(var)
+            strides = (prod(x.extent for x in counted[k + 1 :]) for k in range(len(counted)))
+            terms = [
+                x * n if n > 1 else x
+                for x, n in zip(map(coordinate, counted), strides, strict=True)
+            ]
+            return jnp.asarray(sum(terms[1:], terms[0]) if terms else 0).astype(var.aval.dtype)
+
+        return value
+
+    def _unscaled(self, factor: Use) -> Use:
+        """A kernel scales the product for nothing, where XLA would take a pass over the factor. But
+        in float16 that is there to keep the product finite."""
+        use, function = factor, self._function
+        while (maker := function.makers.get(use.var)) and len(function.readers[use.var]) == 1:
+            is_scale = maker.name in ("mul", "div") and use.var.aval.dtype != F16
+            if not (is_scale or is_a(maker, Kind.RESHAPE | Kind.TRANSPOSE)):
+                break
+            if (operands := self.operands_of(use)) is None:
+                break
+            use, *numbers = operands
+            if is_scale:
+                (number,) = numbers
+                if number.placing or self._bytes(number.var, 1) or set(use.own) != set(factor.own):
+                    break
+                self.scales.append((getattr(lax, maker.name), self._taken_in(number)))
+                return use
+        return factor
 
     def keeps_rows(self, equation: Equation, placed: Container[Var]) -> bool:
         """Whether no element of its result mixes two rows of those operands that are `placed`."""
@@ -199,7 +240,7 @@ class Excerpt:
 
     def _new_copy(self, use: Use, depth: int) -> Var:
         var, maker = use.var, self._function.makers.get(use.var)
-        if is_literal(var):
+        if pointwise.is_literal(var):
             return Var(var.aval, value=var.value)
         is_wanted = maker and depth < DEEPEST and self._is_worth_taking(use)
         if maker and is_wanted and (operands := self.operands_of(use)) is not None:
@@ -230,7 +271,7 @@ class Excerpt:
     def _least_bytes(self, var: Var, depth: int) -> int:
         """Those that a kernel must load, if it takes in all that it can."""
         maker = self._function.makers.get(var)
-        if is_literal(var):
+        if pointwise.is_literal(var):
             return 0
         if maker is None or depth > DEEPEST or _cost(maker) is None:
             return _bytes_of(var)
