@@ -1,10 +1,11 @@
-"""Any plan that fits gives the right answer."""
+"""Any plan that fits gives the right answer, and the chosen one is near the fastest."""
 
 import random
 from unittest import mock
 
 import pytest
 
+from benchmarks import attention_plans
 from jaxops.cuda.attention import plan as planner
 from jaxops.cuda.attention.kernel import Role
 from tests.attention.checks import assert_accurate
@@ -36,3 +37,8 @@ def test_a_random_plan_is_accurate(seed, way):
     fn, arguments = SPELLINGS[name]
     with mock.patch.object(planner, "plan", drawn):
         assert_accurate(fn, *arguments(**sizes))
+
+
+@pytest.mark.slow
+def test_the_choice_is_near_the_best_of_the_stored_timings():
+    assert attention_plans.judge() < 1.05

@@ -17,6 +17,7 @@ def invented_run():
         "nvjet_tst_256x128_64x4_1x2_h_bz_coopA_NNT": 1000,
         "gemm_fusion_dot_12": 1000,
         "cudnn_generated_fort_native_sdpa_sm90_flash_fprop": 1000,
+        "jaxops_attention_keys": 4000,
         "jaxops_fused_backward": 2000,
         "loop_convert_fusion_3": 500,
     }
@@ -42,9 +43,10 @@ def invented_run():
 def test_each_table_sums_up_its_own_cases():
     lines = report.render(merge([invented_run()])).splitlines()
     assert {
-        "| Qwen3 | 2.00 | 1.93 | 50% | 0.50 | 0.25 | 1.50 |",
-        "| BERT in Equinox, held out | 2.00 | 1.93 | 50% | 0.50 | - | - |",
-        "| DiT | 3.0 | 2.0 | 0.5 |",
+        "| Qwen3 | 2.00 | 1.93 | 50% | 1.00 | 1.00 | 0.50 | 0.25 | 1.50 |",
+        "| BERT in Equinox, held out | 2.00 | 1.93 | 50% | - | - | 0.50 | - | - |",
+        "| DiT | 3.0 | 4.0 | 2.0 | 0.5 |",
+        "| ALiBi, 128 | **126** | 2.0 | - | 1.00 | - | - | 50% |",
         "| bfloat16 | **1.00** | 2.00 | 3.00 | 2.00 |",
         "| Softmax | 40 | 1.00 | **1.00** | 2.00 | 2.00 | 2.00 |",
         "| recurrence, 32 x 2048 x 2560 | 2363 | **2** | 6301 | **2** | 1.00 |",

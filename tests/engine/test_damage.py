@@ -12,10 +12,11 @@ from jax.interpreters import mlir
 from jaxops.cuda import call as custom_call
 from jaxops.ir.types import F32, U2
 from tests.engine.cases import Case, edited, execute
-from tests.engine.stored_export import SHAPE
 from tests.engine.test_stored_export import load
 
 pytestmark = pytest.mark.emulated
+
+SHAPE = 40_001, 67  # That of the stored export, which is large enough for a sum in two launches.
 
 
 class Call(NamedTuple):
