@@ -126,7 +126,8 @@ class Borders:
         senders = [x for x in readers if has_gradient(x) and not is_a(x, Kind.PRODUCT)]
         merging += senders[1:]
         border = self._border(array, next(iter([*merging, *readers]), None), not merging)
-        is_free = array in storage.epilogues or self._merge([array.producer], readers)
+        is_copied = readers.count(None) > 1  # XLA writes the copy on the way, and reads nothing.
+        is_free = is_copied or array in storage.epilogues or self._merge([array.producer], readers)
         return border._replace(is_free=is_free, is_private=any(map(_writes_afresh, readers)))
 
     def _merge(self, inside: Iterable[Reader], outside: Iterable[Reader]) -> bool:

@@ -132,10 +132,9 @@ def test_a_kernel_leaves_its_operand_where_xla_would_move_on_to_a_results_memory
     assert [overwritten(each, X, W, MATRIX) for each in models] == [1, 0, 1]
 
 
-def test_two_cotangents_of_one_result_would_have_to_be_added_in_memory():
+def test_a_result_that_is_returned_twice_would_be_copied_and_its_cotangents_added():
     fused = jaxops.fuse(lambda x, w: (rms(x, w),) * 2)
-    assert hlo.kernels(fused, X, W) == ["jaxops_fused"]
-    assert hlo.kernels(with_gradients(fused), X, W) == []
+    assert hlo.kernels(fused, X, W) == hlo.kernels(with_gradients(fused), X, W) == []
 
 
 def narrowed(x, w, matrix):
