@@ -78,7 +78,7 @@ struct BulkCopier {
     if (threadIdx.x == 0) {
       for (int i = 0; i < kStages; ++i) {
         hardware::open_barrier(full + i, 1);
-        hardware::open_barrier(empty + i, Spec::kThreads / 32);
+        hardware::open_barrier(empty + i, Spec::kThreads);
       }
       hardware::open_barrier(kept, 1);
     }
@@ -118,10 +118,8 @@ struct BulkCopier {
     hardware::await_phase(full + turn % kStages, turn / kStages & 1);
   }
 
-  JAXOPS_FN void release(u32 turn) const {
-    __syncwarp();
-    if (lane() == 0) hardware::arrive(empty + turn % kStages);
-  }
+  // An arrival orders its own thread's reads. racecheck lets no lane speak for its warp.
+  JAXOPS_FN void release(u32 turn) const { hardware::arrive(empty + turn % kStages); }
   JAXOPS_FN void drain() const {}
 
  private:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import jax
+import numpy as np
 
 import jaxops
 from jaxops.attention.primitive import ATTENTION
@@ -17,8 +18,8 @@ CASES = [
     ("causal_with_grouped_heads", {"queries": 150, "heads": 2, "width": 72}),
     ("learned_bias", {}),
     ("with_lengths_and_a_residual", {"heads": 1, "dtype": "float32"}),
-    ("small_parameters", {"dtype": "float16"}),
-    ("packed_documents", {}),
+    ("small_parameters", {}),
+    ("packed_documents", {"dtype": "float16"}),
     ("dropout", {}),
     ("sinks", {}),
     ("squared_relu", {"heads": 1, "queries": 77}),
@@ -35,12 +36,13 @@ class Launch(NamedTuple):
 def launches(case, way):
     (name, sizes), made, usual = case, [], call.custom_call
     fn, arguments = SPELLINGS[name]
-    args = arguments(**sizes)
+    args = jax.device_put(arguments(**sizes))
     given = args, cotangents_for(fn, args)
 
     def noted(kernel, plan, *operands):
         results = jax.block_until_ready(usual(kernel, plan, *operands))
-        made.append(Launch(call.describe(kernel, plan).attributes, operands, results))
+        attributes, taken, _ = call.describe(kernel, plan)
+        made.append(Launch(attributes, operands or [np.zeros((), taken[0].dtype)], results))
         return results
 
     def bind(eqn, operands):

@@ -106,7 +106,7 @@ def test_a_job_that_runs_out_of_memory_gets_the_whole_gpu(monkeypatch):
 
 def test_on_an_h200_every_model_starts_in_one_round():
     limits = pool.Limits(workers=16, gpu_bytes=143771 * 2**20, seconds=90)
-    models = [each for each in catalogue() if each.method.process.is_cold]
+    models = [each for each in catalogue() if each.method is job.TRAINING_TIME]
     assert limits.share(job.TRAINING_TIME.process)[0] >= len(models) > 0
 
 

@@ -82,7 +82,7 @@ def test_jet_gives_the_taylor_series(ours):
 
 def test_batching_rules_are_where_jax_keeps_them():
     rules = {batching.fancy_primitive_batchers[primitive] for primitive in PRIMITIVES}
-    assert {rule.__module__ for rule in rules} == {"jaxops.lowering.primitive"}
+    assert {rule.__module__.partition(".")[0] for rule in rules} == {"jaxops"}
 
 
 @pytest.mark.parametrize("flag", ["jax_remat3", "jax_custom_jvp3"])

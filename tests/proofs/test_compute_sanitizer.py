@@ -72,7 +72,10 @@ def test_every_kind_of_kernel_is_clean(tool):
 def test_every_kind_of_attention_is_clean(tool):
     """They run through XLA, whose own kernels are not watched. So initcheck would miss writes."""
     options = "--kernel-name", "kns=jaxops_attention", "--report-api-errors", "no"
-    settings = {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+    settings = {
+        "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",
+        "XLA_FLAGS": "--xla_gpu_autotune_level=0",
+    }
     done = sanitize(tool, module="tests.attention.kinds", options=options, settings=settings)
     assert done.returncode == 0, done.stdout[:6000]
     assert re.search(r"[1-9]\d+ launches have run", done.stdout), done.stdout[:6000]
