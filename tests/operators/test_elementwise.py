@@ -165,7 +165,7 @@ def lower_together(first, second):
     both = jaxops.fuse(lambda x: returning("x", before=second)(returning("x", before=first)(x)))
     with mock.patch.object(runtime, "prefetch") as prefetch:
         assert hlo.kernels(both, abstract(8)) == ["jaxops_fused"]
-    source = prefetch.call_args.args[1]
+    source = prefetch.call_args.args[0]["source"]
     assert source.index(first) < source.index(second)
     assert _native.errors(source, 90) == ""
 
