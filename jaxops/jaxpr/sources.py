@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,16 @@ def in_place_of(eqn: JaxprEqn) -> Iterator[None]:
     name_stack = source_info_util.current_name_stack() + source.name_stack
     with source_info_util.user_context(source.traceback, name_stack=name_stack), eqn.ctx.manager:
         yield
+
+
+def traced_at(eqn: JaxprEqn, function: Callable[..., Any], avals: Sequence[Any]) -> Any:
+    """The function's jaxpr, as if it stood on the equation's line."""
+
+    def located(*args: Any) -> Any:
+        with source_info_util.user_context(eqn.source_info.traceback):
+            return function(*args)
+
+    return jax.make_jaxpr(located)(*avals)
 
 
 def source_line(eqn: JaxprEqn) -> str:

@@ -58,7 +58,7 @@ class Match:
         fusion = Pass(attention=attention, ratio=cost.ratio(attention, sizes, self._bytes(shapes)))
         avals = [var.aval for var in self.inputs]
         run = functools.partial(self._run, shared.setdefault(fusion, fusion))
-        self.jaxpr = jax.make_jaxpr(run)(*avals)
+        self.jaxpr = sources.traced_at(span.first.eqn, run, avals)
         if self.jaxpr.out_avals != [var.aval for var in self.outputs]:
             raise UnsupportedError("its scores are weakly typed, or less sharded than its values")
         if not cost.pays(sizes, fusion.ratio):
@@ -66,7 +66,7 @@ class Match:
             trial = Trial(
                 written=written, fused=self.jaxpr, kept=tuple(kept), sizes=sizes, ratio=fusion.ratio
             )
-            self.jaxpr = jax.make_jaxpr(trial)(*avals)
+            self.jaxpr = sources.traced_at(span.first.eqn, trial, avals)
 
     def bind(self, operands: Sequence[Array]) -> list[Array]:
         with sources.in_place_of(self.span.first.eqn):

@@ -192,6 +192,7 @@ def test_explain_lists_the_kernels_and_no_residual_of_the_scores_size():
     assert report.forward[1].operations[-2:] == ("softmax", "dot_general")
     assert report.residual_bytes == 5 * 2 * q.size + 2 * 4 * q.size // 64
     assert not report.left_to_xla
+    assert all(__file__ in each.source for each in report.forward + report.backward)
 
 
 def test_equal_layers_share_their_kernels():
