@@ -113,9 +113,18 @@ def _shard_map(eqn: Any, run: Run) -> Rebuilt:
 
 
 def _fused_call(run: Run, function: Callable[..., Any], *args: Any, tangents: int = 0) -> Any:
-    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-    outputs = run(closed, *jax.tree.leaves(args), tangents=tangents)
-    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+    """A result that is also a residual is one array, so `run` sees it once."""
+    trees, order = [], list[int]()
+
+    def distinct(*args: Any) -> list[Any]:
+        leaves, tree = jax.tree.flatten(function(*args))
+        by_id = {id(x): x for x in leaves}
+        trees.append(tree)
+        order.extend(list(by_id).index(id(x)) for x in leaves)
+        return list(by_id.values())
+
+    outputs = run(jax.make_jaxpr(distinct)(*args), *jax.tree.leaves(args), tangents=tangents)
+    return jax.tree.unflatten(trees[0], [outputs[j] for j in order])
 
 
 def _of_moving(eqn: JaxprEqn, args: Sequence[Any], moving: Sequence[int], *xs: Any) -> list[Any]:
