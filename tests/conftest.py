@@ -18,6 +18,7 @@ from jaxops import _native
 from jaxops.api import programs
 from jaxops.cuda import runtime
 from jaxops.fusion import profit
+from jaxops.fusion.fusible import FusibleOp
 from jaxops.ir.verifier import verify
 from jaxops.lowering import cost
 from jaxops.passes import pipeline
@@ -43,6 +44,14 @@ def kernels_of_every_region():
         mock.patch.multiple(profit, is_demanded=lambda region: True, NARROWEST=1),
         mock.patch.multiple(limits, COST=1200, LOADS=32),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def kernels_of_every_index():
+    """The same of each gather and scatter that a kernel can hold, whatever its size and type."""
+    contends = property(lambda op: bool(op.fetches))
+    with kernels_of_every_region(), mock.patch.object(FusibleOp, "contends", contends):
         yield
 
 
@@ -128,6 +137,12 @@ def compiles():
 @pytest.fixture
 def every_region():
     with kernels_of_every_region():
+        yield
+
+
+@pytest.fixture
+def every_index():
+    with kernels_of_every_index():
         yield
 
 

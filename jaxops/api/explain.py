@@ -20,6 +20,7 @@ from jaxops.fusion import bodies, notes
 from jaxops.ir import scalar
 from jaxops.ir.domain import Dims, Shape, axes_of, shape_along
 from jaxops.ir.graph import Graph, Iota, Load, Op, Reduce, UnsupportedError
+from jaxops.ir.indexing import Gather, Scatter
 from jaxops.ir.types import DIFFERENTIABLE, SPELLINGS, DType, size_in_bytes
 from jaxops.ir.views import View
 from jaxops.jaxpr import compat, flat, sources
@@ -110,7 +111,8 @@ def _launches_of(eqn: JaxprEqn, repeats: int) -> Iterator[Launch]:
     if isinstance(fusion, Trial) or lower.is_xlas(fusion, operands):
         return
     endings: tuple[str, ...] = ()
-    if isinstance(fusion, RegionFusion) and fusion.direction not in _DERIVATIVES:
+    is_first = fusion.direction not in _DERIVATIVES
+    if isinstance(fusion, RegionFusion) and (is_first or fusion.step_cost):
         verdict = fusion.step_cost or fusion.cost_alone
         endings = (*fusion.notes, str(verdict)) if verdict else fusion.notes
 
@@ -138,8 +140,7 @@ def _launches_of(eqn: JaxprEqn, repeats: int) -> Iterator[Launch]:
         return
     _, steps = stages.split(whole, fusion.space.shape, common_to(jax.devices()))
     for graph in (each.graph for each in steps if each.domain):
-        loads = zip(graph.loads.values(), graph.views_read, strict=True)
-        reads = [_seen(graph, load.dtype, load.dims, view) for load, view in loads]
+        reads = [_seen(graph, *graph.nodes[n][2:], graph.view_of(n)) for n in graph.reads]
         writes = [_seen(graph, *write[1:4]) for write in graph.writes]
         yield launch(reads, writes, (graph.reductions[n] for n in _final_sums(graph)), endings)
 
@@ -174,6 +175,7 @@ def _of_attention(eqn: JaxprEqn, repeats: int, kernel: Kernel, made: call.Call) 
 def _seen(graph: Graph, dtype: DType, dims: Dims, view: View) -> tuple[DType, Shape]:
     """The part of an array that a kernel moves."""
     shape = shape_along(graph.space, dims)
+    shape = view.shape(shape) if view.is_table else shape
     return (
         (dtype, shape) if view.pairs_of is None else (view.pairs_of, (*shape[:-1], 2 * shape[-1]))
     )
@@ -188,10 +190,18 @@ def _operations(graph: Graph) -> tuple[str, ...]:
     """Without those on constants, which the compiler folds, and the sums that end the graph."""
     leaves = (n for n, node in enumerate(graph.nodes) if isinstance(node.op, Load | Iota))
     ops = (graph.nodes[n].op for n in sorted(graph.descendants(leaves) - {*_final_sums(graph)}))
-    named = (
-        op.reducer if isinstance(op, Reduce) else op for op in ops if isinstance(op, Op | Reduce)
-    )
-    return tuple(op.name for op in named if op.name)
+    return tuple(filter(None, map(_name, ops)))
+
+
+def _name(op: object) -> str:
+    match op:
+        case Op():
+            return op.name
+        case Reduce():
+            return op.reducer.name
+        case Scatter():
+            return f"scatter-{op.reducer.of_two.name}"
+    return "gather" * isinstance(op, Gather)
 
 
 def _left_to_xla(traces: Sequence[Any], forward: Any = None) -> tuple[LeftToXla, ...]:

@@ -80,7 +80,7 @@ class Report:
             lines.append(f"residuals: {_size(self.residual_bytes)}")
         if self.left_to_xla:
             lines += ["left to XLA:", *_left(self.left_to_xla, in_full)]
-        elif not self.forward:
+        elif not self.forward and not self.backward:
             lines.append(NOTHING)
         return "\n".join(lines)
 

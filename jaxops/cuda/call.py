@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Sequence
 from itertools import groupby
-from math import prod
 from typing import Any, NamedTuple
 
 import jax
@@ -19,10 +18,10 @@ from jaxops.cuda.program import Program
 from jaxops.cuda.reduce import plan_reduce
 from jaxops.cuda.rows import RowProgram, long_rows, plan_rows
 from jaxops.cuda.source import source
-from jaxops.ir.domain import Dims, Domain, Shape, shape_along
+from jaxops.ir.domain import Domain, Shape, shape_along
 from jaxops.ir.graph import Graph
 from jaxops.ir.printer import show
-from jaxops.ir.types import MASKS, U8, DType, register, size_in_bytes
+from jaxops.ir.types import MASKS, register
 from jaxops.ir.views import PLAIN, View
 
 
@@ -56,20 +55,12 @@ def describe_plan(name: str, program: Program, chosen: Plan) -> Call:
     # The first write of each store tells the shape of its array.
     stored = [next(writes) for _, writes in groupby(graph.writes, lambda write: write.store)]
 
-    def array(dtype: DType, dims: Dims, view: View) -> jax.ShapeDtypeStruct:
-        shape = view.shape(shape_along(graph.space, dims))
-        if dtype in MASKS:
-            return jax.ShapeDtypeStruct((size_in_bytes(prod(shape), dtype),), U8)
-        return jax.ShapeDtypeStruct(shape, dtype if view.pairs_of is None else view.pairs_of)
-
-    results = [array(write.dtype, write.dims, write.view) for write in stored]
+    results = [program.array(write.dtype, write.dims, write.view) for write in stored]
     totals = [register(graph.nodes[graph.writes[i].node].dtype) for i in program.sums]
     for size, dtype in zip(chosen.scratch, totals, strict=True):
         results.append(jax.ShapeDtypeStruct((size,), dtype))
 
-    loads = zip(graph.loads.values(), graph.views_read, strict=True)
-    operands = [array(load.dtype, load.dims, view) for load, view in loads]
-    attributes = _attributes(name, program, chosen, [*operands, *results])
+    attributes = _attributes(name, program, chosen, [*program.arrays_read, *results])
     return Call(chosen, attributes, results, graph.views_read, [write.view for write in stored])
 
 

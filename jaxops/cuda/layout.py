@@ -38,10 +38,10 @@ class Layout:
     origins: Axes = field(default=(), compare=False)
 
     @classmethod
-    def of(cls, graph: Graph) -> Layout:
-        """Two dimensions merge if no node and no store tells them apart."""
+    def of(cls, graph: Graph, apart: Dims = 0) -> Layout:
+        """Two dimensions merge if no node and no store tells them apart, nor this set."""
         sets = {dims for node in graph.nodes for dims in (node.dims, node.visited)}
-        sets |= {store.dims for store in graph.stores}
+        sets |= {apart, *(store.dims for store in graph.stores)}
         extents: list[int] = []
         origins: list[int] = []
         for d in axes_of(graph.every):
@@ -53,12 +53,14 @@ class Layout:
 
         merged = cls(tuple(extents or [1]), (), (), origins=tuple(origins)).merged
         totals = [register(graph.nodes[n].dtype).itemsize for n in graph.reductions]
+        tables = map(graph.shape_of, graph.tables)
+        viewed = *tables, *(view.shape(graph.space) for view in graph.views if not view.is_table)
         return cls(
             tuple(extents or [1]),
-            tuple(Array(load.dtype, merged(load.dims)) for load in graph.loads.values()),
+            tuple(Array(graph.nodes[n].dtype, merged(graph.nodes[n].dims)) for n in graph.reads),
             tuple(Array(write.dtype, merged(write.dims)) for write in graph.writes),
             max([4, *totals]),
-            max((prod(view.shape(graph.space)) for view in graph.views), default=0),
+            max(map(prod, viewed), default=0),
             tuple(origins),
         )
 

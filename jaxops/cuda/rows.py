@@ -351,7 +351,8 @@ class RowProgram(Program):
             sinks.append(f"group.template sink<{self.outputs[i]}, {kind}>()")
             terms.append((kind, parts))
 
-        needed = graph.ancestors((n for _, parts in terms for n in parts), self._between)
+        known = self._between | self.inputs.keys()
+        needed = graph.ancestors((n for _, parts in terms for n in parts), known)
         given, inside = sorted(needed & self._between), needed - self._between
         reads = sorted(inside & self.inputs.keys())
         classes = "".join(f"class V{n}, " for n in given)

@@ -28,6 +28,7 @@ def source(name: str, program: Program, plan: Plan, buffers: int) -> str:
     """The buffers are the operands, then the outputs, then scratch space for each sum."""
     graph, layout, ops = program.graph, program.layout, program.graph.ops
     headers = [f"kernels/{plan.template.lower()}.cuh", *["kernels/view.cuh"] * bool(graph.views)]
+    headers += ["kernels/gather.cuh"] * bool(graph.tables)
 
     occupancy = f", {plan.occupancy}" if plan.occupancy else ""
     bounds = f"__launch_bounds__({plan.grids[0].threads}{occupancy})"

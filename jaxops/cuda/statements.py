@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxops.ir.graph import Constant, Graph, Iota, Load, Node, Op
+from jaxops.ir.indexing import Gather
 from jaxops.ir.types import BOOL, FLOAT8S, FLOATS, RECORD, register, spell
 
 
@@ -49,7 +50,7 @@ class Statements:
         node = self.graph.nodes[n]
         if node.dtype == RECORD:
             return "auto"
-        is_narrower = isinstance(node.op, Load) and node.dtype not in FLOAT8S
+        is_narrower = isinstance(node.op, Load | Gather) and node.dtype not in FLOAT8S
         return spell(node.dtype) if is_narrower else self.type_of(n)
 
 

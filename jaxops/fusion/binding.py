@@ -19,6 +19,7 @@ from jaxops.jaxpr import flat, sources
 from jaxops.jaxpr.flat import Equation, Var
 from jaxops.lowering.space import partitions_of, varying_over
 from jaxops.translate.placed import reshaped
+from jaxops.translate.primitives import Kind, is_a
 from jaxops.translate.region import RegionFusion, bind_for_kernel
 
 
@@ -35,17 +36,20 @@ class Binder:
         inputs = region.inputs
         orders = {var: self._borders.order_of(var) or range(var.aval.ndim) for var in results}
         written = {var: region.transposed(var, order) for var, order in orders.items()}
-        whole = {x.source: x for x in inputs if region.is_whole(x.placed) and not x.placed.windows}
+        # The derivative of a scatter's maximum fits no kernel, so it is not asked for in vain.
+        scattered = (x for x in results if is_a(x.producer, Kind.SCATTER))
+        stopped = list(filter(self._borders.storage.has_no_gradient, scattered))
 
         def body(*operands: Array) -> list[Array]:
             given = dict(zip(inputs, operands, strict=True))
             inside = _operations(region, given)
+            inside.update((x, lax.stop_gradient(inside[x])) for x in stopped)
             made = (written[x].to_space(lax.transpose(inside[x], orders[x])) for x in results)
-            return [*made, *(given[whole[var]] for var in passed)]
+            return [*made, *(given[region.passable[var]] for var in passed)]
 
         def as_made(var: Var, y: Array) -> Array:
             if var in passed:
-                return whole[var].placed.from_space(y, var.aval.shape)
+                return region.passable[var].placed.from_space(y, var.aval.shape)
             y = written[var].from_space(y, tuple(var.aval.shape[axis] for axis in orders[var]))
             return lax.transpose(y, np.argsort(orders[var]).tolist())
 
@@ -79,6 +83,7 @@ class Binder:
             is_on_trial=not profit.is_demanded(region),
             borders=tuple(self._borders.of(region, results, passed)),
             convolutions=self._borders.convolutions([*(x.source for x in region.inputs), *results]),
+            is_repeated=bool(region.repeated),
             is_transposed=is_transposed,
             notes=tuple(dict.fromkeys(endings)),
         )
@@ -103,7 +108,10 @@ def _operations(region: Region, given: dict[Operand, Array]) -> dict[Var, Any]:
     for op in region.ops:
         args = []
         for var in op.equation.inputs:
-            if (operand := region.operands.get((op, var))) is not None:
+            if (operand := region.operands.get((op, var))) and var in op.fetches:
+                fetched = reshaped(given[operand], var.aval.shape)
+                args.append(lax.convert_element_type(fetched, var.aval.dtype))
+            elif operand:
                 seen = op.points if op.window else var
                 shape = seen.aval.shape if op.window else op.reads[var].shape
                 args.append(_as(seen, reshaped(gathered(operand), shape)))

@@ -7,7 +7,7 @@ from jax import lax
 
 from jaxops.fusion import products
 from jaxops.fusion.fusible import FusibleOp
-from jaxops.fusion.region import Region
+from jaxops.fusion.region import Operand, Region
 from jaxops.fusion.storage import Reader, Storage, bytes_of, has_gradient
 from jaxops.ir.types import BOOL, FLOATS
 from jaxops.jaxpr.flat import Equation, Var
@@ -30,7 +30,15 @@ class Borders:
     def of(self, region: Region, results: Collection[Var], passed: Passed) -> list[Border]:
         """Of its operands, its results, and then the operands that it passes on."""
         own = {op.equation for op in region.ops}
-        found = [self._of_operand(x, own, passed.get(x, ()), results) for x, _ in region.inputs]
+        fetched = {region.operands[op, var] for op in region.ops for var in op.fetches}
+        found = [
+            self._of_fetched(
+                x, passed.get(x.source, ()) if region.passable.get(x.source) == x else ()
+            )
+            if x in fetched
+            else self._of_operand(x.source, own, passed.get(x.source, ()), results)
+            for x in region.inputs
+        ]
         found += [self._of_result(var, self._readers(var) - own) for var in results]
         for border in map(self._of_result, passed, passed.values()):
             found.append(Border(border.beside, is_gradient_merged=border.is_gradient_merged))
@@ -40,11 +48,10 @@ class Borders:
         """The later readers' gradients then come back through the region's backward kernel, which
         adds them to its own as XLA's would. A product can do that by itself."""
         found = {}
-        for var, placed in region.inputs:
+        for var in region.passable:
             later = self._readers(var) - done
             sends = any(has_gradient(x) and not is_a(x, Kind.PRODUCT) for x in later)
-            is_plain = region.is_whole(placed) and not placed.windows and var is var.origin
-            if sends and is_plain and var.aval.dtype in FLOATS:
+            if sends and var is var.origin and var.aval.dtype in FLOATS:
                 found[var] = later
         return found
 
@@ -110,6 +117,19 @@ class Borders:
             is_vacated=self._hosts.get(array) not in map(self._hosts.get, alike),
             gradient_type=narrow,
         )
+
+    def _of_fetched(self, operand: Operand, passed_to: Container[Reader]) -> Border:
+        """XLA may make a gather's elements without their table, and scatter their gradient into
+        another of that table's. An index is stored for its sort, which is part of the price."""
+        gather, array = operand.placed.use, self.storage.array(operand.source)
+        if not gather or not is_a(gather, Kind.GATHER):
+            return Border()
+        others = (x for x in self.storage.readers[array] if x is not gather and x not in passed_to)
+        adding = [x for x in others if has_gradient(x) and not is_a(x, Kind.PRODUCT)]
+        narrow = None if operand.source in gather.inputs else gather.outputs[0].aval.dtype
+        border = self._border(array, array.producer, narrow is not None or not adding)
+        excess = 1 - bytes_of(gather.outputs[0]) / bytes_of(array) if array.producer else 0
+        return border._replace(excess=max(excess, 0), gradient_type=narrow)
 
     def _of_result(self, var: Var, others: Container[Reader]) -> Border:
         if self.order_of(var):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Hashable, Iterable, Set
+from collections import Counter
+from collections.abc import Hashable, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,15 +13,15 @@ import jax
 from jax import lax
 
 from jaxops.autodiff.jvp import replacing
-from jaxops.ir.domain import Axes, Shape, dims_of, shape_along
+from jaxops.ir.domain import Axes, Shape, dims_of, is_large, shape_along
 from jaxops.ir.graph import Graph, UnsupportedError
-from jaxops.ir.types import DIFFERENTIABLE, FLOATS
+from jaxops.ir.types import DIFFERENTIABLE, F32, FLOATS, HALVES
 from jaxops.jaxpr import compat, flat
 from jaxops.jaxpr.fingerprint import IncomparableError, fingerprint
 from jaxops.jaxpr.flat import Equation, Var
 from jaxops.lowering.fusion import Implementation
 from jaxops.lowering.space import partitions_of
-from jaxops.translate import expansions, limits, slices
+from jaxops.translate import expansions, indexing, limits, slices
 from jaxops.translate.axes import reduced_axes, widest
 from jaxops.translate.expansions import contraction
 from jaxops.translate.inference import Inference
@@ -56,6 +57,9 @@ class FusibleOp:
     implementations: Set[Implementation] = frozenset()  # Those of the operators in it.
     # Of a slice that is not unrolled, by axis. Only an operand of a region can be sliced so.
     window: dict[int, slices.Span] = field(default_factory=dict)
+    # A gather's or a scatter's table and index, which must be in memory, each with its source.
+    fetches: dict[Var, Var] = field(default_factory=dict)
+    is_gathered: bool = False  # Whether it follows from a gather that contends, by whole arrays.
 
     @functools.cached_property
     def footprint(self) -> tuple[Any, ...]:
@@ -80,10 +84,19 @@ class FusibleOp:
         return self.points.elements <= limits.UNROLLED * self.equation.outputs[0].elements
 
     @property
+    def contends(self) -> bool:
+        """Whether it, or its gradient, is a large scatter in which XLA's threads fight over words
+        of memory. Common indices then take it hundreds of times as long."""
+        if not self.fetches or self.equation.params["unique_indices"]:
+            return False
+        types = HALVES if self.equation.name in ("gather", "scatter-add") else FLOATS
+        return self.points.aval.dtype in types and is_large(self.points.aval.shape)
+
+    @property
     def is_plain(self) -> bool:
         """Whether it is elementwise, and one of JAX's own operations that XLA does as well."""
         is_ours = self.implementations or self.beats_xla or compat.rule_body(self.equation.eqn)
-        return not (is_ours or self.reduced or self.is_movement)
+        return not (is_ours or self.reduced or self.is_movement or self.fetches)
 
     @property
     def has_parameter(self) -> bool:
@@ -93,7 +106,7 @@ class FusibleOp:
     def may_pay(self) -> bool:
         """Whether a kernel might do it better than XLA does."""
         sums = self.reduced or self.has_statistics or self.has_parameter
-        return bool(sums or self.implementations or self.beats_xla)
+        return bool(sums or self.implementations or self.beats_xla or self.fetches)
 
     def footprint_read(self, var: Var) -> tuple[Any, ...]:
         """That of an operand which is not broadcast."""
@@ -116,9 +129,12 @@ class FusibleOps(dict[Equation, FusibleOp]):
         refusals: Why each other equation cannot be one.
         constants: The values that are one number, repeated, that follows from literals alone, each
             with the size of that expression. Each region repeats their equations.
+        casts: Those of tables, which their gathers do to the elements that they take.
     """
 
-    def __init__(self, equations: Iterable[Equation]) -> None:
+    def __init__(self, equations: Sequence[Equation]) -> None:
+        self._reads = Counter(var for each in equations for var in each.inputs)
+        self.casts: set[Equation] = set()
         self.refusals: dict[Equation, str] = {}
         self.constants: dict[Var, int] = {}
         self._graphs: dict[Hashable, list[Graph]] = {}  # A model does the same many times.
@@ -130,7 +146,7 @@ class FusibleOps(dict[Equation, FusibleOp]):
                 continue
             sizes = [self._constant(var) for var in equation.inputs]
             is_free = all(sizes) and sum(sizes) < MOST_FOLDED and not op.reduced
-            is_free = is_free and op.rule.kind is not Kind.JOIN
+            is_free = is_free and op.rule.kind not in Kind.JOIN | Kind.INDEXING
             if is_free and "cuda" not in op.implementations:
                 self.constants.update(dict.fromkeys(equation.outputs, sum(sizes) + 1))
             else:
@@ -174,6 +190,8 @@ class FusibleOps(dict[Equation, FusibleOp]):
             op.reduced = reduced_axes(equation)
         if is_custom:
             self._weigh_rule(op)
+        elif rule.kind in Kind.INDEXING:
+            self._place_indexing(op)
         elif op.is_movement:
             _place_movement(op)
         elif any(x.direction or len(x.wanted) > 1 or x.wanted[0].number for x in fusions):
@@ -193,10 +211,38 @@ class FusibleOps(dict[Equation, FusibleOp]):
                 is_iota = is_a(read.source.producer, Kind.IOTA)
                 if op.window and (is_iota or read.shape != var.aval.shape):
                     raise UnsupportedError("XLA slices a broadcast or an iota for nothing")
-                if not is_iota:
+                if not is_iota and var not in op.fetches:
                     op.reads[var] = read
                     op.fed_by = max(op.fed_by, self._fed_by(read.source))
+        makers = (self.get(x.source.producer) for var, x in op.reads.items() if op.is_whole(var))  # type: ignore[arg-type]
+        follows = op.contends or any(maker and maker.is_gathered for maker in makers)
+        op.is_gathered = follows and rule.kind is not Kind.SCATTER
         return op
+
+    def _place_indexing(self, op: FusibleOp) -> None:
+        equation, name = op.equation, op.equation.name
+        arrays = *equation.inputs, *equation.outputs
+        (table, index, op.points), places = arrays[:3], indexing.described(equation).of_table
+        if any(any(partitions_of(x.aval)) for x in arrays):
+            raise UnsupportedError(f"no kernel has a {name} whose types are sharded")
+        order = [places[axis] for axis in table.long_axes if axis in places]
+        is_given = op.rule.kind is Kind.GATHER or not self._constant(table)
+        is_repeated = is_given and table.elements != table.origin.elements
+        if order != sorted(order) or is_repeated or table is op.points:
+            raise UnsupportedError(f"no kernel has such a {name}")
+        op.fetches, op.fed_by = {index: index}, equation.outputs[0].elements
+        if op.rule.kind is Kind.GATHER and (cast := self._narrowing(table)):
+            op.fetches[table] = cast.inputs[0]
+            self.casts.add(cast)
+        elif is_given:
+            op.fetches[table] = table
+
+    def _narrowing(self, var: Var) -> Equation | None:
+        """The cast to 16 bits that makes it for one reader alone."""
+        cast = var.producer
+        if not cast or cast.eqn.primitive is not lax.convert_element_type_p or self._reads[var] > 1:
+            return None
+        return cast if var.aval.dtype in HALVES and cast.inputs[0].aval.dtype == F32 else None
 
     def _can_expand(self, equation: Equation) -> bool:
         """XLA does the product of a stored matrix well. That of pairs it might store first."""

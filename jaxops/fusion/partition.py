@@ -32,7 +32,7 @@ def statistics(ops: FusibleOps) -> dict[Equation, set[Any]]:
 
     def makers(op: FusibleOp) -> list[Equation]:
         producers = (read.source.producer for read in op.reads.values())
-        return [each for each in producers if each in ops]  # type: ignore[misc]
+        return [x for x in producers if x and x in ops and not is_a(x, Kind.SCATTER)]
 
     reduced_from: dict[Equation, set[Any]] = {}
     for equation, op in ops.items():
@@ -106,6 +106,8 @@ class Groups:
         maker = self._ops.get(source.producer)  # type: ignore[arg-type]
         if maker is None or maker.footprint[-1] != reader.footprint[-1] or reader.window:
             return False
+        if maker.rule.kind is Kind.SCATTER:
+            return False
         if maker.is_of_pairs and (maker.is_short_sum or not maker.reduced):
             elements = reader.points.elements
             if isinstance(elements, int) and elements <= limits.UNROLLED * source.elements:
@@ -115,9 +117,10 @@ class Groups:
         if reader.points.elements in spaces or spaces & reader_spaces:
             return True
         is_small = bool(spaces or reader_spaces - {reader.points.elements})
-        return (
-            not maker.reduced and not is_small and footprint(source) == reader.footprint_read(var)
-        )
+        # The gradient of a mean of gathered rows then scatters the mean's own cotangent.
+        is_finished = maker.is_gathered and reader.is_plain and len(reader.reads) == 1
+        goes_on = (is_finished or not maker.reduced) and not is_small
+        return goes_on and footprint(source) == reader.footprint_read(var)
 
     def _merge_siblings(self) -> None:
         """As long as they fit one kernel. A group that does not is cut at no good place."""

@@ -18,6 +18,7 @@ from jaxops.translate.primitives import Kind
 
 LONGEST_STEP = 8  # Times the bytes of its forward pass, in XLA.
 PICKED = "XLA reads only the elements that it picks"
+UNCONTENDED = "XLA does it as fast, whatever the indices"
 NARROWEST = 4  # The fewest elements that a view may let a kernel move at a time.
 
 
@@ -61,7 +62,8 @@ def saves_work(region: Region) -> bool:
 
     Where two slices meet, XLA repeats the work for each part of the concatenated gradient.
     """
-    return region.has_statistics or region.mixes_slices or any(op.beats_xla for op in region.ops)
+    is_faster = any(op.beats_xla or op.contends for op in region.ops)
+    return region.has_statistics or region.mixes_slices or is_faster
 
 
 def _has_parameter(region: Region) -> bool:

@@ -14,7 +14,7 @@ from jaxops.ir.graph import UnsupportedError
 from jaxops.ir.views import Window
 from jaxops.jaxpr.flat import Var
 from jaxops.lowering.space import Space, partitions_of
-from jaxops.translate import limits
+from jaxops.translate import indexing, limits
 from jaxops.translate.axes import Placing, SubAxis, finest, fresh, looped, unify, unrolled_shape
 from jaxops.translate.inference import Inference
 from jaxops.translate.placed import Placed
@@ -52,6 +52,7 @@ class Region:
         self._made = self._axes.placings
         self._whole: dict[Var, Placing] = {}  # Operands that are not broadcast.
         self._read: dict[tuple[FusibleOp, Var], Placing] = {}
+        self._fetched: dict[tuple[FusibleOp, Var], Placing] = {}
         domains = {op: self._relate(op) for op in ops}
         # What has no movement is laid out as its shape says, even before its parts are connected.
         for op in () if self.has_views else ops:
@@ -62,7 +63,7 @@ class Region:
         widest = max(ops, key=lambda op: (ranks[op], sum(map(bool, op.footprint[1]))))
         self.like = widest.points
         self._dimensions = looped(domains[widest])
-        arrays = [*self._made.values(), *self._read.values()]
+        arrays = [*self._made.values(), *self._read.values(), *self._fetched.values()]
         for own in map(looped, (*domains.values(), *arrays)):
             if len(set(own)) < len(own) or not set(own) <= set(self._dimensions):
                 raise UnsupportedError("its arrays do not lie in one space")
@@ -74,6 +75,7 @@ class Region:
             (op, var): Operand(op.reads[var].source, self._operand(op, placing))
             for (op, var), placing in self._read.items()
         }
+        self.operands |= {key: self._fetch(*key) for key in self._fetched}
         self.inputs = list(dict.fromkeys(self.operands.values()))
         self._check_movements(domains)
         self.cost = sum(each.cost * prod(unrolled_shape(domains[each])) for each in ops)
@@ -87,6 +89,15 @@ class Region:
 
     def is_whole(self, placed: Placed) -> bool:
         return not long_dims(self.space.shape) & ~long_dims(placed.shape)
+
+    @functools.cached_property
+    def passable(self) -> dict[Var, Operand]:
+        """The operands whose gradients its backward pass could add another to, on the way."""
+        gathers = (op for op in self.ops if op.rule.kind is Kind.GATHER)
+        tables = ((op, op.equation.inputs[indexing.TABLE]) for op in gathers)
+        found = {var: self.operands[op, var] for op, var in tables if op.fetches[var] is var}
+        whole = (x for x in self.inputs if self.is_whole(x.placed) and not x.placed.windows)
+        return found | {x.source: x for x in whole}
 
     def copies(self, placed: Placed) -> int:
         return prod(n for n, m in zip(placed.shape, self.space.shape, strict=True) if m == 1)
@@ -114,6 +125,8 @@ class Region:
         if var.producer is op.equation:
             return self._axes.of(var)
         placing = fresh(var.aval.shape)
+        if var in op.fetches:
+            self._fetched[op, var] = placing
         if read := op.reads.get(var):
             if (source := self._made.get(read.source)) is None:
                 source = fresh(read.source.aval.shape)
@@ -163,6 +176,15 @@ class Region:
             for axis, span in op.window.items()
         )
         return self._placed(placing)._replace(windows=windows)
+
+    def _fetch(self, op: FusibleOp, var: Var) -> Operand:
+        """A kernel takes a table or an index as it lies in memory."""
+        arrays = self._axes.arrays[op.equation]
+        indexing.require_whole(arrays)
+        if any(self._placed(each).order for each in arrays[: indexing.POINTS]):
+            raise UnsupportedError("it transposes a table or an index")
+        use = op.equation if var is op.equation.inputs[indexing.TABLE] else None
+        return Operand(op.fetches[var], self._placed(self._fetched[op, var])._replace(use=use))
 
     def _unsharded(self, axis: SubAxis) -> int:
         """The one dimension that the axis is."""

@@ -47,7 +47,8 @@ class Rematerialiser:
     def widened(self, region: Region, readers: Readers) -> Region:
         own = {op.equation for op in region.ops}
         repeated: set[FusibleOp] = set()
-        for var, placed in (each for each in region.inputs if not each.placed.windows):
+        read = (x for (op, var), x in region.operands.items() if var not in op.fetches)
+        for var, placed in (each for each in dict.fromkeys(read) if not each.placed.windows):
             is_whole = region.is_whole(placed)
             if var.producer in self.from_indices and (is_whole or len(var.long_axes) > 1):
                 repeated |= self.from_indices[var.producer]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, count
@@ -39,6 +40,9 @@ def schedule(
             if not (reason := profit.refusal(region, readers)):
                 wider = remat.widened(region, readers)
                 reason = profit.lost_at_borders(wider, readers, borders)
+                if reason and (scatters := _scatters_alone(region, readers, borders)):
+                    yield from (scatters.get(each, each) for each in equations)
+                    continue
                 start = borders.merged_start(region) if reason else set()
                 if 0 < len(start) < len(region.ops):
                     for is_start in True, False:
@@ -47,7 +51,7 @@ def schedule(
                         )
                     continue
             yield from equations if reason else [wider]
-            if reason and not remat.from_indices.keys() >= set(equations):
+            if reason and not all(x in remat.from_indices or x in ops.casts for x in equations):
                 notes.of_equations(equations, reason)
             if reason or not (profit.is_demanded(region) or profit.is_of_large_arrays(region)):
                 remat.left_to_xla.update((op.equation, op) for op in region.ops)
@@ -56,6 +60,19 @@ def schedule(
     for group in _groups(function.equations, readers, region_of, borders.storage):
         units += units_of(tuple(ops[each] for each in group)) if group[0] in ops else group
     return _as_written(units)
+
+
+def _scatters_alone(region: Region, readers: Readers, borders: Borders) -> dict[Equation, Region]:
+    """Those that may pay if they work their terms out again, and XLA makes all else."""
+    found, by_equation = {}, {op.equation: op for op in region.ops}
+    for op in (x for x in region.ops if x.rule.kind is Kind.SCATTER and x.contends):
+        needed = flat.needed(op.equation.outputs, {x.source for x in region.inputs})
+        with contextlib.suppress(UnsupportedError):
+            alone = Region([by_equation[each] for each in needed if each in by_equation])
+            alone.repeated = len(alone.ops) - 1
+            if not profit.lost_at_borders(alone, readers, borders):
+                found[op.equation] = alone
+    return found
 
 
 def _as_written(units: Sequence[Region | Equation]) -> list[Region | Equation]:
@@ -88,7 +105,10 @@ def _groups(
             moves = [op.equation for op in group if op.is_movement]
             picks = [op.equation for op in group if op.rule.kind is Kind.PICK]
             optional = moves or [op.equation for op in group if op.is_short_sum] or picks
-            if idle := _idle_movements(group, readers, storage) if moves else []:
+            indexed = [op.equation for op in group if op.fetches]
+            if indexed and not any(op.contends for op in group):
+                refusals |= dict.fromkeys(indexed, profit.UNCONTENDED)
+            elif idle := _idle_movements(group, readers, storage) if moves else []:
                 refusals |= dict.fromkeys(idle if attempt < MOST_ATTEMPTS else moves, _IDLE)
             elif optional and (reason := _refusal(group, readers, region_of)):
                 refusals |= dict.fromkeys(picks if reason == profit.PICKED else optional, reason)

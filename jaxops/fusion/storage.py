@@ -46,6 +46,7 @@ class Storage:
         self.stores = {each: _stores(each) for each in function.equations}
         self._arrays: dict[Var, Var] = {}
         self._stopped: set[Var] = set()  # Those through which no gradient reaches their array.
+        self._differentiated: set[Var] = set()  # The arrays that some gradient reaches.
         self._find_arrays(function.equations)
         equations = [x for x in function.equations if not self.is_alias(x)]
 
@@ -69,6 +70,10 @@ class Storage:
 
     def is_stored(self, var: Var) -> bool:
         return self.array(var) in self.stored
+
+    def has_no_gradient(self, var: Var) -> bool:
+        """Whether none can come back to it from its readers."""
+        return self.array(var) not in self._differentiated
 
     def is_long_lived(self, array: Var) -> bool:
         """Whether it is read both before and after a kernel that merges with nothing."""
@@ -148,7 +153,9 @@ class Storage:
         self.readers[array].append(reader)
         if Stores.OPERANDS in stores:
             self.stored.add(array)
-        if Stores.GRADIENTS in stores or var.origin in self._stopped or not has_gradient(reader):
+        if sends := has_gradient(reader) and var.origin not in self._stopped:
+            self._differentiated.add(array)
+        if Stores.GRADIENTS in stores or not sends:
             self.with_gradient.add((array, reader))
 
     def _mark(self, equation: Equation) -> None:

@@ -22,7 +22,7 @@ class Domain(NamedTuple):
     """The dimensions of one kernel, by kind. It need not have all of the space's."""
 
     parallel: Dims = 0  # Threads share them out.
-    reduced: Dims = 0  # Some reduction runs over them.
+    reduced: Dims = 0  # Some reduction or scatter runs over them.
     sequential: Dims = 0  # A loop's time.
     unrolled: Dims = 0  # The graph has nodes for each of their indices, so their extent is 1.
     row: Dims = 0  # The innermost, if a group of threads keeps them on the chip between stages.

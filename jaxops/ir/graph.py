@@ -13,7 +13,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from jaxops.ir.domain import Dims, Domain, Shape, long_dims, union
+from jaxops.ir.domain import Dims, Domain, Shape, long_dims, shape_along, union
+from jaxops.ir.indexing import Gather, Scatter
 from jaxops.ir.loop import Loop, Result
 from jaxops.ir.types import RECORD, DType, register
 from jaxops.ir.views import PLAIN, View
@@ -122,7 +123,7 @@ class Join:
 
 
 class Node(NamedTuple):
-    op: Op | Load | Constant | Iota | Reduce | Join | Loop | Result
+    op: Op | Load | Constant | Iota | Reduce | Join | Gather | Scatter | Loop | Result
     args: tuple[int, ...]  # Earlier nodes, by number.
     dtype: DType  # Nominal: the value is held in `register(dtype)`, and not rounded.
     dims: Dims
@@ -130,7 +131,15 @@ class Node(NamedTuple):
     @property
     def visited(self) -> Dims:
         """The dimensions that computing it visits."""
-        return self.dims | self.op.over if isinstance(self.op, Reduce) else self.dims
+        return self.dims | self.op.over if isinstance(self.op, Reduce | Scatter) else self.dims
+
+    @property
+    def is_indexing(self) -> bool:
+        return isinstance(self.op, Gather | Scatter)
+
+    @property
+    def is_table(self) -> bool:
+        return isinstance(self.op, Load | Scatter) and self.op.view.is_table
 
     @property
     def constant(self) -> Any:
@@ -177,9 +186,10 @@ class Graph:
     def domain(self) -> Domain:
         """That of a kernel that holds all of it."""
         visited = union(node.visited for node in self.nodes) | union(x.dims for x in self.stores)
-        reduced = union(op.over for op in self.reductions.values())
+        reduced = union(node.visited & ~node.dims for node in self.nodes)
         sequential = 1 << self.loop.time.axis if self.loop else 0
-        windowed = union(1 << window.dimension for view in self.views for window in view.windows)
+        windows = (each for view in self.views if not view.is_table for each in view.windows)
+        windowed = union(1 << window.dimension for window in windows)
         return Domain(visited & ~reduced & ~sequential, reduced, sequential, windowed & ~self.every)
 
     @functools.cached_property
@@ -201,11 +211,33 @@ class Graph:
         return dict(sorted(loads.items()))
 
     @functools.cached_property
+    def reads(self) -> list[int]:
+        """The nodes that a kernel takes from memory, point by point: the loads by their operands,
+        but not those of tables, and then the gathers."""
+        nodes = list(enumerate(self.nodes))
+        loads = sorted((x.op.operand, n) for n, x in nodes if isinstance(x.op, Load))
+        gathers = (n for n, node in nodes if isinstance(node.op, Gather))
+        return [*(n for _, n in loads if not self.nodes[n].is_table), *gathers]
+
+    @functools.cached_property
+    def scatters(self) -> dict[int, Scatter]:
+        return {n: node.op for n, node in enumerate(self.nodes) if isinstance(node.op, Scatter)}
+
+    @property
+    def tables(self) -> list[int]:
+        return [n for n, node in enumerate(self.nodes) if node.is_table]
+
+    def shape_of(self, n: int) -> Shape:
+        """Of the array that a node is loaded from, or that a scatter makes."""
+        return self.view_of(n).shape(shape_along(self.space, self.nodes[n].dims))
+
+    @functools.cached_property
     def writes(self) -> list[Write]:
         writes = []
         for j, (n, dtype, dims) in enumerate(self.stores):
             op, args, _, _ = self.nodes[n]
-            parts = zip(args, op.views, strict=True) if isinstance(op, Join) else [(n, PLAIN)]
+            whole = [(n, self.view_of(n) if self.nodes[n].is_table else PLAIN)]
+            parts = zip(args, op.views, strict=True) if isinstance(op, Join) else whole
             writes += [Write(part, dtype, dims, view, j) for part, view in parts]
         return writes
 
@@ -221,9 +253,10 @@ class Graph:
         return list(filter(None, [*read, *(write.view for write in self.writes)]))
 
     def view_of(self, n: int) -> View:
-        """Of a load; or of a join, the first."""
-        op = self.nodes[n].op
-        return op.view if isinstance(op, Load) else op.views[0] if isinstance(op, Join) else PLAIN
+        """Of a load or a scatter; or of a join, the first."""
+        if isinstance(op := self.nodes[n].op, Load | Scatter):
+            return op.view
+        return op.views[0] if isinstance(op, Join) else PLAIN
 
     @functools.cached_property
     def reductions(self) -> dict[int, Reduce]:
@@ -302,6 +335,13 @@ class Value(NamedTuple):
     def args(self) -> list[Value]:
         return [self.builder.value(n) for n in self.node.args]
 
+    @property
+    def is_of_table(self) -> bool:
+        """Whether it varies along the axis that an index chooses along."""
+        return self.node.is_table or (
+            isinstance(self.node.op, Op) and any(x.is_of_table for x in self.args)
+        )
+
     def constant(self, value: Any, dtype: DType | None = None) -> Value:
         return self.builder.constant(value, self.dtype if dtype is None else dtype)
 
@@ -354,6 +394,17 @@ class Builder:
         partial = self.reduce(op.reducer, first, term, across=0)
         return self.reduce(op.reducer, op.over & ~first, partial, across=op.across)
 
+    def gather(self, table: Value, index: Value) -> Value:
+        _require_plain(table, index)
+        return self.emit(Gather(), (table, index), table.node.dtype, table.dims | index.dims)
+
+    def scatter(self, op: Scatter, base: Value, index: Value, terms: Value, dims: Dims) -> Value:
+        _require_plain(index, *[base] * base.is_of_table)
+        if base.dims and not base.is_of_table:
+            raise UnsupportedError("it scatters into a broadcast")
+        op = replace(op, over=op.over & self.every)
+        return self.emit(op, (base, index, terms), base.dtype, dims)
+
     def copy(self, node: Node, args: Sequence[Value]) -> Value:
         """A node of another graph, with these arguments."""
         match node.op:
@@ -366,6 +417,11 @@ class Builder:
                 return self.iota(node.dims, node.dtype)
             case Join(views):
                 return self.join(dict(zip(views, args, strict=True)))
+            case Gather():
+                return self.gather(*args)
+            case Scatter():
+                base = args[0]._replace(dtype=node.dtype)
+                return self.scatter(node.op, base, args[1], args[2], node.dims)
         return self.emit(node.op, args, node.dtype, node.dims)
 
     def copy_all(self, graph: Graph, rule: Replacement = lambda *_: None) -> list[Value]:
@@ -385,6 +441,12 @@ class Builder:
             tuple(node._replace(args=tuple(numbers[n] for n in node.args)) for node in nodes),
             tuple(Store(numbers[x.number], dtype, dims & self.every) for x, dtype, dims in stores),
         )
+
+
+def _require_plain(*arrays: Value) -> None:
+    for op in (x.node.op for x in arrays):
+        if not isinstance(op, Load) or op.view.flipped or op.view.order:
+            raise UnsupportedError("a table or an index is not in memory as it is used")
 
 
 # From a node's number, and its arguments in the new graph, to what replaces it.

@@ -6,6 +6,7 @@ from string import ascii_lowercase
 
 from jaxops.ir.domain import Dims, Domain, axes_of
 from jaxops.ir.graph import Graph, Iota, Join, Load, Node, Op, Reduce
+from jaxops.ir.indexing import Gather, Scatter
 from jaxops.ir.loop import Loop, Result
 from jaxops.ir.types import RECORD, DType, spell
 from jaxops.ir.views import View
@@ -45,6 +46,12 @@ def _node(node: Node) -> str:
             return "iota"
         case Reduce():
             return f"{op.reducer.name}({', '.join(args)}) over {_names(op.over)}"
+        case Gather():
+            return f"{args[0]}[{args[1]}]"
+        case Scatter():
+            how = " clamped" * op.clamps + " sorted" * op.is_sorted
+            sent = f"{op.reducer.name}({args[2]}) over {_names(op.over)}"
+            return f"{args[0]}[{args[1]}{how}] <- {sent}{_view(op.view)}"
         case Join():
             parts = (arg + _view(view) for arg, view in zip(args, op.views, strict=True))
             return f"join({', '.join(parts)})"
@@ -68,6 +75,9 @@ def _loop(loop: Loop, args: list[str]) -> str:
 
 
 def _view(view: View) -> str:
+    if view.is_table:
+        ((d, length, _),) = view.windows
+        return f" {{table of {length} along {_names(1 << d)}}}"
     parts = [f"{_names(1 << d)} from {start} of {length}" for d, length, start in view.windows]
     parts += [f"{_names(view.flipped)} flipped"] * bool(view.flipped)
     parts += [f"laid out {','.join(_names(1 << d) for d in view.order)}"] * bool(view.order)

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops.ir.graph import Constant, Load, Op, Reducer, Value
+from jaxops.ir.indexing import Gather, Scatter
 from jaxops.ir.types import BF16, F32, FLOAT8S, FLOATS, HALVES, DType, register, spell
 
 
@@ -116,7 +117,8 @@ def convert(value: Value, dtype: DType) -> Value:
 def rounded(value: Value) -> Value:
     """A 16-bit value as an array would hold it. Its register has more bits."""
     op, dtype = value.node.op, value.dtype
-    if dtype not in HALVES or isinstance(op, Load | Constant) or is_rounding(op, dtype):
+    is_stored = isinstance(op, Load | Constant | Gather | Scatter)
+    if dtype not in HALVES or is_stored or is_rounding(op, dtype):
         return value
     return conversion(dtype, "")(value)
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from jaxops.ir.domain import union
 from jaxops.ir.graph import Constant, Graph, Iota, Join, Load, Node, Op, Reduce
+from jaxops.ir.indexing import Gather, Scatter
 from jaxops.ir.loop import Loop, Result
 from jaxops.ir.printer import show
 
@@ -34,9 +35,17 @@ def _faults(graph: Graph) -> Iterator[str]:
 def _rules(node: Node, args: list[Node], graph: Graph) -> dict[str, bool]:
     op, along = node.op, union(arg.dims for arg in args)
     rules = {
-        "reads nothing that is only stored": not any(isinstance(x.op, Join | Result) for x in args)
+        "reads nothing that is only stored": not any(
+            isinstance(x.op, Join | Scatter | Result) for x in args
+        ),
+        "reads a table only by an index": not any(x.is_table for x in args[node.is_indexing :]),
+        "loads its index": not node.is_indexing or isinstance(args[1].op, Load),
     }
     match op:
+        case Gather():
+            rules["varies as its table and its index do"] = args[0].is_table and node.dims == along
+        case Scatter():
+            rules["visits all that it takes"] = not along & ~node.visited
         case Op() | Join():
             rules["varies as its arguments do"] = bool(args) and node.dims == along
         case Reduce():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import gcd, prod
 from typing import NamedTuple
@@ -28,18 +29,50 @@ class Stride(NamedTuple):
     step: int  # Negative if the axis is read from its end.
 
 
+def steps_of(shape: Shape, order: Axes = ()) -> list[int]:
+    """How far apart an array has its elements along each axis: 0 along one of extent 1."""
+    axes = list(order or range(len(shape)))
+    inner = (axes[axes.index(d) + 1 :] for d in range(len(shape)))
+    return [prod(shape[e] for e in each) * (n != 1) for each, n in zip(inner, shape, strict=True)]
+
+
+def strides_of(box: Shape, steps: Sequence[int]) -> list[Stride]:
+    """The box's axes, merged and with the innermost first."""
+    strides: list[Stride] = []
+    for d in (d for d in reversed(range(len(box))) if box[d] != 1):
+        if strides and steps[d] == prod(strides[-1]):
+            strides[-1] = Stride(strides[-1].extent * box[d], strides[-1].step)
+        else:
+            strides.append(Stride(box[d], steps[d]))
+    return strides
+
+
+def grain_of(strides: Sequence[Stride], *starts: int) -> int:
+    """How many consecutive elements are always one aligned vector in memory, from any multiples of
+    these starts."""
+    if not strides or abs(strides[0].step) != 1:
+        return 1
+    return gcd(WIDEST_VECTOR, *starts, strides[0].extent, *(step for _, step in strides[1:]))
+
+
 @dataclass(frozen=True)
 class View:
     """
     Attributes:
         order: The array's axes as memory has them, the outermost first, unless they are in order.
         pairs_of: The array's type, if a kernel moves its two innermost indices as one integer.
+        is_table: Whether an index chooses along its one window. See indexing.py.
     """
 
     windows: tuple[Window, ...] = ()
     flipped: Dims = 0
     order: Axes = ()
     pairs_of: DType | None = None
+    is_table: bool = False
+
+    @classmethod
+    def of_table(cls, dimension: int, length: int) -> View:
+        return cls((Window(dimension, length, 0),), is_table=True)
 
     def __bool__(self) -> bool:
         return bool(self.windows or self.flipped or self.order)
@@ -65,27 +98,16 @@ class View:
         return replace(self, windows=windows, pairs_of=dtype), inner.start
 
     def strides(self, box: Shape) -> tuple[int, list[Stride]]:
-        """Where the box starts in memory, and its axes, merged and with the innermost first."""
-        shape, order = self.shape(box), list(self.order or range(len(box)))
+        """Where the box starts in memory, and its strides."""
         unit = 1 if self.pairs_of is None else 2
-        steps = [
-            prod(shape[e] for e in order[order.index(d) + 1 :]) // unit for d in range(len(box))
-        ]
-        strides: list[Stride] = []
-        for d in (d for d in reversed(range(len(box))) if box[d] != 1):
-            step = -steps[d] if self.flipped >> d & 1 else steps[d]
-            if strides and step == prod(strides[-1]):
-                strides[-1] = Stride(strides[-1].extent * box[d], strides[-1].step)
-            else:
-                strides.append(Stride(box[d], step))
-        return sum(window.start * steps[window.dimension] for window in self.windows), strides
+        steps = [step // unit for step in steps_of(self.shape(box), self.order)]
+        signed = [-step if self.flipped >> d & 1 else step for d, step in enumerate(steps)]
+        start = sum(window.start * steps[window.dimension] for window in self.windows)
+        return start, strides_of(box, signed)
 
     def grain(self, box: Shape) -> int:
-        """How many of the box's consecutive elements are always one aligned vector in memory."""
         start, strides = self.strides(box)
-        if not strides or abs(strides[0].step) != 1:
-            return 1
-        return gcd(WIDEST_VECTOR, start, strides[0].extent, *(step for _, step in strides[1:]))
+        return grain_of(strides, start)
 
 
 PLAIN = View()

@@ -50,6 +50,9 @@ class Border(NamedTuple):
     is_private: bool = False
     # Whether XLA would put the results elsewhere all the same, which lets it pack the rest closer.
     is_vacated: bool = False
+    # The share by which a table that the function makes is larger than what is gathered from it.
+    # XLA would keep only that for the backward pass.
+    excess: float = 0
     gradient_type: DType | None = None  # If XLA would round an operand's gradient to it at once.
 
 
@@ -114,6 +117,10 @@ def of_gradient(border: Border, size: int) -> Cost:
     return _stored(border, size) if border.is_gradient_merged else Cost()
 
 
+def of_residual(border: Border, size: int) -> Cost:
+    return Cost(kept=int(border.excess * size), beside=border.beside)
+
+
 def _stored(border: Border, size: int) -> Cost:
     """One side writes it, and the other reads it."""
     return Cost(2 * size, kept=size, beside=border.beside)
@@ -122,7 +129,7 @@ def _stored(border: Border, size: int) -> Cost:
 def of_pass(graph: Graph, is_forward: bool, has_epilogue: bool = False) -> Cost:
     """Of a forward or a backward pass alone, between arrays that are stored."""
     _, steps = stages.split(graph, graph.space, H200)
-    moved = sum(_bytes(x.graph, _loads(x.graph)) + _written(x.graph) for x in steps)
+    moved = sum(_bytes(x.graph, x.graph.reads) + _written(x.graph) for x in steps)
     # With arithmetic to spare, XLA saves intermediate values that a kernel works out again.
     saves_work = not is_forward and (graph.cost > CHEAP or _writes_beside_columns(graph))
     by_xla = _read_by_xla(graph, is_forward, has_epilogue) + _written(graph)
@@ -134,10 +141,6 @@ def _writes_beside_columns(graph: Graph) -> bool:
     one: on an H200 the gradients of `gate * x` take it 199 µs in bfloat16, and a kernel 115."""
     sums = any(not are_innermost(x.over, graph.every) for x in graph.reductions.values())
     return sums and any(x.dims == graph.every for x in _writes(graph))
-
-
-def _loads(graph: Graph) -> list[int]:
-    return [n for n, node in enumerate(graph.nodes) if isinstance(node.op, Load)]
 
 
 def _size(graph: Graph, dims: Dims, dtype: DType) -> int:
@@ -153,18 +156,22 @@ def _writes(graph: Graph) -> list[Write]:
 
 
 def _written(graph: Graph) -> int:
-    return sum(_size(graph, x.dims, x.dtype) for x in _writes(graph))
+    def elements(write: Write) -> int:
+        is_table = write.view.is_table
+        return prod(graph.shape_of(write.node)) if is_table else size_along(graph.space, write.dims)
+
+    return sum(size_in_bytes(elements(x), x.dtype) for x in _writes(graph))
 
 
 def _is_given(graph: Graph, store: int) -> bool:
     n, dtype, dims = graph.stores[store]
     op, _, *array = graph.nodes[n]
-    return isinstance(op, Load) and not op.view and array == [dtype, dims]
+    return isinstance(op, Load) and (op.view.is_table or not op.view) and array == [dtype, dims]
 
 
 def _read_by_xla(graph: Graph, is_forward: bool, has_epilogue: bool) -> int:
-    """It has a kernel for each set of dimensions that a stage reduces. One of them also does that
-    stage's elementwise work. All that is no reduction is worked out again in each."""
+    """It has a kernel for each scatter, and for each set of dimensions that a stage reduces. One of
+    the latter also does that stage's elementwise work. All else is worked out again in each."""
 
     def is_short_row(over: Dims) -> bool:
         is_short = size_along(graph.space, over) <= LONGEST_MERGED_ROW
@@ -178,10 +185,11 @@ def _read_by_xla(graph: Graph, is_forward: bool, has_epilogue: bool) -> int:
         stage = ready[n] - 1 if n in awaited else max([ready[n] - 1, *(ready[k] for k in whole)])
         kernels[stage, graph.reductions[n].over] += graph.nodes[n].args
     for j, (n, _, _) in enumerate(graph.stores):
-        if n not in barriers and not _is_given(graph, j):
+        if n not in barriers and n not in graph.scatters and not _is_given(graph, j):
             kernels[min((x for x in kernels if x[0] == ready[n]), default=(ready[n], 0))].append(n)
+    kernels.update(((ready[n], ~n), [n]) for n in graph.scatters)
 
-    loads = set(_loads(graph))
+    loads = set(graph.reads)
     reads = [graph.ancestors(roots, barriers) for roots in kernels.values()]
     of_operands = sum(_bytes(graph, each & loads) for each in reads)
     if is_forward:  # It may store what it has made of several arrays, and go on from that one.

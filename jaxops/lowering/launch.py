@@ -14,8 +14,9 @@ from jaxops.cuda.rows import along_row, row_passes
 from jaxops.ir import scalar
 from jaxops.ir.domain import axes_of, shape_along
 from jaxops.ir.graph import Builder, Graph, Iota, Load, Node, Reduce, Store, Value
+from jaxops.ir.indexing import Scatter
 from jaxops.ir.types import MASKS, U64, register
-from jaxops.lowering import xla
+from jaxops.lowering import scatter, xla
 from jaxops.lowering.space import Space, names_of
 from jaxops.passes.stages import Stage, array_of, split
 
@@ -62,11 +63,11 @@ class Launcher:
         spent: set[Store],
     ) -> list[Array]:
         def across(node: Node) -> tuple[Any, ...]:
-            axes = axes_of(node.op.across) if isinstance(node.op, Reduce) else ()
-            return tuple(name for axis in axes for name in names_of(space.partitions[axis]))
+            dims = node.op.across if isinstance(node.op, Reduce) else node.visited & ~node.dims
+            return tuple(name for d in axes_of(dims) for name in names_of(space.partitions[d]))
 
         def conclude(node: Node, total: Array) -> Array:
-            if not isinstance(node.op, Reduce) or not across(node):
+            if not isinstance(node.op, Reduce | Scatter) or not across(node):
                 return total
             sent = total if self.sends_wide else total.astype(node.dtype)
             return node.op.reducer.across(sent, across(node)).astype(total.dtype)
@@ -76,6 +77,14 @@ class Launcher:
             return xla.evaluate(
                 graph, shard, dict(zip(graph.loads, operands, strict=True)), conclude
             )
+
+        if graph.scatters:
+            node = graph.nodes[graph.stores[0].node]
+            local = graph.resized(domain.extents(shard.shape))
+            table = scatter.launch(
+                self.name, local, self.device, operands, across(node), self.prefetch
+            )
+            return [conclude(node, table)]
 
         # A kernel does not round a reduction that goes on across devices.
         nodes = [graph.nodes[store.node] for store in graph.stores]

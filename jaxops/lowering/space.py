@@ -102,7 +102,7 @@ class Space(NamedTuple):
         None if masks cannot be packed, since it is not known how many elements a device has.
         """
         mesh = self.mesh or mesh_of(operands)
-        if not (mesh.size <= 1 or mesh.are_all_axes_explicit or mesh.are_all_axes_manual):
+        if is_automatic(mesh):
             return None
         shape = self.shard(mesh).shape
         for axis in reversed(range(len(shape))):
@@ -168,6 +168,11 @@ def varying_alike(arrays: Sequence[Array]) -> list[Array]:
 
 def partitions_of(x: Any) -> tuple[Any, ...]:
     return tuple((x if isinstance(x, ShapedArray) else jax.typeof(x)).sharding.spec.partitions)
+
+
+def is_automatic(mesh: AbstractMesh) -> bool:
+    """Whether the compiler has yet to choose how arrays are sharded over it."""
+    return not (mesh.size <= 1 or mesh.are_all_axes_explicit or mesh.are_all_axes_manual)
 
 
 def mesh_of(avals: Sequence[ShapedArray]) -> AbstractMesh:

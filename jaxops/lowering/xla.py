@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxops.ir.domain import Shape, axes_of
 from jaxops.ir.graph import Graph, Iota, Join, Load, Node, Op, Reduce
+from jaxops.ir.indexing import Gather
 from jaxops.ir.types import register
 from jaxops.ir.views import View
 from jaxops.lowering.space import Space
@@ -34,8 +35,10 @@ def evaluate(
                 case Op():
                     value = node.op.xla(*args)
                 case Load(operand, view):
-                    seen = _through(view, operands[operand], space.shape)
+                    seen = through(view, operands[operand], space.shape)
                     value = lax.convert_element_type(seen, dtype)
+                case Gather():
+                    value = _gathered(graph.view_of(node.args[0]), *args)
                 case Join():
                     value = None
                 case Iota():
@@ -56,10 +59,16 @@ def evaluate(
         return list(map(_joined, parts))
 
 
-def _through(view: View, array: Array, space: Shape) -> Array:
-    for d, _, start in view.windows:
+def through(view: View, array: Array, space: Shape) -> Array:
+    for d, _, start in () if view.is_table else view.windows:
         array = lax.slice_in_dim(array, start, start + space[d], axis=d)
     return lax.rev(array, axes_of(view.flipped)) if view.flipped else array
+
+
+def _gathered(view: View, table: Array, index: Array) -> Array:
+    ((d, length, _),) = view.windows
+    inside = jnp.minimum(jnp.maximum(index, 0).astype("uint64"), length - 1)
+    return jnp.take_along_axis(table, inside, d, mode="promise_in_bounds")
 
 
 def _joined(parts: dict[View, Array]) -> Array:

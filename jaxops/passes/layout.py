@@ -31,13 +31,14 @@ def _pair_type(dtype: DType) -> DType:
 
 def paired(graph: Graph, _: Facts) -> Graph:
     """Two unrolled indices that alternate in memory move as one wider integer."""
+    indices = {node.args[1] for node in graph.nodes if node.is_indexing}
 
     def of_pairs(view: View, dtype: DType, dims: Dims) -> tuple[View, int] | None:
         return view.of_pairs(graph.space, dtype) if dims == graph.every != 0 else None
 
     def load(builder: Builder, n: int, _: Sequence[Value]) -> Value | None:
         op, _args, dtype, dims = graph.nodes[n]
-        if not isinstance(op, Load) or not (pair := of_pairs(op.view, dtype, dims)):
+        if not isinstance(op, Load) or n in indices or not (pair := of_pairs(op.view, dtype, dims)):
             return None
         both = builder.load(op.operand, _pair_type(dtype), dims, pair[0])
         return _of_pair(dtype, pair[1])(both, dtype=dtype)
@@ -66,7 +67,8 @@ def copying_views(graph: Graph, _: Facts) -> Graph:
 
     def stored(n: int) -> Value:
         is_seen = isinstance(graph.nodes[n].op, Load) and graph.view_of(n)
-        return builder.join({PLAIN: values[n]}) if is_seen else values[n]
+        is_copied = is_seen and not graph.nodes[n].is_table
+        return builder.join({PLAIN: values[n]}) if is_copied else values[n]
 
     return builder.finish([(stored(n), dtype, dims) for n, dtype, dims in graph.stores])
 

@@ -11,7 +11,8 @@ import numpy as np
 
 from jaxops.ir import scalar
 from jaxops.ir.graph import Builder, Graph, Join, Node, Op, Reduce, Value
-from jaxops.ir.types import F32, HALVES, DType, register
+from jaxops.ir.indexing import Scatter
+from jaxops.ir.types import F32, FLOATS, HALVES, DType, register
 from jaxops.passes import rows
 from jaxops.passes.algebra import linear_nodes
 from jaxops.passes.facts import Facts
@@ -26,6 +27,7 @@ _LINEAR = {
     scalar.divide(F32),
     scalar.SUM,
 }
+_CHOOSING = scalar.WHERE, scalar.MAXIMUM, scalar.MINIMUM, scalar.NEG, scalar.ABS
 
 
 def settle(graph: Graph, facts: Facts) -> Graph:
@@ -56,8 +58,23 @@ def settle(graph: Graph, facts: Facts) -> Graph:
     return _rounding_once(graph.rewritten(rule))
 
 
+def is_repeatable(graph: Graph, total: int) -> bool:
+    """Whether XLA and a kernel may each work out the terms of a reduction or a scatter.
+
+    One's terms may be compared with the other's maximum, so they must then agree to the last bit.
+    XLA contracts, reassociates and skips casts, which leaves one sum and one product after it.
+    """
+    if not _decides(graph.nodes[total]):
+        return True
+    nodes = [graph.nodes[n] for n in sorted(graph.ancestors(graph.nodes[total].args))]
+    floats = [x for x in nodes if x.dtype in FLOATS and isinstance(x.op, Op | Reduce)]
+    rounding = [scalar.ADD if x.op is scalar.SUB else x.op for x in floats if x.op not in _CHOOSING]
+    is_exact = rounding in ([scalar.ADD], [scalar.MUL], [scalar.ADD, scalar.MUL])
+    return not rounding or (is_exact and not any(x.dtype in HALVES for x in floats))
+
+
 def _function(node: Node) -> object:
-    return node.op.reducer if isinstance(node.op, Reduce) else node.op
+    return node.op.reducer if isinstance(node.op, Reduce | Scatter) else node.op
 
 
 def _decides(node: Node) -> bool:

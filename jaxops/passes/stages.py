@@ -2,7 +2,8 @@
 
 Large values are a kernel's, and a reduction ends it. The results of reductions are small, so XLA
 does the work on them, and the next kernel loads what it needs. A reduction along rows that fit on
-the chip ends nothing: its kernel goes on.
+the chip ends nothing: its kernel goes on. A scatter takes its points in another order, so it has a
+kernel of its own, which comes last and works its terms out again.
 """
 
 import functools
@@ -135,7 +136,17 @@ def _stages(graph: Graph, row: Dims, merged: Dims) -> list[Stage]:
         provide(by_xla.operands)
         return [by_xla]
 
-    stages = provide(graph.stores)
+    def scatter_of(result: Store) -> Stage:
+        base, visited = graph.nodes[result.node].args[0], graph.nodes[result.node].visited
+        totals = (n for n in graph.descendants(graph.reductions) if graph.nodes[n].dims != visited)
+        given = {*loads, *graph.reductions, *totals} - {result.node}
+        given.update([base] * (graph.nodes[base].constant is None))
+        own = stage([result], {n: array_of(graph, n) for n in given})
+        return own._replace(domain=own.graph.domain)
+
+    scatters = [scatter_of(x) for x in dict.fromkeys(graph.stores) if x.node in graph.scatters]
+    others = (x for x in graph.stores if x.node not in graph.scatters)
+    stages = [*provide([*others, *(x for each in scatters for x in each.operands)]), *scatters]
     for turn, dims in sorted(product(range(max(ready, default=0) + 1), large), reverse=True):
         if kernels[turn, dims]:
             whole = kernel_of(turn, dims, kernels[turn, dims])

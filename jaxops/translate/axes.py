@@ -2,7 +2,8 @@
 
 An axis is a product of *sub-axes*. A reshape regroups them and a transpose reorders them, so
 neither does anything to a kernel. A slice splits off a small sub-axis that is *unrolled*: a kernel
-repeats its code for each index of that one, and loops over the others.
+repeats its code for each index of that one, and loops over the others. Along an *indexed* one,
+which only a table has, it does neither.
 """
 
 from __future__ import annotations
@@ -22,16 +23,24 @@ from jaxops.translate.slices import Finder
 
 class SubAxis:
     def __init__(
-        self, extent: int, is_unrolled: bool = False, dimension: int | None = None
+        self,
+        extent: int,
+        is_unrolled: bool = False,
+        dimension: int | None = None,
+        is_indexed: bool = False,
+        place: int | None = None,
     ) -> None:
-        self.extent, self.is_unrolled = extent, is_unrolled
+        self.extent, self.is_indexed = extent, is_indexed
+        self.is_unrolled = is_unrolled or is_indexed
         self.dimension = dimension  # Of the kernel's space, once that is known.
+        self.place = place  # The dimension of extent 1 in which an unrolled one lies, likewise.
         self._parts: Sequence[SubAxis] | None = () if extent == 1 else None
 
     def _split(self, outer: int) -> None:
         if self.dimension is not None:
             raise UnsupportedError("it splits an axis that it also uses whole")
-        self._parts = [SubAxis(n, self.is_unrolled) for n in (outer, self.extent // outer)]
+        extents = outer, self.extent // outer
+        self._parts = [SubAxis(n, self.is_unrolled, is_indexed=self.is_indexed) for n in extents]
 
     def _merge(self, other: SubAxis) -> None:
         if other.dimension is not None:
@@ -39,6 +48,8 @@ class SubAxis:
         if other.dimension not in (None, self.dimension):
             raise UnsupportedError("it uses one array along two different axes")
         self.is_unrolled |= other.is_unrolled
+        self.is_indexed |= other.is_indexed
+        self.place = other.place if self.place is None else self.place
         if self.is_unrolled and self.dimension is not None:
             raise UnsupportedError("it slices an axis that it also uses whole")
         other._parts = [self]
@@ -78,7 +89,8 @@ def looped(parts: Iterable[SubAxis]) -> list[SubAxis]:
 def unrolled_shape(placing: Placing) -> Shape:
     """Along each axis."""
     return tuple(
-        prod(each.extent for each in finest([axis]) if each.is_unrolled) for axis in placing
+        prod(each.extent for each in finest([axis]) if each.is_unrolled and not each.is_indexed)
+        for axis in placing
     )
 
 

@@ -6,6 +6,7 @@ from jaxops.ir.domain import Shape
 from jaxops.ir.graph import UnsupportedError
 from jaxops.ir.views import Window
 from jaxops.jaxpr.flat import Equation, Flat, Var
+from jaxops.translate import limits
 from jaxops.translate.axes import Placing, SubAxis, finest, fresh, unify
 from jaxops.translate.placed import Placed
 from jaxops.translate.primitives import Kind, is_a, rule_of
@@ -45,6 +46,13 @@ def distinct(placing: Iterable[SubAxis]) -> list[SubAxis]:
     return own
 
 
+def _beside(dimension: SubAxis, extent: int) -> SubAxis:
+    """An array's axis where the space has none. A long one is a table's, even if the body only
+    passes that on."""
+    is_long = dimension.extent == 1 and extent > limits.UNROLLED
+    return SubAxis(extent, True, is_indexed=is_long, place=dimension.dimension)
+
+
 class Placement(Inference):
     """Where each value of a fusion's body lies in its space.
 
@@ -71,13 +79,12 @@ class Placement(Inference):
         dimensions = [SubAxis(n, dimension=d) for d, n in enumerate(space)]
         for var, _ in self.inside.values():
             pairs = zip(var.aval.shape, dimensions, strict=False)
-            self.placings[var] = [d if n == d.extent else SubAxis(n, True) for n, d in pairs]
+            self.placings[var] = [d if n == d.extent else _beside(d, n) for n, d in pairs]
 
         self.varying = {self.inside[var][0] for var in body.inputs if var.long_axes}
         for each in self.equations:
-            if varies := is_a(each, Kind.JOIN | Kind.IOTA) or not self.varying.isdisjoint(
-                each.inputs
-            ):
+            is_source = is_a(each, Kind.JOIN | Kind.IOTA | Kind.SCATTER)
+            if varies := is_source or not self.varying.isdisjoint(each.inputs):
                 self.varying.update(var for var in each.outputs if var.long_axes)
             if varies or not is_a(each, Kind.MOVEMENT):
                 self.relate(each, self._of_use)

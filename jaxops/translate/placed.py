@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec
 
 from jaxops.ir.domain import Axes, Shape, axes_of, long_dims
 from jaxops.ir.views import Window
+from jaxops.jaxpr.flat import Equation
 from jaxops.lowering.space import partitions_of
 
 
@@ -22,6 +23,8 @@ class Placed(NamedTuple):
     windows: tuple[
         Window, ...
     ] = ()  # Where a slice has taken a part that is no set of unrolled indices.
+    # Each use of a table is an operand of its own, since no kernel adds two gradients of one.
+    use: Equation | None = None
 
     @classmethod
     def along(cls, rank: int, axes: Sequence[tuple[int, int]]) -> Placed:

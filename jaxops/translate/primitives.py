@@ -30,7 +30,7 @@ from jaxops.ir.types import (
 )
 from jaxops.jaxpr import compat
 from jaxops.jaxpr.flat import Equation
-from jaxops.translate import axes, emit, slices
+from jaxops.translate import axes, emit, indexing, slices
 from jaxops.translate.axes import AxisRule, Placing, fresh
 from jaxops.translate.emit import Emitter, Site, Unrolled
 from jaxops.translate.expansions import picking
@@ -43,7 +43,9 @@ class Kind(enum.Flag):
 
     ELEMENTWISE = enum.auto()
     REDUCTION = enum.auto()
-    PICK = enum.auto()  # A gather, which fuses if it takes one element a row.
+    PICK = enum.auto()  # A gather that is no `GATHER`. It fuses if it takes one element a row.
+    GATHER = enum.auto()
+    SCATTER = enum.auto()
     IOTA = enum.auto()
     RESHAPE = enum.auto()
     TRANSPOSE = enum.auto()
@@ -54,6 +56,7 @@ class Kind(enum.Flag):
     PRODUCT = enum.auto()
     OTHER = enum.auto()
     MOVEMENT = RESHAPE | TRANSPOSE | REVERSAL | REPETITION | SLICE | JOIN
+    INDEXING = GATHER | SCATTER
 
 
 class Stores(enum.Flag):
@@ -428,6 +431,22 @@ def _operator(site: Site, *args: Unrolled) -> list[Unrolled]:
 
 _OPERATOR, _UNKNOWN = Rule(Kind.ELEMENTWISE, _of_operator, _operator), Rule()
 _PICKING_SLICE = RULES["gather"]._replace(stores=Stores.NOTHING)
+# These take the place of the table's entries, for an equation that has an `Indexing`.
+_INDEXING = {
+    lax.gather_p: RULES["gather"]._replace(
+        kind=Kind.GATHER, axes=indexing.relate, emit=indexing.gather
+    ),
+    **{
+        primitive: RULES[primitive.name]._replace(
+            kind=Kind.SCATTER, axes=indexing.relate, emit=partial(indexing.scatter, reducer), cost=3
+        )
+        for primitive, reducer in {
+            lax.scatter_add_p: scalar.SUM,
+            lax.scatter_max_p: scalar.MAX,
+            lax.scatter_min_p: scalar.MIN,
+        }.items()
+    },
+}
 _CUSTOM_RULE = Rule(axes=axes.of_custom_rule)
 _JAXS_OWN = {p.name: p for p in vars(primitives).values() if isinstance(p, Primitive)}
 
@@ -440,6 +459,8 @@ def rule_of(eqn: JaxprEqn) -> Rule:
         return _CUSTOM_RULE
     if eqn.primitive is lax.slice_p and picking.is_pick(eqn):
         return _PICKING_SLICE
+    if eqn.primitive in _INDEXING and indexing.indexing_of(eqn):
+        return _INDEXING[eqn.primitive]
     # Another library's primitive may have the name of one of JAX's.
     is_foreign = _JAXS_OWN.get(name, eqn.primitive) is not eqn.primitive
     return _UNKNOWN if is_foreign or eqn.effects else RULES.get(name, _UNKNOWN)

@@ -21,15 +21,18 @@ from jax.interpreters import ad
 
 from jaxops.ir.domain import Shape, is_large
 from jaxops.ir.graph import Graph, UnsupportedError
+from jaxops.ir.indexing import Gather
 from jaxops.ir.types import F32, HALVES
 from jaxops.jaxpr import compat, flat, sources
 from jaxops.jaxpr.flat import Flat
 from jaxops.lowering import cost, xla
 from jaxops.lowering.cost import Border, Cost
 from jaxops.lowering.fusion import Direction, Fusion, Masks, kept_masks
-from jaxops.lowering.space import Space
+from jaxops.lowering.space import Space, is_automatic, mesh_of
 from jaxops.passes import pipeline
+from jaxops.passes.algebra import linear_nodes
 from jaxops.passes.facts import Facts
+from jaxops.passes.precision import is_repeatable
 from jaxops.translate import expansions
 from jaxops.translate.operator import OperatorFusion
 from jaxops.translate.primitives import rule_of
@@ -53,6 +56,7 @@ class RegionFusion(Fusion):
         convolutions: The bytes that the function's mean convolution writes, as a multiple of its
             own largest array, since a batch multiplies both.
         step_cost: Of a forward pass that has won its trial together with its backward pass.
+        is_repeated: Whether XLA does some of its operations too, for other readers.
         is_transposed: Whether some of its arrays lie in memory in another order than the space.
         primal: The fusion that this one is a derivative of.
         notes: What `explain` says of where the region ends.
@@ -68,6 +72,7 @@ class RegionFusion(Fusion):
     convolutions: float = 0
     step_cost: Cost | None = None
     is_on_trial: bool = False
+    is_repeated: bool = False
     is_transposed: bool = False
     primal: RegionFusion | None = None
     notes: tuple[str, ...] = ()
@@ -121,14 +126,30 @@ class RegionFusion(Fusion):
 
     @functools.cached_property
     def cost_alone(self) -> Cost | None:
-        """None if it could gain nothing without a gradient, as two slices that meet cannot."""
+        """None if it is no candidate without a gradient."""
         if not (self.is_on_trial and self.saves_work and self.is_large):
             return None
         try:
-            gains = self.has_statistics or any(op.beats_xla for op in self._graph.ops)
-            return self.forward_cost(self._graph, in_step=False) if gains else None
+            graph = self._graph
         except UnsupportedError:
             return None
+        is_exact = all(is_repeatable(graph, n) for n in graph.scatters)
+        may_repeat = not self.is_repeated or (is_exact and not self.may_send_again)
+        return self.forward_cost(graph, in_step=False) if self.gains_alone and may_repeat else None
+
+    @property
+    def gains_alone(self) -> bool:
+        """Whether kernels could gain without a gradient, as two slices that meet cannot."""
+        graph = self._graph
+        return self.has_statistics or bool(graph.scatters) or any(x.beats_xla for x in graph.ops)
+
+    @property
+    def may_send_again(self) -> bool:
+        """Whether it gathers values from a table that may turn out to be sharded. Each such gather
+        is then a collective, so none may be done twice."""
+        tables = {x.args[0] for x in self._graph.nodes if isinstance(x.op, Gather)}
+        primal = tables - linear_nodes(self._graph, self.linear_operands)
+        return bool(primal) and is_automatic(mesh_of(self.jaxpr.in_avals))
 
     @property
     def pays(self) -> bool:
@@ -237,6 +258,8 @@ class RegionFusion(Fusion):
         try:
             graph = self._graph
         except UnsupportedError:
+            return self._operations(*operands)
+        if graph.tables:
             return self._operations(*operands)
         return xla.evaluate(graph, self.space, operands)
 

@@ -13,11 +13,14 @@ from jaxops.ir.types import BOOL, DIFFERENTIABLE, INTEGERS, MASKS, DType
 from jaxops.ir.views import PLAIN, View, Window
 from jaxops.jaxpr.flat import Equation, Flat, Var
 from jaxops.lowering.fusion import Masks
-from jaxops.translate import emit
-from jaxops.translate.axes import fresh, order_of, unrolled_shape
+from jaxops.translate import emit, indexing
+from jaxops.translate.axes import finest, fresh, order_of, unrolled_shape
 from jaxops.translate.emit import Emitter, Site, Unrolled
 from jaxops.translate.inference import Placement, distinct
 from jaxops.translate.primitives import Kind, is_a, rule_of
+
+# What a gather can do to the elements that it takes, in place of the table.
+_ON_TABLES = Kind.ELEMENTWISE | Kind.RESHAPE | Kind.TRANSPOSE | Kind.REPETITION | Kind.OTHER
 
 
 def check_type(aval: Any) -> None:
@@ -54,6 +57,9 @@ def translate(
         var, windows = placement.inside[array]
         shape = unrolled_shape(placement.of(var))
         dims = builder.every & (-1 if emit_step else long_dims(var.aval.shape))
+        for d, axis in enumerate(placement.of(var)):
+            if any(part.is_indexed for part in finest([axis])):
+                return var, dims, [View.of_table(d, axis.extent)], shape
         order = orders.get(var, ()) if dims == builder.every else ()
         views = [
             View((*windows, *(Window(d, n, at[d]) for d, n in enumerate(shape) if n > 1)), 0, order)
@@ -86,11 +92,14 @@ def translate(
     def store(j: int, array: Var) -> tuple[Value, DType, Dims]:
         var, dims, views, shape = seen(array)
         parts = dict(zip(views, np.broadcast_to(value_of(var), shape).flat, strict=True))
-        return parts.get(PLAIN) or builder.join(parts), dict(written).get(j, var.aval.dtype), dims
+        whole = indexing.stored(*parts.popitem()) if views[0].is_table else parts.get(PLAIN)
+        return whole or builder.join(parts), dict(written).get(j, var.aval.dtype), dims
 
     graph = builder.finish([store(*each) for each in enumerate(body.outputs)])
     if any(x.dtype in MASKS and graph.view_of(n) for n, x in enumerate(graph.nodes)):
         raise UnsupportedError("it reads a packed mask in another order")
+    if any(graph.nodes[n].is_table for x in graph.nodes for n in x.args[x.is_indexing :]):
+        raise UnsupportedError("it works on a whole table")
     return graph
 
 
@@ -98,7 +107,9 @@ def emit_equation(site: Site, *args: Unrolled) -> Sequence[Unrolled]:
     rule = rule_of(site.equation.eqn)
     if rule.emit is None:
         raise UnsupportedError(f"no kernel has {site.equation.name}")
-    distinct(site.domain)
+    is_on_table = any(part.is_indexed for part in distinct(site.domain))
+    if is_on_table and rule.kind not in _ON_TABLES:
+        raise UnsupportedError("it works on a whole table")
     if rule.kind in Kind.MOVEMENT:
         args = tuple(np.broadcast_to(x, site.shape(k)) for k, x in enumerate(args))
     return rule.emit(site, *args)

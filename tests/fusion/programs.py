@@ -15,6 +15,7 @@ from tests.fusion.vocabulary import (
     ELEMENTWISE,
     HARD,
     HARD_VALUES,
+    INDEXED,
     LOOPS,
     MARGIN,
     ROWS,
@@ -69,8 +70,8 @@ def _apply(line, context, cast, a, b):
         return cast(a, detail)
     if name == "broadcast":
         return jnp.broadcast_to(a, detail)
-    function, bound = {**ANCHORS, **ELEMENTWISE, **HARD, **ROWS, **VIEWS, **LOOPS}[name]
-    result = function(context, a, b, *[detail] * (name in ROWS | VIEWS | LOOPS))
+    function, bound = {**ANCHORS, **ELEMENTWISE, **HARD, **ROWS, **VIEWS, **INDEXED, **LOOPS}[name]
+    result = function(context, a, b, *[detail] * (name in ROWS | VIEWS | INDEXED | LOOPS))
     return result if bound <= BOUND else result * (BOUND / 2 ** np.ceil(np.log2(bound))).item()
 
 
@@ -163,6 +164,18 @@ def generate_views(seed):
     rng.shuffle(names)
     names += ["transpose"] * (seed % 3 == 2)
     lines, last = _chain(rng, inputs, names, lambda: (-1,) if rng.random() < 0.6 else _axes(rng))
+    program = _with_directions(rng, inputs, lines, [last])
+    return program._replace(second_order=(None, "forward", None, "reverse")[seed % 4])
+
+
+def generate_indexed(seed):
+    """A chain with two gathers or scatters, a reduction and a view."""
+    rng = np.random.default_rng([seed, 4])
+    _, inputs = _inputs(rng, [6, 12, 64, 70], ([2, 4], [4, 6, 10]))
+    names = [list(INDEXED)[(2 * seed + k * (1 + seed // 7)) % len(INDEXED)] for k in range(2)]
+    names += [_pick(rng, list(each)) for each in (ROWS, VIEWS, ELEMENTWISE)]
+    rng.shuffle(names)
+    lines, last = _chain(rng, inputs, names, lambda: _axes(rng))
     program = _with_directions(rng, inputs, lines, [last])
     return program._replace(second_order=(None, "forward", None, "reverse")[seed % 4])
 

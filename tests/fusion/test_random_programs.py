@@ -17,6 +17,7 @@ BATCHES, BATCH = (32, 10) if GPU else (3, 10)
 HARD_SEEDS = range(16 if GPU else 8)
 ROW_SEEDS = range(12 if GPU else 8)
 VIEW_SEEDS = range(18 if GPU else 9)
+INDEXED_SEEDS = range(28 if GPU else 14)
 LOOP_SEEDS = range(12)
 # A line of a program rounds several times, where the reference disturbs it once.
 ROUNDINGS = 8
@@ -106,6 +107,14 @@ def test_views_have_the_values_and_derivatives_of_float64(seed):
 
 @pytest.mark.slow
 @pytest.mark.emulated
+@pytest.mark.usefixtures("every_index")
+@pytest.mark.parametrize("seed", INDEXED_SEEDS)
+def test_gathers_and_scatters_have_the_values_and_derivatives_of_float64(seed):
+    assert check(programs.generate_indexed(seed)) >= PASSES
+
+
+@pytest.mark.slow
+@pytest.mark.emulated
 @pytest.mark.parametrize("seed", LOOP_SEEDS)
 def test_loops_have_the_values_and_derivatives_of_float64(seed):
     assert check(programs.generate_loops(seed)) >= {x.replace("fused", "loop") for x in PASSES}
@@ -120,3 +129,5 @@ def test_the_programs_use_every_operation():
     assert used >= set(vocabulary.ROWS)
     used = {line.name for seed in range(5) for line in programs.generate_views(seed).lines}
     assert used >= set(vocabulary.VIEWS)
+    used = {line.name for seed in range(4) for line in programs.generate_indexed(seed).lines}
+    assert used >= set(vocabulary.INDEXED)

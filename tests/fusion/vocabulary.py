@@ -232,6 +232,56 @@ VIEWS = {
 }
 
 
+def _indices(length, count, seed):
+    """Half are the same, and some are negative or outside the axis."""
+    rng = np.random.default_rng(seed)
+    return np.where(rng.random(count) < 0.5, 1, rng.integers(-length - 1, length + 1, count))
+
+
+def _at(a, axis, count, seed):
+    return a.at[..., _indices(a.shape[axis], count, seed), *[slice(None)] * (-1 - axis)]
+
+
+def _gathered(mode):
+    def line(c, a, b, axes):
+        at = _at(a, axes[0], a.shape[axes[0]], 0)
+        return at.get(mode=mode, **{"fill_value": 1} if mode == "fill" else {}) * b
+
+    return line
+
+
+def _summed(onto, mode):
+    def line(c, a, b, axes):
+        length = a.shape[axes[0]]
+        return _at(onto(a), axes[0], length, 1).add(
+            (a * b / (4 * length)).astype(a.dtype), mode=mode
+        )
+
+    return line
+
+
+def _messages(c, a, b, axes):
+    sent = jnp.tanh(_at(a, axes[0], 70, 2).get())
+    return _at(jnp.zeros_like(a), axes[0], 70, 3).add(sent / 16) + b
+
+
+def _picked(c, a, b, axes):
+    places = _indices(a.shape[axes[0]], a.size, 4).reshape(a.shape)
+    return jnp.take_along_axis(a, places, axes[0], mode="clip") * b
+
+
+# These take axes too, and gather or scatter along the first of them.
+INDEXED = {
+    "gather": (_gathered("promise_in_bounds"), 16),
+    "segment sum": (_summed(jnp.zeros_like, "drop"), 4),
+    "filled gather": (_gathered("fill"), 16),
+    "clamped addition": (_summed(jnp.negative, "clip"), 8),
+    "clamped gather": (_gathered("clip"), 16),
+    "messages": (_messages, 9),
+    "an index for each element": (_picked, 16),
+}
+
+
 def _stepping(detail, a, b):
     """One of the elementwise operations, on operands that stay within BOUND at every step."""
     function, bound = ELEMENTWISE[detail.step]

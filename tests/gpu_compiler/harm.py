@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxops
+from jaxops.cuda.scatter import LATER_LAUNCH
 from tests import hlo
 from tests.gpu_compiler.compiler import array, compile_for_gpu
 from tests.gpu_compiler.mixtures import mixture
@@ -32,16 +33,21 @@ class Needs(NamedTuple):
 
 
 def bytes_moved(compiled):
-    """Those of each launch's operands and results. A loop's body counts once."""
+    """Those of each launch's operands and results. A loop's body counts once.
+
+    So does a scatter's table. Its later launches touch one row of it for each that they are given.
+    """
     text, moved = compiled.as_text(), 0
     inner = set(re.findall(r"(?:calls=|to_apply=|called_computations=\{)(%[\w.-]+)", text))
     for name, body in re.findall(r"^(?:ENTRY )?(%\S+) [^\n]*\{\n(.*?)^\}", text, re.S | re.M):
         sizes = {}
-        for value, types, opcode, operands in re.findall(hlo.INSTRUCTION, body):
+        for value, types, opcode, operands, rest in re.findall(hlo.INSTRUCTION + "(.*)", body):
             sizes[value] = sum(each.bytes for each in hlo.parsed(types))
             if opcode in ("fusion", "custom-call", "copy", "sort", "fft") and name not in inner:
-                read = set(re.findall(r"%[\w.-]+", operands))
-                moved += sizes[value] + sum(sizes[each] for each in read)
+                read = [sizes[each] for each in dict.fromkeys(re.findall(r"%[\w.-]+", operands))]
+                is_later = re.search(rf'\bname = \\?"{LATER_LAUNCH}', rest)
+                untouched = max(read[-1] - read[0], 0) if is_later else 0
+                moved += sizes[value] + sum(read) - 2 * untouched
     return moved
 
 

@@ -56,7 +56,9 @@ class Body:
         for each in equations:
             if not changing.isdisjoint(each.inputs) or rules.has_backward_rule(each.eqn):
                 changing.update(each.outputs)
-        ops = FusibleOps(x for x in equations if changing.isdisjoint(x.outputs) and not x.is_alias)
+        ops = FusibleOps(
+            [x for x in equations if changing.isdisjoint(x.outputs) and not x.is_alias]
+        )
         fixed, pending, seen = [], list(self.yields), set()
         while pending:
             var = pending.pop().origin
@@ -167,7 +169,7 @@ class BodyAxes(Inference):
 
     def _add(self, equations: Sequence[Equation]) -> int:
         """Returns their cost."""
-        ops = FusibleOps(each for each in equations if not each.is_alias)
+        ops = FusibleOps([each for each in equations if not each.is_alias])
         self.implementations.update(*(op.implementations for op in ops.values()))
         cost = sum(op.cost for op in ops.values())
         for equation in equations:
@@ -195,6 +197,6 @@ def _obstacle(equation: Equation, ops: FusibleOps) -> str | None:
         return None
     if (op := ops.get(equation)) is None:
         return ops.refusals.get(equation)
-    if op.reduced or op.is_movement or op.has_statistics:
+    if op.reduced or op.is_movement or op.has_statistics or op.fetches:
         return f"{equation.label} is not elementwise"
     return rules.obstacle(equation, op.gradients) if op.gradients else None

@@ -1,0 +1,52 @@
+"""The kernels' own source on hard indices under AddressSanitizer and UBSan, and through NVRTC."""
+
+import numpy as np
+import pytest
+
+from jaxops.cuda import runtime
+from tests.engine import standalone
+from tests.indexing import kinds
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("emulated_cpu")]
+
+
+def check(launch, folder, aligned=True):
+    attributes, operands, results, aliases = launch
+    buffers = [np.asarray(x).tobytes() for x in operands]
+    given = {j: buffers[i] for i, j in aliases.items()}
+    buffers += [given.get(j, bytes(y.nbytes)) for j, y in enumerate(results)]
+    skews = [0 if aligned else x.dtype.itemsize for x in (*operands, *results)]
+    written = standalone.run(attributes, buffers, skews, folder, aligned)[len(operands) :]
+    for actual, expected in zip(written, results, strict=True):
+        assert actual.tobytes() == np.asarray(expected).tobytes()
+
+
+@pytest.mark.parametrize("name", kinds.CASES)
+def test_every_kind_stays_in_bounds(name, tmp_path):
+    launches = kinds.launches(name)
+    assert len(launches) >= 3
+    for launch in launches:
+        check(launch, tmp_path, aligned=len(name) % 3 > 0)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [(": Length - 1;", ": Length;"), ("if (key == kNowhere) return;", "")],
+    ids=["a row too many", "nothing dropped"],
+)
+def test_a_planted_fault_is_caught(right, wrong, tmp_path):
+    launch = [x for x in kinds.launches("an odd width") if right in x.attributes["source"]][-1]
+    edited = launch.attributes | {"source": launch.attributes["source"].replace(right, wrong)}
+    with pytest.raises(standalone.SanitizerError):
+        check(launch._replace(attributes=edited), tmp_path)
+
+
+@pytest.mark.parametrize("capability", [75, 90, 120])
+def test_the_kernels_compile_for_each_card(capability, nvrtc):
+    """Under CUDA 12 if it is installed, since newer compilers accept more."""
+    if older := runtime.nvrtc_from_wheel(12):
+        nvrtc.use_nvrtc(str(older))
+    for name in "messages", "a normalised gather", "a clamped addition":
+        for launch in kinds.launches(name):
+            cubin = nvrtc.compile(launch.attributes["source"], capability, True)
+            assert f".text.{launch.attributes['name']}\0".encode() in cubin
