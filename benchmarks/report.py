@@ -7,6 +7,7 @@ from benchmarks.results import hides_work
 from benchmarks.runner.job import VARIANTS, Record
 from benchmarks.suites import PEERS
 from benchmarks.tables import Case, Column, Figure, Table, cases, labels
+from benchmarks.workloads.indexing import SKEWS, WIDTHS
 
 BOLD, WHOLE, TENTHS = "**{:.2f}**", "{:.0f}", "{:.1f}"
 # The most notes of one kind that are printed. The saved results have them all.
@@ -75,6 +76,7 @@ _MODELS = {"{name}": _TUNED_ON, "{name}, held out": _HELD_OUT}
 _WITH_MEAN = {"{name}": _TUNED_ON, "Geometric mean": _TUNED_ON} | _MODELS
 _NORMS = {name: {"name": f"{name}, .*"} for name in ("RMSNorm", "LayerNorm", "Softmax")}
 _SIZES = {f"`2**{n}` elements": {"name": f".*, {2**n} elements, .*"} for n in (0, 10, 22)}
+_INDEXED_WIDTHS = {f"Width {n}": {"name": f"width {n},.*"} for n in WIDTHS}
 _MAIN = {"14 workloads": {"name": "(?!linspace|.* split).*", "dtype": "float32|bfloat16"}}
 _STEPS = {"{name}": {"mode": "step", "dtype": "|".join(_FLOATS)}}
 _OTHERS = {"{name} {mode}": {"name": "pow (float64|int32)"}, "{name} {dtype}": {"name": "linspace"}}
@@ -109,6 +111,7 @@ _LOOPS += _where(Column("Step (µs)", _TIME, WHOLE), _LOOP_GAIN, Column(_STEP, _
 _LENGTHS = [
     Column(f"{n} steps", _GAIN, "{:.3g}", min, {"name": f".* {n} steps"}) for n in (2, 100, 10**5)
 ]
+_SKEWS = [Column(x.title(), _FUSED, TENTHS, max, {"name": f".*, {x}"}) for x in SKEWS]
 _MEANS = _where(*_floors("jaxops", *PEERS), mode="step")
 _MEANS += _where(Column("Worst forward pass", _OURS, summary=max), mode="forward")
 _OPERATORS = [Column(dtype, _OURS, where={"dtype": dtype}) for dtype in _FLOATS]
@@ -139,6 +142,8 @@ TABLES = [
     Table("widths", _STEP, _NORMS, _WIDTHS),
     Table("programs", "Program", _NAMES, _PROGRAMS),
     Table("launches", "Each layer has", _NAMES, _PROGRAMS[:2]),
+    Table("indexing", "Gathers and scatters", _NAMES, _PROGRAMS),
+    Table("index-sizes", "Worst step over the floor", _INDEXED_WIDTHS, _SKEWS),
     Table("loops", "Loop", _NAMES, _LOOPS),
     Table("loop-sizes", "Least lead", _SIZES, _LENGTHS),
     Table("operators", _STEP, _MAIN, _MEANS),

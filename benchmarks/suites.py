@@ -8,7 +8,7 @@ from itertools import product
 from benchmarks.runner import job
 from benchmarks.runner.job import Job, Method
 from benchmarks.workload import Workload
-from benchmarks.workloads import blocks, layers, loops, operators, programs
+from benchmarks.workloads import blocks, indexing, layers, loops, operators, programs
 
 # Nothing in jaxops was tuned on the widths that this draws.
 SEED = 11
@@ -77,6 +77,8 @@ SUITES: dict[str, Callable[[int], Jobs]] = {
     "broadcast": lambda _: _jobs(operators.both_broadcast(), ("jaxops", "xla")),
     "programs": lambda _: _jobs(programs.PROGRAMS, FUSED, job.WALL_TIME),
     "launches": lambda _: _jobs(programs.of_every_size(), FUSED, job.WALL_TIME),
+    "indexing": lambda _: _jobs(indexing.INDEXINGS, FUSED, job.WALL_TIME),
+    "index-sizes": lambda _: _jobs(indexing.of_every_size(), FUSED[:1], job.WALL_TIME),
     "loops": lambda _: _loops([*loops.LOOPS, loops.ASSOCIATIVE]),
     "loop-sizes": lambda _: _loops(loops.of_every_size()),
     "attention": lambda _: _attention("attention"),

@@ -47,6 +47,7 @@ class Operand:
     high: float = 2.0
     whole: bool = False  # Whether the values are rounded down to whole numbers.
     normal: bool = False  # Whether they are about standard normal instead.
+    skewed: bool = False  # Whether the nth is drawn about 1/n as often as the first, as words are.
     gradient: bool = True  # Whether a step differentiates with respect to it.
 
     @property
@@ -62,11 +63,13 @@ class Operand:
         if self.normal:
             # Tukey's lambda distribution, at the parameter that brings it nearest to the normal.
             return (uniform**0.135 - (1 - uniform) ** 0.135) / 0.1975
-        values = self.low + (self.high - self.low) * uniform
+        span = self.high - self.low
+        values = self.low + (span**uniform - 1 if self.skewed else span * uniform)
         return values // 1 if self.whole else values
 
     def shrunk(self, extent: int, fixed: Container[int]) -> "Operand":
-        return replace(self, shape=tuple(n if n in fixed else min(n, extent) for n in self.shape))
+        *shape, count = (n if n in fixed else min(n, extent) for n in (*self.shape, self.high))
+        return replace(self, shape=tuple(map(int, shape)), high=count if self.whole else self.high)
 
 
 @dataclass

@@ -95,7 +95,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
-    for marker, option in ("slow", "--slow"), ("proof", "--proofs"):
+    for marker, option in ("slow", "--slow"), ("thorough", "--slow"), ("proof", "--proofs"):
         if item.get_closest_marker(marker) and not item.config.getoption(option):
             pytest.skip(f"runs with {option}")
     if not GPU and _needs_gpu(item):

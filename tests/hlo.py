@@ -86,6 +86,12 @@ def collectives(compiled, but=None):
     return Counter(kind for types, kind in found if {x.dtype for x in parsed(types)} != {but})
 
 
+def bytes_sent(compiled):
+    """Those that one device gets from collectives."""
+    sent = re.findall(rf" = (.*) (?:{'|'.join(COLLECTIVES)})(?:-done)?\(", compiled.as_text())
+    return sum(x.bytes for types in sent for x in parsed(types))
+
+
 def _bodies(module):
     return [op for op in module.body.operations if op.operation.name == "func.func"]
 

@@ -53,6 +53,11 @@ def test_the_transformer_learns_alike_with_and_without_fuse():
     assert re.search(r"Step time.*\nPeak memory", output)
 
 
+def test_the_graph_network_finds_the_communities_with_and_without_fuse():
+    accuracies = re.findall(r"accuracy ([\d.]+)%", run("graph_network.py", needs=["flax", "optax"]))
+    assert len(accuracies) == 2 and min(map(float, accuracies)) > 90
+
+
 # The examples of a user's operator, with how many comparisons each prints.
 OPERATORS = {"bessel.py": 6, "lambert_w.py": 2}
 

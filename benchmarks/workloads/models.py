@@ -190,7 +190,7 @@ class Setup(NamedTuple):
 
 
 def random_tokens(rows: int, length: int, words: int) -> Operand:
-    return Operand((rows, length), "int32", 0, words, whole=True)
+    return Operand((rows, length), "int32", 0, words, whole=True, skewed=True)
 
 
 def _noise(*shape: int) -> Operand:

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.scipy import special, stats
 
 from benchmarks.workload import Operand, Workload
+from benchmarks.workloads.indexing import messages
 
 _program = partial(Workload, composite=True, takes_ops=False, rereads=True)
 
@@ -47,10 +48,6 @@ def policy_losses(logits: Array, reference: Array) -> tuple[Array, ...]:
     ours, theirs = (jax.nn.log_softmax(x.astype("float32")) for x in (logits, reference))
     chances = jnp.exp(ours)
     return -jnp.sum(chances * ours, 1), jnp.sum(chances * (ours - theirs), 1), ours[:, 0]
-
-
-def messages(nodes: Array, weights: Array, senders: Array, receivers: Array) -> Array:
-    return jnp.zeros_like(nodes).at[receivers].add(weights[:, None] * nodes[senders])
 
 
 _POINTS, _NUMBERS = _normal(2**14, 3), Operand((2**14,), "float32")

@@ -201,7 +201,9 @@ def _name(op: object) -> str:
             return op.reducer.name
         case Scatter():
             return f"scatter-{op.reducer.of_two.name}"
-    return "gather" * isinstance(op, Gather)
+        case Gather():
+            return "gather"
+    return ""
 
 
 def _left_to_xla(traces: Sequence[Any], forward: Any = None) -> tuple[LeftToXla, ...]:

@@ -1,6 +1,5 @@
 """A region's primitives, and their derivatives: JAX's own, of the region's jaxpr."""
 
-import enum
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,17 +8,16 @@ import jax
 from jax import Array
 from jax.interpreters import ad
 
-from jaxops.autodiff import prod, residuals
+from jaxops.autodiff import prod, residuals, steps
 from jaxops.autodiff.jvp import linearised, moving_among, replacing, zero_tangent
 from jaxops.ir.domain import long_dims
 from jaxops.ir.graph import UnsupportedError
 from jaxops.ir.types import MASKS
 from jaxops.jaxpr import flat
 from jaxops.jaxpr.flat import Var
-from jaxops.lowering import cost, primitive
-from jaxops.lowering.cost import Border, Cost
+from jaxops.lowering import primitive
+from jaxops.lowering.cost import Border
 from jaxops.lowering.fusion import Direction
-from jaxops.passes.precision import is_repeatable
 from jaxops.translate.axes import looped
 from jaxops.translate.inference import Placement
 from jaxops.translate.placed import Placed, reshaped
@@ -30,14 +28,6 @@ FUSED = primitive.family("fused")
 
 # From a fusion's operands and the tangents that are not zero, to the same two of its outputs.
 Push = Callable[[Sequence[Array], Sequence[Array]], tuple[list[Array], list[Array]]]
-
-
-class _Forward(enum.Enum):
-    """How the forward pass of a step runs. XLA gathers as fast as a kernel does, and merges that
-    with what lies beside it. Only the gradient's scatter is slow."""
-
-    AS_KERNELS = enum.auto()
-    BY_XLA = enum.auto()
 
 
 def _jvp(primals: Any, tangents: Any, *, fusion: RegionFusion) -> tuple[Any, Any]:
@@ -66,12 +56,13 @@ def _pushforward(fusion: RegionFusion, *moving: int) -> tuple[list[int], Push]:
 
     # A scatter may still be a kernel, though XLA does the rest of the step.
     made, alone = map(_unspread, plain.outputs[: -len(moved)]), replace(fusion, is_repeated=True)
-    tables = {j: x for j, x in enumerate(made) if is_a(x.producer, Kind.SCATTER) and alone.pays}
+    scattered = {j: x for j, x in enumerate(made) if is_a(x.producer, Kind.SCATTER) and alone.pays}
 
     def by_xla(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
         given = dict(zip(plain.inputs, [*primals, *tangents], strict=True))
-        outputs = fusion.primitive.bind(*primals, fusion=alone) if tables else ()
-        given.update((x, reshaped(outputs[j], x.aval.shape)) for j, x in tables.items())
+        if scattered:
+            outputs = alone.primitive.bind(*primals, fusion=alone)
+            given.update((x, reshaped(outputs[j], x.aval.shape)) for j, x in scattered.items())
         values = flat.compute(plain.outputs, given)
         return values[: -len(moved)], values[-len(moved) :]
 
@@ -84,15 +75,20 @@ def _as_kernels(
     """None if they lose. Forward mode follows the verdict on a forward and a backward pass."""
     first, second, places = _in_two_fusions(fusion, both, moving, moved)
     if fusion.is_on_trial:
-        steps = _step_costs(fusion, first, second, moving, moved, places)
-        if (way := next((way for way, step in steps.items() if step.wins), None)) is None:
-            fusion.lost_steps.extend(steps.values())
+        known = tuple(k for k in range(len(second.taken)) if k not in second.linear_operands)
+        _, backward = second.once(_transposed, known, tuple(range(len(moved))), *second.outputs(()))
+        count = len(fusion.taken)
+        saved = [k for k in second.taken if k < count]
+        saved += [count + j for j in places if j < len(fusion.kept)]
+        costs = steps.costs(fusion, first, backward, [*moving, *(count + j for j in moved)], saved)
+        if (way := next((way for way, step in costs.items() if step.wins), None)) is None:
+            fusion.lost_steps.extend(costs.values())
             return None
-        if way is _Forward.BY_XLA:
+        if way is steps.Forward.BY_XLA:
             first = replace(first, implementation="xla")
-            second = replace(second, step_cost=steps[way])
+            second = replace(second, step_cost=costs[way])
         else:
-            first = replace(first, step_cost=steps[way])
+            first = replace(first, step_cost=costs[way])
 
     def push(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
         outputs = first(*primals)
@@ -101,41 +97,6 @@ def _as_kernels(
         )
 
     return push
-
-
-def _step_costs(
-    fusion: RegionFusion,
-    first: RegionFusion,
-    second: RegionFusion,
-    moving: Sequence[int],
-    moved: Sequence[int],
-    places: Sequence[int],
-) -> dict[_Forward, Cost]:
-    """Of each way in which kernels could gain, the better first."""
-    known = tuple(k for k in range(len(second.taken)) if k not in second.linear_operands)
-    _, backward = second.once(_transposed, known, tuple(range(len(moved))), *second.outputs(()))
-    try:
-        forward, graphs = first.graph(), [backward.graph()] if backward else []
-    except UnsupportedError:
-        return {}
-    if backward and backward.may_send_again:
-        return {}
-
-    count, borders, sizes = len(fusion.taken), fusion.borders, fusion.sizes
-    ends, read = [*moving, *(count + j for j in moved)], [k for k in second.taken if k < count]
-    parts = [cost.of_pass(graph, is_forward=False) for graph in graphs]
-    parts += [cost.of_gradient(borders[k], sizes[k]) for k in ends]
-    parts += [cost.of_residual(borders[k], sizes[k]) for k in read]
-    ways = {}
-    if fusion.gains_alone or not forward.tables:
-        ways[_Forward.AS_KERNELS] = [fusion.forward_cost(forward, in_step=True)]
-    if any(x.scatters for x in graphs) and all(
-        is_repeatable(forward, n) for n in forward.reductions
-    ):
-        read += [count + j for j in places if j < len(fusion.kept)]
-        stored = cost.of_values([borders[k] for k in read], [sizes[k] for k in read], in_step=True)
-        ways[_Forward.BY_XLA] = [Cost(saves_work=True), *stored]
-    return {way: cost.total([*own, *parts]) for way, own in ways.items()}
 
 
 def _in_two_fusions(

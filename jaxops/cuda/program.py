@@ -62,10 +62,11 @@ class Program(Statements):
 
     def _indexing(self, dims: Dims, table: int, index: int) -> str:
         graph, box = self.graph, shape_along(self.graph.space, dims)
-        ((d, length, _),), steps = graph.view_of(table).windows, steps_of(graph.shape_of(table))
+        (d, length, _), steps = graph.view_of(table).indexed, steps_of(graph.shape_of(table))
         start, _ = graph.view_of(index).strides(shape_along(graph.space, graph.nodes[index].dims))
         within, entry = strides_of(box, steps), strides_of(box, steps_of(graph.shape_of(index)))
-        shared = entry[0].extent if entry and not entry[0].step else int(bool(entry))
+        # A vector may hold only consecutive elements that share their index.
+        shared = entry[0].extent if entry and entry[0].step == 0 else 1
         slices = f"{spell_view(within, grain_of(within, steps[d], shared))}, {length}, {steps[d]}"
         indices = f"{self._buffers[graph.nodes[index]]}, {spell(graph.nodes[index].dtype)}"
         return f"{slices}, {indices}, {spell_view(entry, start=start)}"

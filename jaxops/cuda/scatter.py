@@ -1,50 +1,70 @@
 """The planner and the emitter for lib/kernels/scatter.cuh, and its launches."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from math import gcd, prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+import numpy as np
 from jax import Array
 
 from jaxops.cuda import record, runtime
 from jaxops.cuda.device import Device
 from jaxops.cuda.layout import THREADS, Layout, power_of_two
-from jaxops.cuda.plan import VECTOR_BITS, Grid, Plan, limits
+from jaxops.cuda.plan import UNROLLED_COST, VECTOR_BITS, Grid, Plan
 from jaxops.cuda.program import Program, spell_view
 from jaxops.cuda.source import source
-from jaxops.ir.domain import Dims, Shape, ceil_div, size_along
+from jaxops.ir.domain import Dims, Shape, ceil_div, shape_along, size_along
 from jaxops.ir.graph import Builder, Graph, Reducer
 from jaxops.ir.printer import show
-from jaxops.ir.types import U32, U64, DType, bits, register, spell
-from jaxops.ir.views import Stride
+from jaxops.ir.types import I32, DType, bits, register, spell
+from jaxops.ir.views import Stride, grain_of, steps_of, strides_of
 
 LATER_LAUNCH = "jaxops_scatter_ends"
 # A chunk passes on two entries, so a launch leaves a list of at most 1/16 of its own length.
 SHORTEST_CHUNK, LONGEST_CHUNK = 32, 256
-BITS_IN_FLIGHT, MOST_IN_FLIGHT = 1024, 8  # Of one thread; and its entries.
+FEWEST_THREADS = 1 / 4  # Of those that the GPU holds. Each has a batch of loads in flight.
+BATCH_BITS, LONGEST_BATCH = 1024, 8
 
 
-class Table(NamedTuple):
-    """What a scatter writes. `Table` in the template describes the rest.
+class Target(NamedTuple):
+    """The table that a scatter writes. The template describes most of the fields.
 
     Attributes:
-        within: The strides of a slice, the innermost first.
-        grain: How many consecutive elements of a slice are always one aligned vector.
+        keyed: Its axes that a key counts through. The others are the columns.
     """
 
     shape: Shape
+    keyed: Dims
     dtype: DType
     rounded: DType
     reducer: Reducer
     has_base: bool
-    within: tuple[Stride, ...]
-    grain: int
+
+    def strides(self, axes: Dims) -> list[Stride]:
+        return strides_of(shape_along(self.shape, axes), steps_of(self.shape))
 
     @property
     def columns(self) -> int:
-        return prod(extent for extent, _ in self.within)
+        return size_along(self.shape, ~self.keyed)
+
+
+class Job(NamedTuple):
+    """What one launch does.
+
+    Attributes:
+        graph: Its one store is the terms.
+        entries: The dimensions that they count through.
+    """
+
+    name: str
+    graph: Graph
+    entries: Dims
+    target: Target
+    key: DType
+    is_permuted: bool
 
 
 class Launch(NamedTuple):
@@ -54,103 +74,96 @@ class Launch(NamedTuple):
     results: list[jax.ShapeDtypeStruct]  # The table, and the keys and terms that it passes on.
 
 
-def key_type(table: Shape, entries: int) -> DType:
-    """It holds an entry's number, or any offset in the table and one more."""
-    return U32 if max(prod(table), entries) < 2**32 else U64
+def key_type(slices: int, entries: int) -> DType:
+    """It numbers either. XLA sorts just two arrays only if their places are an int32 iota."""
+    return I32 if max(slices, entries) < 2**31 else np.dtype("int64")
 
 
 class ScatterProgram(Program):
-    """Of a graph whose one store is the terms."""
+    """Its operands are the graph's, the keys, their places if it is permuted, and the table."""
 
-    def __init__(self, graph: Graph, entries: Dims, table: Table, key: DType, is_ordered: bool):
-        super().__init__(graph, Layout.of(graph, apart=entries))
-        types = map(spell, (table.dtype, table.rounded, register(table.rounded)))
-        self.outputs = [
-            f"Table<{len(graph.loads)}, {spell(key)}, {is_ordered:d}, {', '.join(types)}, "
-            f"{table.reducer.cuda}, {table.has_base:d}, {spell_view(table.within)}>"
-        ]
+    def __init__(self, job: Job) -> None:
+        graph, target = job.graph, job.target
+        layout = Layout.of(graph, apart=job.entries)
+        longest = max(layout.longest_viewed, prod(target.shape))
+        super().__init__(graph, replace(layout, longest_viewed=longest))
+        keys = len(graph.loads)
+        places = keys + job.is_permuted
+        table, next_keys, next_terms = places + 2, places + 3, places + 4
+        types = map(spell, (target.dtype, target.rounded, register(target.rounded)))
+        views = (spell_view(target.strides(axes)) for axes in (target.keyed, ~target.keyed))
+        arguments = table, *types, target.reducer.cuda, *views, spell(job.key)
+        buffers = keys, places, next_keys, next_terms
+        self.outputs = [f"Scattered<{', '.join(map(str, (*arguments, *buffers)))}>"]
 
 
-def plan_scatter(layout: Layout, entries: Dims, table: Table, cost: int, device: Device) -> Plan:
-    """Chunks are as long as leaves the GPU a quarter full of threads, each with several loads in
-    flight. That keeps the next list short."""
-    last = layout.inner(layout.rank - 1)
-    widest = min(limits(layout, cost, device)[0], VECTOR_BITS // bits(table.dtype))
-    width = 1 if entries & last else gcd(widest, layout.extents[-1], table.grain)
-    streamed = sum(bits(x.dtype) * (width if x.along & last else 1) for x in layout.inputs)
-    in_flight = min(BITS_IN_FLIGHT / max(streamed, 1), MOST_IN_FLIGHT, 512 / (cost * width + 1))
+def plan_scatter(job: Job, layout: Layout, device: Device) -> tuple[Plan, int]:
+    """With the entries that it passes on. Long chunks keep those few.
 
-    count, vectors = size_along(layout.extents, entries), table.columns // width
-    chunk = power_of_two(4 * count * vectors / device.resident_threads)
-    chunk = min(max(chunk, SHORTEST_CHUNK), LONGEST_CHUNK)
-    chunk = count if count <= 2 * SHORTEST_CHUNK else chunk
+    A thread takes a vector of totals, and so 8 bytes of a 16-bit row.
+    """
+    target, last = job.target, layout.inner(layout.rank - 1)
+    entries = layout.merged(job.entries) if job.entries else 0
+    slices = (step for _, step in target.strides(target.keyed))
+    grain = 1 if entries & last else grain_of(target.strides(~target.keyed), *slices)
+    widest = max(bits(x) for x in (register(target.rounded), *(y.dtype for y in layout.inputs)))
+    width = gcd(VECTOR_BITS // widest, layout.extents[-1], grain)
+    loaded = sum(bits(x.dtype) * (width if x.along & last else 1) for x in layout.inputs)
+    loaded += target.has_base * bits(target.dtype) * width
+    batch = min(BATCH_BITS / max(loaded, 1), UNROLLED_COST / (job.graph.cost * width + 1))
+
+    count, vectors = size_along(layout.extents, entries), target.columns // width
+    chunk = power_of_two(count * vectors / (FEWEST_THREADS * device.resident_threads))
+    chunk = count if count <= 2 * SHORTEST_CHUNK else min(max(chunk, SHORTEST_CHUNK), LONGEST_CHUNK)
+    chunks, threads = ceil_div(count, chunk), THREADS // 2
     spec = {
         "fixed": False,
-        "threads": THREADS // 2,
+        "threads": threads,
         "width": width,
-        "vectors": power_of_two(in_flight),
-        "vector_dims": last * (width > 1),
+        "vectors": power_of_two(min(batch, LONGEST_BATCH)),
+        "vector_dims": last if width > 1 else 0,
         "entry_dims": entries,
+        "permuted": job.is_permuted,
+        "has_base": target.has_base,
     }
-    grid = Grid(ceil_div(ceil_div(count, chunk) * vectors, spec["threads"]), spec["threads"])
-    return Plan("Scatter", spec, (grid,), (*layout.divisors([*layout.extents, vectors]), chunk))
+    grid = Grid(ceil_div(chunks * vectors, threads), threads)
+    geometry = *layout.divisors([*layout.extents, vectors]), chunk
+    return Plan("Scatter", spec, (grid,), geometry), 2 * chunks if chunks > 1 else 0
 
 
 @functools.lru_cache(maxsize=1024)
-def describe(
-    name: str, graph: Graph, entries: Dims, table: Table, is_ordered: bool, device: Device
-) -> list[Launch]:
+def describe(job: Job, device: Device) -> list[Launch]:
     """The first launch works out the terms. Each other one takes the list that the last left."""
-    key = key_type(table.shape, size_along(graph.space, entries))
-
-    def launches(name: str, graph: Graph, entries: Dims, is_ordered: bool) -> Iterator[Launch]:
-        program = ScatterProgram(graph, entries, table, key, is_ordered)
-        along = program.layout.merged(entries) if entries else 0
-        plan = plan_scatter(program.layout, along, table, graph.cost, device)
-        count = size_along(graph.space, entries)
-        left = 2 * ceil_div(count, plan.geometry[-1]) * (count > plan.geometry[-1])
-        terms = jax.ShapeDtypeStruct((left, table.columns), register(table.rounded))
-        stored = jax.ShapeDtypeStruct(table.shape, table.dtype)
-        results = [stored, jax.ShapeDtypeStruct((left,), key), terms]
-        sorting = [jax.ShapeDtypeStruct((count,), key)] * (1 + is_ordered)
-        buffers = [*program.arrays_read, *sorting, stored, *results]
-        text = source(name, program, plan, len(buffers))
-        attributes = record.attributes(name, text, plan.grids, buffers, plan.geometry)
-        yield Launch(graph, plan, attributes, results)
-        if left:
-            builder = Builder(terms.shape)
-            listed = builder.load(0, terms.dtype, builder.every)
-            graph = builder.finish([(listed, terms.dtype, builder.every)])
-            yield from launches(LATER_LAUNCH, graph, 1, False)
-
-    return list(launches(name, graph, entries, is_ordered))
+    program, target = ScatterProgram(job), job.target
+    plan, left = plan_scatter(job, program.layout, device)
+    table = jax.ShapeDtypeStruct(target.shape, target.dtype)
+    terms = jax.ShapeDtypeStruct((left, target.columns), register(target.rounded))
+    results = [table, jax.ShapeDtypeStruct((left,), job.key), terms]
+    keys = jax.ShapeDtypeStruct((size_along(job.graph.space, job.entries),), job.key)
+    buffers = [*program.arrays_read, *[keys] * (1 + job.is_permuted), table, *results]
+    text = source(job.name, program, plan, len(buffers))
+    attributes = record.attributes(job.name, text, plan.grids, buffers, plan.geometry)
+    first = Launch(job.graph, plan, attributes, results)
+    if not left:
+        return [first]
+    builder = Builder(terms.shape)
+    graph = builder.finish([(builder.load(0, terms.dtype, -1), terms.dtype, -1)])
+    return [first, *describe(Job(LATER_LAUNCH, graph, 1, target, job.key, False), device)]
 
 
-def launch(
-    name: str,
-    graph: Graph,
-    entries: Dims,
-    table: Table,
-    device: Device,
-    operands: Sequence[Array],
-    sorting: Sequence[Array],
-    base: Array,
-    prefetch: bool = False,
-) -> Array:
-    """`sorting` is the entries' keys in order, and unless they came so, the entry that each is."""
-    record.require_to_run([graph], device)
-    how = name, graph, entries, table, len(sorting) > 1, device
-    for each in describe(*how):
+def launch(job: Job, device: Device, operands: Sequence[Array], prefetch: bool) -> Array:
+    record.require_to_run([job.graph], device)
+    for each in describe(job, device):
         if prefetch:
             runtime.prefetch(each.attributes, device)
         record.dump(each.attributes, each.plan, functools.partial(show, each.graph))
-    return _custom_calls(how, *operands, *sorting, base)
+    return _custom_calls(job, device, *operands)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _custom_calls(how: tuple[Any, ...], *operands: Array) -> Array:
-    """Each launch writes into the same table, which is its last operand."""
-    for graph, _, attributes, results in describe(*how):
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _custom_calls(job: Job, device: Device, *operands: Array) -> Array:
+    """Each launch writes into the same table."""
+    for graph, _, attributes, results in describe(job, device):
         layouts = [view.order or None for view in graph.views_read]
         table, keys, terms = record.call(
             attributes,

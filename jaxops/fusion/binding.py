@@ -1,6 +1,7 @@
 """Binds a region as one primitive, whose fusion has the region's own jaxpr."""
 
 import functools
+from collections.abc import Container
 from typing import Any
 
 import jax
@@ -38,12 +39,11 @@ class Binder:
         written = {var: region.transposed(var, order) for var, order in orders.items()}
         # The derivative of a scatter's maximum fits no kernel, so it is not asked for in vain.
         scattered = (x for x in results if is_a(x.producer, Kind.SCATTER))
-        stopped = list(filter(self._borders.storage.has_no_gradient, scattered))
+        stopped = {x.producer for x in scattered if self._borders.storage.has_no_gradient(x)}
 
         def body(*operands: Array) -> list[Array]:
             given = dict(zip(inputs, operands, strict=True))
-            inside = _operations(region, given)
-            inside.update((x, lax.stop_gradient(inside[x])) for x in stopped)
+            inside = _operations(region, given, stopped)
             made = (written[x].to_space(lax.transpose(inside[x], orders[x])) for x in results)
             return [*made, *(given[region.passable[var]] for var in passed)]
 
@@ -97,12 +97,15 @@ class Binder:
         return f"ends at {last.label}, {sources.source_line(last.eqn)}"
 
 
-def _operations(region: Region, given: dict[Operand, Array]) -> dict[Var, Any]:
-    """Runs them on operands that lie in the space, and returns all that they make."""
+def _operations(
+    region: Region, given: dict[Operand, Array], stopped: Container[Equation | None]
+) -> dict[Var, Any]:
+    """Runs them on operands that lie in the space, and returns all that they make. Those that are
+    `stopped` get no tangents."""
     inside: dict[Var, Any] = {}
 
     @functools.cache
-    def gathered(operand: Operand) -> Array:
+    def in_own_order(operand: Operand) -> Array:
         return operand.placed.in_own_order(given[operand])
 
     for op in region.ops:
@@ -114,9 +117,10 @@ def _operations(region: Region, given: dict[Operand, Array]) -> dict[Var, Any]:
             elif operand:
                 seen = op.points if op.window else var
                 shape = seen.aval.shape if op.window else op.reads[var].shape
-                args.append(_as(seen, reshaped(gathered(operand), shape)))
+                args.append(_as(seen, reshaped(in_own_order(operand), shape)))
             else:  # Each use has its own copy of an iota, which may lie along any dimension.
                 args += flat.compute([var], inside if var in op.reads else {})
+        args = lax.stop_gradient(args) if op.equation in stopped else args
         outputs = args if op.window else bind_for_kernel(op.equation.eqn, args)
         inside.update(zip(op.equation.outputs, outputs, strict=True))
     return inside

@@ -31,15 +31,19 @@ class Borders:
         """Of its operands, its results, and then the operands that it passes on."""
         own = {op.equation for op in region.ops}
         fetched = {region.operands[op, var] for op in region.ops for var in op.fetches}
-        found = [
-            self._of_fetched(
-                x, passed.get(x.source, ()) if region.passable.get(x.source) == x else ()
-            )
-            if x in fetched
-            else self._of_operand(x.source, own, passed.get(x.source, ()), results)
-            for x in region.inputs
-        ]
+
+        def of_input(x: Operand) -> Border:
+            passed_to = passed.get(x.source, ()) if region.passable.get(x.source) == x else ()
+            if any(op.stores_terms for op in region.ops):
+                return Border()
+            if x in fetched:
+                return self._of_fetched(x, passed_to)
+            return self._of_operand(x.source, own, passed.get(x.source, ()), results)
+
+        found = list(map(of_input, region.inputs))
         found += [self._of_result(var, self._readers(var) - own) for var in results]
+        if region.has(Kind.SCATTER):  # XLA shares that kernel with nothing.
+            found = [border._replace(is_free=False) for border in found]
         for border in map(self._of_result, passed, passed.values()):
             found.append(Border(border.beside, is_gradient_merged=border.is_gradient_merged))
         return found
@@ -47,7 +51,9 @@ class Borders:
     def passed_on(self, region: Region, done: Set[Equation]) -> Passed:
         """The later readers' gradients then come back through the region's backward kernel, which
         adds them to its own as XLA's would. A product can do that by itself."""
-        found = {}
+        found: Passed = {}
+        if region.has(Kind.SCATTER) and not (region.has(Kind.GATHER) or region.has_statistics):
+            return found  # Its backward pass is XLA's.
         for var in region.passable:
             later = self._readers(var) - done
             sends = any(has_gradient(x) and not is_a(x, Kind.PRODUCT) for x in later)
@@ -120,7 +126,7 @@ class Borders:
 
     def _of_fetched(self, operand: Operand, passed_to: Container[Reader]) -> Border:
         """XLA may make a gather's elements without their table, and scatter their gradient into
-        another of that table's. An index is stored for its sort, which is part of the price."""
+        another of that table's. An index is not counted, and nor is its sort."""
         gather, array = operand.placed.use, self.storage.array(operand.source)
         if not gather or not is_a(gather, Kind.GATHER):
             return Border()

@@ -7,13 +7,14 @@ import functools
 from collections import Counter
 from collections.abc import Hashable, Sequence, Set
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any, NamedTuple
 
 import jax
 from jax import lax
 
 from jaxops.autodiff.jvp import replacing
-from jaxops.ir.domain import Axes, Shape, dims_of, is_large, shape_along
+from jaxops.ir.domain import Axes, Shape, dims_of, shape_along
 from jaxops.ir.graph import Graph, UnsupportedError
 from jaxops.ir.types import DIFFERENTIABLE, F32, FLOATS, HALVES
 from jaxops.jaxpr import compat, flat
@@ -31,6 +32,7 @@ from jaxops.translate.translate import check_type, graph_of, translate
 
 # The largest expression of literals that each kernel using it is left to fold. XLA does the rest.
 MOST_FOLDED = 32
+NARROW = 64  # Bytes of an entry's terms. Its sort takes about 20.
 PAIRS = 4  # How many times as large as the arrays that it is made from a value of pairs is.
 
 
@@ -85,12 +87,19 @@ class FusibleOp:
 
     @property
     def contends(self) -> bool:
-        """Whether it, or its gradient, is a large scatter in which XLA's threads fight over words
-        of memory. Common indices then take it hundreds of times as long."""
-        if not self.fetches or self.equation.params["unique_indices"]:
+        return (
+            self.points.aval.dtype in self.rule.contended
+            and not self.equation.params["unique_indices"]
+        )
+
+    @property
+    def stores_terms(self) -> bool:
+        """Whether it is a scatter's maximum whose terms take little more room than its sort. It
+        then reads XLA's own, which XLA can compare with the result."""
+        if self.rule.kind is not Kind.SCATTER or self.equation.eqn.primitive is lax.scatter_add_p:
             return False
-        types = HALVES if self.equation.name in ("gather", "scatter-add") else FLOATS
-        return self.points.aval.dtype in types and is_large(self.points.aval.shape)
+        entries = prod(self.equation.inputs[indexing.INDEX].aval.shape[:-1])
+        return self.points.elements * self.points.aval.dtype.itemsize <= NARROW * entries
 
     @property
     def is_plain(self) -> bool:

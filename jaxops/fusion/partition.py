@@ -106,7 +106,7 @@ class Groups:
         maker = self._ops.get(source.producer)  # type: ignore[arg-type]
         if maker is None or maker.footprint[-1] != reader.footprint[-1] or reader.window:
             return False
-        if maker.rule.kind is Kind.SCATTER:
+        if maker.rule.kind is Kind.SCATTER or reader.stores_terms:
             return False
         if maker.is_of_pairs and (maker.is_short_sum or not maker.reduced):
             elements = reader.points.elements
@@ -146,6 +146,8 @@ class Groups:
         others: list[tuple[Var, Equation]] = []
         pairs = []
         for each, op in self._ops.items():
+            if op.rule.kind is Kind.SCATTER:  # It has a kernel of its own in any case.
+                continue
             for source in (op.reads[var].source for var in filter(op.is_whole, op.reads)):
                 if self._leader(each) in weighty or (op.rule.kind is Kind.SLICE and not op.window):
                     earlier = readers[source]

@@ -79,11 +79,11 @@ def refusal(region: Region, readers: Readers) -> str | None:
         return "it only moves elements, which XLA does on the way"
     if region.has_views and _is_narrow(region, readers):
         return f"a kernel would have to move fewer than {NARROWEST} elements at a time"
-    if is_demanded(region) or region.has_statistics:
+    if is_demanded(region) or region.has_statistics or any(op.contends for op in region.ops):
         return None
     if not is_of_large_arrays(region):
         return "its arrays are small"
-    if any(op.rule.kind is Kind.PICK for op in region.ops):
+    if region.has(Kind.PICK):
         return PICKED
     if not saves_work(region) and not _has_parameter(region):
         return "XLA makes one pass of it each way too"

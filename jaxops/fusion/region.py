@@ -87,6 +87,9 @@ class Region:
             raise TooLargeError
         self.has_statistics, self.mixes_slices = self._reuses(ranks), self._mixes_slices()
 
+    def has(self, kind: Kind) -> bool:
+        return any(op.rule.kind in kind for op in self.ops)
+
     def is_whole(self, placed: Placed) -> bool:
         return not long_dims(self.space.shape) & ~long_dims(placed.shape)
 

@@ -138,6 +138,11 @@ class Node(NamedTuple):
         return isinstance(self.op, Gather | Scatter)
 
     @property
+    def elementwise_args(self) -> tuple[int, ...]:
+        """All but the one that may be a table."""
+        return self.args[1:] if self.is_indexing else self.args
+
+    @property
     def is_table(self) -> bool:
         return isinstance(self.op, Load | Scatter) and self.op.view.is_table
 
@@ -294,6 +299,10 @@ class Graph:
         values = builder.copy_all(self, rule)
         return builder.finish([(values[n], dtype, dims) for n, dtype, dims in self.stores])
 
+    def pruned(self) -> Graph:
+        """Without the nodes that no store needs."""
+        return self.rewritten(lambda *_: None)
+
     def resized(self, space: Shape) -> Graph:
         def rule(builder: Builder, n: int, args: Sequence[Value]) -> Value | None:
             op, _, dtype, dims = self.nodes[n]
@@ -399,8 +408,10 @@ class Builder:
         return self.emit(Gather(), (table, index), table.node.dtype, table.dims | index.dims)
 
     def scatter(self, op: Scatter, base: Value, index: Value, terms: Value, dims: Dims) -> Value:
-        _require_plain(index, *[base] * base.is_of_table)
-        if base.dims and not base.is_of_table:
+        _require_plain(index)
+        if base.is_of_table:
+            _require_plain(base)
+        elif base.dims:
             raise UnsupportedError("it scatters into a broadcast")
         op = replace(op, over=op.over & self.every)
         return self.emit(op, (base, index, terms), base.dtype, dims)

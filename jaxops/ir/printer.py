@@ -76,7 +76,7 @@ def _loop(loop: Loop, args: list[str]) -> str:
 
 def _view(view: View) -> str:
     if view.is_table:
-        ((d, length, _),) = view.windows
+        d, length, _ = view.indexed
         return f" {{table of {length} along {_names(1 << d)}}}"
     parts = [f"{_names(1 << d)} from {start} of {length}" for d, length, start in view.windows]
     parts += [f"{_names(view.flipped)} flipped"] * bool(view.flipped)

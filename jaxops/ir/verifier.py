@@ -38,7 +38,9 @@ def _rules(node: Node, args: list[Node], graph: Graph) -> dict[str, bool]:
         "reads nothing that is only stored": not any(
             isinstance(x.op, Join | Scatter | Result) for x in args
         ),
-        "reads a table only by an index": not any(x.is_table for x in args[node.is_indexing :]),
+        "reads a table only by an index": not any(
+            graph.nodes[n].is_table for n in node.elementwise_args
+        ),
         "loads its index": not node.is_indexing or isinstance(args[1].op, Load),
     }
     match op:

@@ -74,6 +74,12 @@ class View:
     def of_table(cls, dimension: int, length: int) -> View:
         return cls((Window(dimension, length, 0),), is_table=True)
 
+    @property
+    def indexed(self) -> Window:
+        """The axis of a table that an index chooses along."""
+        assert self.is_table
+        return self.windows[0]
+
     def __bool__(self) -> bool:
         return bool(self.windows or self.flipped or self.order)
 

@@ -187,14 +187,14 @@ def _read_by_xla(graph: Graph, is_forward: bool, has_epilogue: bool) -> int:
     for j, (n, _, _) in enumerate(graph.stores):
         if n not in barriers and n not in graph.scatters and not _is_given(graph, j):
             kernels[min((x for x in kernels if x[0] == ready[n]), default=(ready[n], 0))].append(n)
-    kernels.update(((ready[n], ~n), [n]) for n in graph.scatters)
 
     loads = set(graph.reads)
-    reads = [graph.ancestors(roots, barriers) for roots in kernels.values()]
+    every_roots = [*kernels.values(), *([n] for n in graph.scatters)]
+    reads = [graph.ancestors(roots, barriers) for roots in every_roots]
     of_operands = sum(_bytes(graph, each & loads) for each in reads)
     if is_forward:  # It may store what it has made of several arrays, and go on from that one.
         widest = max((_bytes(graph, [n]) for n in loads), default=0)
-        passes = max(len(kernels) - has_epilogue, 0)  # A product stores that one in any case.
+        passes = max(len(reads) - has_epilogue, 0)  # A product stores that one in any case.
         of_operands = min(of_operands, _bytes(graph, loads) + widest * passes)
     elif graph.cost > CHEAP and _bytes(graph, loads) < prod(graph.space):
         # Of pairs, it stores a value for its kernels to share.

@@ -65,10 +65,13 @@ def through(view: View, array: Array, space: Shape) -> Array:
     return lax.rev(array, axes_of(view.flipped)) if view.flipped else array
 
 
+def clamped(index: Array, length: int) -> Array:
+    return jnp.clip(index, 0, index.dtype.type(min(length - 1, jnp.iinfo(index.dtype).max)))
+
+
 def _gathered(view: View, table: Array, index: Array) -> Array:
-    ((d, length, _),) = view.windows
-    inside = jnp.minimum(jnp.maximum(index, 0).astype("uint64"), length - 1)
-    return jnp.take_along_axis(table, inside, d, mode="promise_in_bounds")
+    d, length, _ = view.indexed
+    return jnp.take_along_axis(table, clamped(index, length), d, mode="promise_in_bounds")
 
 
 def _joined(parts: dict[View, Array]) -> Array:

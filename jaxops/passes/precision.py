@@ -58,19 +58,15 @@ def settle(graph: Graph, facts: Facts) -> Graph:
     return _rounding_once(graph.rewritten(rule))
 
 
-def is_repeatable(graph: Graph, total: int) -> bool:
-    """Whether XLA and a kernel may each work out the terms of a reduction or a scatter.
+def is_repeatable(graph: Graph, scatter: int) -> bool:
+    """Whether XLA and a kernel may each work out a scatter's terms.
 
-    One's terms may be compared with the other's maximum, so they must then agree to the last bit.
-    XLA contracts, reassociates and skips casts, which leaves one sum and one product after it.
+    XLA's terms may be compared with the kernel's maximum, so they must then agree to the last bit.
+    XLA contracts, reassociates and skips casts, so that is sure only of terms that are chosen.
     """
-    if not _decides(graph.nodes[total]):
-        return True
-    nodes = [graph.nodes[n] for n in sorted(graph.ancestors(graph.nodes[total].args))]
-    floats = [x for x in nodes if x.dtype in FLOATS and isinstance(x.op, Op | Reduce)]
-    rounding = [scalar.ADD if x.op is scalar.SUB else x.op for x in floats if x.op not in _CHOOSING]
-    is_exact = rounding in ([scalar.ADD], [scalar.MUL], [scalar.ADD, scalar.MUL])
-    return not rounding or (is_exact and not any(x.dtype in HALVES for x in floats))
+    nodes = (graph.nodes[n] for n in graph.ancestors(graph.nodes[scatter].args))
+    computed = (x.op for x in nodes if x.dtype in FLOATS and isinstance(x.op, Op | Reduce))
+    return not _decides(graph.nodes[scatter]) or all(op in _CHOOSING for op in computed)
 
 
 def _function(node: Node) -> object:

@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxops.ir import scalar
 from jaxops.ir.domain import dims_of
-from jaxops.ir.graph import Load, Reducer, UnsupportedError, Value
+from jaxops.ir.graph import Load, Op, Reducer, UnsupportedError, Value
 from jaxops.ir.indexing import Scatter
 from jaxops.ir.types import BOOL, FLOATS, INTEGERS
 from jaxops.ir.views import View
@@ -95,20 +95,27 @@ def _index(site: Site, index: Unrolled) -> Value:
 
 
 def stored(view: View, table: Value) -> Value:
-    """What a graph stores for a table. One that a sum into zeros is added to becomes its base."""
+    """What a graph stores for a table: a scatter, which rounds by itself, or an operand."""
+    table = _with_base(table) or table
     op, args = table.node.op, table.args
     if args and isinstance(args[0].node.op, Scatter) and scalar.is_rounding(op, args[0].dtype):
         return stored(view, args[0])
-    for base, total in [args, args[::-1]] if op is scalar.ADD else []:
-        is_alike = base.node.dtype == total.node.dtype and base.dims == total.dims
-        if isinstance(op := total.node.op, Scatter) and isinstance(base.node.op, Load) and is_alike:
-            zeros, index, terms = total.args
-            if op.reducer is scalar.SUM and zeros.node.constant == 0:
-                return stored(view, table.builder.scatter(op, base, index, terms, total.dims))
-    is_given = isinstance(op := table.node.op, Load) and table.node.dtype == table.dtype
-    if not (isinstance(op, Load | Scatter) and op.view == view and (args or is_given)):
-        raise UnsupportedError("it works on a whole table")
+    is_cast = isinstance(op, Load) and table.node.dtype != table.dtype
+    if not isinstance(op, Load | Scatter) or op.view != view or is_cast:
+        raise UnsupportedError("it stores a table that no scatter makes")
     return table
+
+
+def _with_base(table: Value) -> Value | None:
+    """x + (a sum into zeros) = that sum into x."""
+    pairs = [table.args, table.args[::-1]] if table.node.op is scalar.ADD else []
+    for base, total in pairs:
+        is_alike = isinstance(base.node.op, Load) and base.node[2:] == total.node[2:]
+        if is_alike and isinstance(op := total.node.op, Scatter) and op.reducer is scalar.SUM:
+            zeros, index, terms = total.args
+            if zeros.node.constant == 0:
+                return table.builder.scatter(op, base, index, terms, total.dims)
+    return None
 
 
 def gather(site: Site, table: Unrolled, indices: Unrolled) -> list[Unrolled]:
@@ -126,7 +133,7 @@ def _gathered(table: Value, index: Value) -> Value:
     builder = table.builder
     if not table.is_of_table:
         return table
-    if table.args:
+    if isinstance(table.node.op, Op):
         value = builder.copy(table.node, [_gathered(x, index) for x in table.args])
     else:
         value = builder.gather(table, index)

@@ -46,7 +46,7 @@ def distinct(placing: Iterable[SubAxis]) -> list[SubAxis]:
     return own
 
 
-def _beside(dimension: SubAxis, extent: int) -> SubAxis:
+def _longer_than(dimension: SubAxis, extent: int) -> SubAxis:
     """An array's axis where the space has none. A long one is a table's, even if the body only
     passes that on."""
     is_long = dimension.extent == 1 and extent > limits.UNROLLED
@@ -79,7 +79,7 @@ class Placement(Inference):
         dimensions = [SubAxis(n, dimension=d) for d, n in enumerate(space)]
         for var, _ in self.inside.values():
             pairs = zip(var.aval.shape, dimensions, strict=False)
-            self.placings[var] = [d if n == d.extent else _beside(d, n) for n, d in pairs]
+            self.placings[var] = [d if n == d.extent else _longer_than(d, n) for n, d in pairs]
 
         self.varying = {self.inside[var][0] for var in body.inputs if var.long_axes}
         for each in self.equations:

@@ -22,6 +22,7 @@ from jaxops.ir.types import (
     F64,
     FLOAT8S,
     FLOATS,
+    HALVES,
     INTEGERS,
     U32,
     DType,
@@ -78,6 +79,8 @@ class Rule(NamedTuple):
         cost: Its instructions an element, unless they are those of the operations that it emits.
         slices: Those that it takes or joins.
         is_irrational: Whether its derivative has a constant that JAX would round to 16 bits.
+        contended: The types in which XLA's threads fight over words of memory, in it or in its
+            gradient. Common indices then take hundreds of times as long.
     """
 
     kind: Kind = Kind.OTHER
@@ -87,6 +90,7 @@ class Rule(NamedTuple):
     slices: Finder | None = None
     stores: Stores = Stores.NOTHING
     is_irrational: bool = False
+    contended: Container[DType] = ()
 
 
 _SPECIAL, _BITS = "kernels/special.cuh", "kernels/bits.cuh"
@@ -164,6 +168,13 @@ def _reduction(reducer: Reducer, types: Container[DType] = _ANY) -> Rule:
 def _slicing(kind: Kind, find: Finder) -> Rule:
     emitter = partial(emit.taken if kind is Kind.SLICE else emit.joined, find)
     return Rule(kind, partial(axes.of_slices, find), emitter, 0, find)
+
+
+def _scatter(reducer: Reducer, contended: Container[DType]) -> Rule:
+    emitter = partial(indexing.scatter, reducer)
+    return Rule(
+        Kind.SCATTER, indexing.relate, emitter, 3, stores=Stores.RESULTS, contended=contended
+    )
 
 
 def _multiply(a: Value, b: Value) -> Value:
@@ -433,19 +444,12 @@ _OPERATOR, _UNKNOWN = Rule(Kind.ELEMENTWISE, _of_operator, _operator), Rule()
 _PICKING_SLICE = RULES["gather"]._replace(stores=Stores.NOTHING)
 # These take the place of the table's entries, for an equation that has an `Indexing`.
 _INDEXING = {
-    lax.gather_p: RULES["gather"]._replace(
-        kind=Kind.GATHER, axes=indexing.relate, emit=indexing.gather
+    lax.gather_p: Rule(
+        Kind.GATHER, indexing.relate, indexing.gather, 3, stores=Stores.GRADIENTS, contended=HALVES
     ),
-    **{
-        primitive: RULES[primitive.name]._replace(
-            kind=Kind.SCATTER, axes=indexing.relate, emit=partial(indexing.scatter, reducer), cost=3
-        )
-        for primitive, reducer in {
-            lax.scatter_add_p: scalar.SUM,
-            lax.scatter_max_p: scalar.MAX,
-            lax.scatter_min_p: scalar.MIN,
-        }.items()
-    },
+    lax.scatter_add_p: _scatter(scalar.SUM, HALVES),
+    lax.scatter_max_p: _scatter(scalar.MAX, FLOATS),
+    lax.scatter_min_p: _scatter(scalar.MIN, FLOATS),
 }
 _CUSTOM_RULE = Rule(axes=axes.of_custom_rule)
 _JAXS_OWN = {p.name: p for p in vars(primitives).values() if isinstance(p, Primitive)}

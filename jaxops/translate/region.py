@@ -35,7 +35,7 @@ from jaxops.passes.facts import Facts
 from jaxops.passes.precision import is_repeatable
 from jaxops.translate import expansions
 from jaxops.translate.operator import OperatorFusion
-from jaxops.translate.primitives import rule_of
+from jaxops.translate.primitives import Kind, is_a, rule_of
 from jaxops.translate.translate import translate
 
 _Derived = TypeVar("_Derived")
@@ -107,7 +107,10 @@ class RegionFusion(Fusion):
 
     @property
     def is_large(self) -> bool:
-        shapes = self.space.shape, *(x.shape for x in (*self.jaxpr.in_avals, *self.jaxpr.out_avals))
+        """However large a table is, only the part that is indexed counts."""
+        is_indexing = any(is_a(each, Kind.INDEXING) for each in self.as_written.equations)
+        avals = () if is_indexing else (*self.jaxpr.in_avals, *self.jaxpr.out_avals)
+        shapes = self.space.shape, *(x.shape for x in avals)
         return any(map(is_large, shapes)) and all(isinstance(n, int) for n in self.space.shape)
 
     @functools.cached_property
@@ -134,7 +137,7 @@ class RegionFusion(Fusion):
         except UnsupportedError:
             return None
         is_exact = all(is_repeatable(graph, n) for n in graph.scatters)
-        may_repeat = not self.is_repeated or (is_exact and not self.may_send_again)
+        may_repeat = not self.is_repeated or (is_exact and not self.may_gather_across_devices)
         return self.forward_cost(graph, in_step=False) if self.gains_alone and may_repeat else None
 
     @property
@@ -144,7 +147,7 @@ class RegionFusion(Fusion):
         return self.has_statistics or bool(graph.scatters) or any(x.beats_xla for x in graph.ops)
 
     @property
-    def may_send_again(self) -> bool:
+    def may_gather_across_devices(self) -> bool:
         """Whether it gathers values from a table that may turn out to be sharded. Each such gather
         is then a collective, so none may be done twice."""
         tables = {x.args[0] for x in self._graph.nodes if isinstance(x.op, Gather)}

@@ -98,8 +98,8 @@ def translate(
     graph = builder.finish([store(*each) for each in enumerate(body.outputs)])
     if any(x.dtype in MASKS and graph.view_of(n) for n, x in enumerate(graph.nodes)):
         raise UnsupportedError("it reads a packed mask in another order")
-    if any(graph.nodes[n].is_table for x in graph.nodes for n in x.args[x.is_indexing :]):
-        raise UnsupportedError("it works on a whole table")
+    if any(graph.nodes[n].is_table for x in graph.nodes for n in x.elementwise_args):
+        raise UnsupportedError("it does arithmetic on a whole table")
     return graph
 
 
@@ -109,7 +109,7 @@ def emit_equation(site: Site, *args: Unrolled) -> Sequence[Unrolled]:
         raise UnsupportedError(f"no kernel has {site.equation.name}")
     is_on_table = any(part.is_indexed for part in distinct(site.domain))
     if is_on_table and rule.kind not in _ON_TABLES:
-        raise UnsupportedError("it works on a whole table")
+        raise UnsupportedError(f"no kernel has {site.equation.name} of a whole table")
     if rule.kind in Kind.MOVEMENT:
         args = tuple(np.broadcast_to(x, site.shape(k)) for k, x in enumerate(args))
     return rule.emit(site, *args)

@@ -1,5 +1,5 @@
-// The kernel for a scatter, whose entries have been sorted by their keys. A key is where a slice of
-// the table starts, so the terms for one slice are a run of consecutive entries.
+// The kernel for a scatter, whose entries have been sorted by their keys. A key is the number of a
+// slice of the table, so the terms for one slice are a run of consecutive entries.
 //
 // A thread combines a chunk of entries, one vector wide, as it works out their terms. A run that
 // lies inside the chunk is complete, and goes to the table. The first and the last may go on in
@@ -8,6 +8,8 @@
 //
 // Besides the members in operand.cuh, where kVectors counts entries, its Spec has:
 //   kEntryDims  the dimensions that the entries count through. The others are the columns
+//   kPermuted   whether a sort has moved the entries, so that each has its first place beside it
+//   kHasBase    whether the table holds anything but what its reducer starts from
 #pragma once
 
 #include "kernels/reducer.cuh"
@@ -16,53 +18,53 @@
 namespace jaxops {
 
 // A table of T, each of whose elements is combined by R with terms of type V, and rounded to
-// `Rounded`. It is known to hold R's start, unless `HasBase`. `Within` leads from a column to its
-// place in a slice. The buffers from `First` on are those of the members, in order, except that
-// the table is an operand too, and that `order` is missing if the entries came sorted.
-template <int First, class Key, bool Ordered, class T, class Rounded, class V, class R,
-          bool HasBase, class Within>
-struct Table {
+// `Rounded`. `Slices` leads from a key to its slice, and `Within` from a column to its place there.
+// The other arguments are buffers: the sorted keys, their first places, and the next list.
+template <int Buffer, class T, class Rounded, class V, class R, class Slices, class Within,
+          class Key, int Keys, int Places, int NextKeys, int NextTerms>
+struct Scattered {
   using Value = V;
   using Reducer = R;
   static constexpr Key kNowhere = ~Key(0);  // The key of a term that is dropped.
 
   void* const* buffers;
 
-  JAXOPS_FN void* keys() const { return buffers[First]; }
-  JAXOPS_FN void* order() const { return buffers[First + 1]; }
-  JAXOPS_FN void* table() const { return buffers[First + Ordered + 2]; }
-  JAXOPS_FN void* next_keys() const { return buffers[First + Ordered + 3]; }
-  JAXOPS_FN void* next_terms() const { return buffers[First + Ordered + 4]; }
-
   template <class Index>
   JAXOPS_FN Key key(Index position) const {
-    return Vector<Key, 1>::load(keys(), position)[0];
+    return Vector<Key, 1>::load(buffers[Keys], position)[0];
   }
 
   template <class Index>
-  JAXOPS_FN Index entry(Index position) const {
-    return Ordered ? Index(Vector<Key, 1>::load(order(), position)[0]) : position;
+  JAXOPS_FN Index place(Index position) const {
+    return Vector<Key, 1>::load(buffers[Places], position)[0];
+  }
+
+  template <class Index>
+  static JAXOPS_FN Index offset(Key key, Index column) {
+    return Slices::at(Index(key)) + Within::at(column);
   }
 
   template <int N, class Index>
-  JAXOPS_FN void conclude(Key key, Index column, Array<V, N> totals) const {
+  JAXOPS_FN Vector<T, N> base(Key key, Index column) const {
+    return key == kNowhere ? Vector<T, N>{}
+                           : Vector<T, N>::load(buffers[Buffer], offset(key, column));
+  }
+
+  template <int N, class Index>
+  JAXOPS_FN void store(Key key, Index column, Array<V, N> totals) const {
     if (key == kNowhere) return;
-    const Key at = key + Within::at(Key(column));
-    Vector<T, N> base;
-    if constexpr (HasBase) base = Vector<T, N>::load(table(), at);
+    if constexpr (!kSame<T, Rounded>) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      totals[i] = R::of(HasBase ? V(base[i]) : R::template start<V>(), totals[i]);
-      if constexpr (!kSame<T, Rounded>) totals[i] = convert<Rounded>(totals[i]);
+      for (int i = 0; i < N; ++i) totals[i] = convert<Rounded>(totals[i]);
     }
-    Vector<T, N>::store(table(), at, totals);
+    Vector<T, N>::store(buffers[Buffer], offset(key, column), totals);
   }
 
   template <int N, class Index>
   JAXOPS_FN void pass_on(Key key, Index entry, Index columns, Index column,
                          const Array<V, N>& totals) const {
-    if (column == 0) Vector<Key, 1>::store(next_keys(), entry, Array<Key, 1>{key});
-    Vector<V, N>::store(next_terms(), entry * columns + column, totals);
+    if (column == 0) Vector<Key, 1>::store(buffers[NextKeys], entry, Array<Key, 1>{key});
+    Vector<V, N>::store(buffers[NextTerms], entry * columns + column, totals);
   }
 };
 
@@ -78,6 +80,8 @@ struct Scatter<Spec, List<Inputs...>, List<Out>> {
   static constexpr int kWidth = Spec::kWidth, kVectors = Spec::kVectors;
   static constexpr Dims kEntries = Spec::kEntryDims, kColumns = Box<Spec>::kAll & ~kEntries;
   using Totals = Array<Value, kWidth>;
+  using Key = decltype(Out{}.key(0u));
+  using Base = decltype(Out{}.template base<kWidth>(0, 0u));
 
   struct Geometry {
     Box<Spec> space;
@@ -85,25 +89,36 @@ struct Scatter<Spec, List<Inputs...>, List<Out>> {
     u64 chunk;               // Its entries.
   };
 
+  struct Batch {
+    Key key[kVectors];
+    Index place[kVectors];
+  };
+
   void* const* buffers;
   const Geometry& geometry;
 
+  // As in map.cuh, what lies past the end reads something else, so that no load waits for a branch.
+  JAXOPS_FN Batch batch(Index first, Index end) const {
+    Batch batch;
+#pragma unroll
+    for (int p = 0; p < kVectors; ++p) {
+      const Index position = first + p < end ? first + p : end - 1;
+      batch.key[p] = Out{buffers}.key(position);
+      batch.place[p] = Spec::kPermuted ? Out{buffers}.place(position) : position;
+    }
+    return batch;
+  }
+
   template <class In>
-  JAXOPS_FN auto load(const Point& point) const {
-    const Index offset = geometry.space.template offset<In::kAlong>(point);
+  JAXOPS_FN auto load(Index entry, Index column) const {
+    const auto& space = geometry.space;
+    const Index offset = space.template offset<In::kAlong>(space.template point<kEntries>(entry)) +
+                         space.template offset<In::kAlong>(space.template point<kColumns>(column));
     if constexpr (Access<Spec, In::kAlong>::kContiguous) {
       return In::template load<kWidth>(buffers, offset);
     } else {
       return Array<typename In::Value, kWidth>::filled(In::template load<1>(buffers, offset)[0]);
     }
-  }
-
-  JAXOPS_FN Point point(Index entry, Index column) const {
-    Point point = geometry.space.template point<kEntries>(entry);
-    const Point across = geometry.space.template point<kColumns>(column);
-#pragma unroll
-    for (int d = 0; d < Spec::kRank; ++d) point[d] += across[d];
-    return point;
   }
 
   JAXOPS_FN void run() const {
@@ -116,35 +131,45 @@ struct Scatter<Spec, List<Inputs...>, List<Out>> {
     const Out out = {buffers};
     const Totals none = Totals::filled(Reducer::template none<Value>());
     const bool is_alone = entries <= length;
+    Batch next = batch(first, end);
+
+    // Of the run so far.
     bool is_first = !is_alone;
-    auto key = out.key(first);
+    Key key = next.key[0];
+    Base base = {};
     Totals totals = none;
     auto end_run = [&] {
       if (is_first) {
         out.pass_on(key, 2 * chunk, columns, column, totals);
       } else {
-        out.conclude(key, column, totals);
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) {
+          const Value start = Spec::kHasBase ? Value(base[i]) : Reducer::template start<Value>();
+          totals[i] = Reducer::of(start, totals[i]);
+        }
+        out.store(key, column, totals);
       }
       is_first = false, totals = none;
     };
 
 #pragma unroll 1
     for (Index at = first; at < end; at += kVectors) {
-      // As in map.cuh, every load is issued before the first use, and none waits for a branch.
+      // A batch's loads depend on its keys and places, which were asked for with the batch before.
+      const Batch now = next;
       Arguments<Spec, Inputs...> values;
-      decltype(key) keys[kVectors];
+      Base bases[kVectors];
 #pragma unroll
       for (int p = 0; p < kVectors; ++p) {
-        const Index position = at + p < end ? at + p : at;
-        [[maybe_unused]] const Point own = point(out.entry(position), column);
-        keys[p] = out.key(position);
-        ((values.template of<Inputs>()[p] = load<Inputs>(own)), ...);
+        ((values.template of<Inputs>()[p] = load<Inputs>(now.place[p], column)), ...);
+        if constexpr (Spec::kHasBase) bases[p] = out.template base<kWidth>(now.key[p], column);
       }
+      next = batch(at + kVectors, end);
       hardware::issue_loads();
 #pragma unroll
       for (int p = 0; p < kVectors; ++p) {
         if (at + p >= end) break;
-        if (keys[p] != key) end_run(), key = keys[p];
+        if (now.key[p] != key) end_run(), key = now.key[p];
+        if constexpr (Spec::kHasBase) base = bases[p];
         Results<kVectors, kWidth, Out> results;
         evaluate<Spec>(p, p + 1, values, results);
 #pragma unroll

@@ -25,6 +25,7 @@ def x():
 
 
 @pytest.mark.parametrize("outer", [unchanged, nnx.jit], ids=["eager", "jit"])
+@pytest.mark.thorough
 def test_nnx_trains_it_and_switches_its_mode(outer, x):
     def program(fuse):
         class Model(nnx.Module):

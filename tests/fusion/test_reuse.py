@@ -39,6 +39,7 @@ LAYERS = {
 
 @pytest.mark.parametrize("under", [lambda f: f, jax.grad], ids=["call", "grad"])
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.thorough
 def test_only_the_first_eager_call_compiles(name, under, compiles):
     calls = [(uniform(4, 8, seed=seed), uniform(8, seed=seed)) for seed in range(3)]
     for args in calls:
@@ -109,6 +110,7 @@ class Model:
 
 @pytest.mark.parametrize("under", [lambda f: f, jax.grad], ids=["call", "grad"])
 @pytest.mark.parametrize("method", [Model.plain, Model.jitted, Model.ruled, Model.looping])
+@pytest.mark.thorough
 def test_an_instance_and_its_arrays_are_let_go(method, under):
     fused, model = jaxops.fuse(method), Model()
     under(lambda x, model=model: fused(model, x).sum())(uniform(4, 8))

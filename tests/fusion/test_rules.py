@@ -70,6 +70,7 @@ def two_derivatives(function):
 
 
 @pytest.mark.parametrize("name", LINEAR)
+@pytest.mark.thorough
 def test_a_rule_holds_in_first_and_second_derivatives(name):
     function = around(LINEAR[name])
     assert len(regions(function, TIES)) == 1

@@ -68,6 +68,7 @@ LOOKALIKES = {
 
 
 @pytest.mark.parametrize("name", LOOKALIKES)
+@pytest.mark.thorough
 def test_layers_that_differ_in_one_thing_keep_their_own_results(name):
     model, args = stacked(*LOOKALIKES[name]), (uniform(8, 8), uniform(8))
     assert len(regions(model, *args)) >= 3

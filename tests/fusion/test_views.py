@@ -110,6 +110,7 @@ def arguments(dtype="float32"):
 
 @pytest.mark.usefixtures("every_region")
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.thorough
 def test_a_layer_with_views_has_its_values_and_gradients(name):
     assert_same(LAYERS[name], *arguments(), tolerance=2e-4)
 

@@ -40,12 +40,6 @@ def by_columns_then_rows(path, rank):
     return P("model") if re.search(r"Dense_[13].*kernel|Embed_0", path) else P()
 
 
-def bytes_sent(compiled):
-    sent = re.findall(rf" = (.*) (?:{'|'.join(hlo.COLLECTIVES)})(?:-done)?\(", compiled.as_text())
-    arrays = (x for types in sent for x in hlo.parsed(types))
-    return sum(x.size * int([*re.findall(r"\d+", x.dtype), 8][0]) // 8 for x in arrays)
-
-
 PARALLEL = {
     "data": ({"data": 8, "model": 1}, lambda *_: P()),
     "tensor": ({"data": 1, "model": 8}, by_columns_then_rows),
@@ -61,8 +55,11 @@ def test_on_eight_gpus_a_step_keeps_its_kernels_and_sends_no_more(name):
         compiled_step(variant, gpu_mesh(**sizes), spec_of, P("data"))
         for variant in ("xla", "fuse-jnp")
     )
-    # A sharded row takes two stages, and the split of a sharded axis stays with XLA.
-    regions = {"jaxops_fused": 6, "jaxops_fused_backward": 5 if sizes["model"] > 1 else 6}
+    # A sharded row takes two stages, and the split of a sharded axis stays with XLA. So does a
+    # sharded embedding, with the norm in its region.
+    regions = {"jaxops_fused": 6, "jaxops_fused_backward": 7, "jaxops_scatter_ends": 1}
+    if sizes["model"] > 1:
+        regions = {"jaxops_fused": 5, "jaxops_fused_backward": 4}
     attention = (f"jaxops_attention{x}" for x in ("", "_mask", "_queries", "_keys"))
     assert Counter(kernels(fused)) == regions | dict.fromkeys(attention, 1)
-    assert 0 < bytes_sent(fused) <= bytes_sent(plain)
+    assert 0 < hlo.bytes_sent(fused) <= hlo.bytes_sent(plain)

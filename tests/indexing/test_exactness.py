@@ -117,6 +117,27 @@ def test_each_maximum_equals_one_of_its_terms(function):
     assert jit(jaxops.fuse(is_reached))(x, places[::-1], places % 64).all()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("function", [lambda x, y: x * 1.7, jnp.add])
+@pytest.mark.parametrize("gradient", [False, True])
+@pytest.mark.parametrize("width", [8, 128])
+def test_and_so_it_does_after_arithmetic_that_xla_could_merge(function, gradient, width):
+    def largest(x, y, index):
+        terms = function(x, y)
+        totals = segment_max(terms, index, 64)
+        return totals if gradient else terms == totals[index]
+
+    def reached(x, y, index):
+        result, pullback = jax.vjp(lambda x: jaxops.fuse(largest)(x, y, index), x * 0.3)
+        return (pullback(jnp.ones_like(result))[0] != 0 if gradient else result).sum(), result
+
+    x, y = np.random.default_rng(0).normal(size=(2, 2**21 // width, width)).astype("float32")
+    total, _ = (run if width == 8 else lambda f, *xs: jit(f)(*xs))(
+        reached, x, y, np.arange(len(x)) % 64
+    )
+    assert total == 64 * width
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_a_sum_repeats_bit_for_bit(dtype):

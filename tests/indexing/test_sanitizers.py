@@ -1,9 +1,11 @@
 """The kernels' own source on hard indices under AddressSanitizer and UBSan, and through NVRTC."""
 
+import jax
 import numpy as np
 import pytest
 
-from jaxops.cuda import runtime
+from jaxops.cuda import runtime, scatter
+from jaxops.cuda.layout import Layout
 from tests.engine import standalone
 from tests.indexing import kinds
 
@@ -27,6 +29,18 @@ def test_every_kind_stays_in_bounds(name, tmp_path):
     assert len(launches) >= 3
     for launch in launches:
         check(launch, tmp_path, aligned=len(name) % 3 > 0)
+
+
+def test_offsets_and_keys_of_64_bits(tmp_path, monkeypatch):
+    usual = kinds.launches("messages")
+    monkeypatch.setattr(scatter, "key_type", lambda *_: np.dtype("int64"))
+    monkeypatch.setattr(Layout, "index_bits", 64)
+    with jax.enable_x64(True):
+        wide = [x for x in kinds.launches("messages") if x.aliases]
+    for launch, expected in zip(wide, (x for x in usual if x.aliases), strict=True):
+        assert "Index = u64" in launch.attributes["source"]
+        np.testing.assert_array_equal(launch.results[0], expected.results[0])
+        check(launch, tmp_path)
 
 
 @pytest.mark.parametrize(

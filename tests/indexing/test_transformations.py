@@ -115,13 +115,6 @@ SHARDED = {
 }
 
 
-def sent(compiled):
-    """The bytes that one device gets from collectives."""
-    lines = (x for x in compiled.as_text().splitlines() if " = " in x)
-    made = (x.split(" = ")[1].partition(f" {kind}") for x in lines for kind in hlo.COLLECTIVES)
-    return sum(y.bytes for types, found, _ in made if found for y in hlo.parsed(types))
-
-
 @pytest.mark.slow
 @pytest.mark.usefixtures("emulated_cpu")
 @pytest.mark.parametrize("name", SHARDED)
@@ -133,7 +126,7 @@ def test_a_sharded_step_sends_no_more(name):
         for f in (jaxops.fuse(spelling.function), spelling.function)
     )
     assert bool(hlo.compiled_calls(ours)) >= has_kernels
-    assert 0 < sent(ours) <= sent(plain)
+    assert 0 < hlo.bytes_sent(ours) <= hlo.bytes_sent(plain)
     close = functools.partial(np.testing.assert_allclose, rtol=2e-5, atol=2e-5)
     jax.tree.map(close, ours(*args), plain(*args))
 

@@ -69,14 +69,15 @@ def test_every_kind_of_kernel_is_clean(tool):
 
 
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
-def test_every_kind_of_attention_is_clean(tool):
-    """They run through XLA, whose own kernels are not watched. So initcheck would miss writes."""
-    options = "--kernel-name", "kns=jaxops_attention", "--report-api-errors", "no"
+@pytest.mark.parametrize(("kind", "kernels"), [("attention", "attention"), ("indexing", "")])
+def test_every_kind_that_runs_through_xla_is_clean(kind, kernels, tool):
+    """XLA's own kernels are not watched, so initcheck would miss their writes."""
+    options = "--kernel-name", f"kns=jaxops_{kernels}", "--report-api-errors", "no"
     settings = {
         "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",
         "XLA_FLAGS": "--xla_gpu_autotune_level=0",
     }
-    done = sanitize(tool, module="tests.attention.kinds", options=options, settings=settings)
+    done = sanitize(tool, module=f"tests.{kind}.kinds", options=options, settings=settings)
     assert done.returncode == 0, done.stdout[:6000]
     assert re.search(r"[1-9]\d+ launches have run", done.stdout), done.stdout[:6000]
     assert "SUMMARY: 0 " in done.stdout, done.stdout[:6000]

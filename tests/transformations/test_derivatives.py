@@ -141,6 +141,7 @@ def test_a_masked_tangent_is_zero_even_if_it_is_infinite(implementation):
 
 
 @pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
+@pytest.mark.thorough
 def test_second_derivatives_of_pow_are_finite_at_a_zero_base(outer, implementation):
     f = functools.partial(jaxops.pow, implementation=implementation)
     second = outer(jax.grad(f))

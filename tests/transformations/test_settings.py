@@ -40,6 +40,7 @@ def test_float_ends_of_an_integer_linspace_get_a_zero_gradient():
     assert jax.grad(lambda stop: 1.0 * jaxops.linspace(0, stop, 3, dtype=int).sum())(4.0) == 0
 
 
+@pytest.mark.thorough
 def test_disable_jit(pair):
     with jax.disable_jit():
         ours, twin = (value_and_gradients(f)(*operands()) for f in pair)
@@ -75,6 +76,7 @@ def test_debug_infs_names_the_operator(implementation):
 
 
 @pytest.mark.parametrize("disabled", [False, True], ids=["jit", "disable_jit"])
+@pytest.mark.thorough
 def test_debug_nans_ignores_what_the_operators_discard(disabled, implementation):
     """On the way to these derivatives, the XLA definition takes the logarithm of zero."""
 

@@ -30,6 +30,7 @@ def mapped(f, mesh, case, **options):
 @pytest.mark.parametrize(
     ("case", "check_vma"), [*((case, True) for case in OPERATORS), ("clip", False)]
 )
+@pytest.mark.thorough
 def test_shard_map(case, check_vma):
     mesh, args = make_mesh(), operands(SHAPE)
     check(

@@ -37,6 +37,7 @@ pytestmark = pytest.mark.usefixtures("emulated_cpu")
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("case", OPERATORS)
+@pytest.mark.thorough
 def test_each_device_runs_the_kernels_on_its_shard(case, kind):
     mesh, args = make_mesh(kind), operands(SHAPE)
     expected = unsharded(case, args)
@@ -71,6 +72,7 @@ def test_an_eager_call_keeps_its_sharding(kind):
 
 @pytest.mark.parametrize("sizes", [(4, 2), (2, 3), (3, 2)], ids=str)
 @pytest.mark.parametrize("shard", [SHARD, (3, 4)], ids=["parts of bytes", "whole bytes"])
+@pytest.mark.thorough
 def test_shardings_that_only_jit_knows(sizes, shard):
     """The mask is packed before they are known, so where a byte spans two devices it moves."""
     shape = tuple(n * m for n, m in zip(sizes, shard, strict=True))
@@ -181,6 +183,7 @@ def test_forward_mode_and_second_derivatives(kind, implementation):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("case", ["clip", "linspace"])
+@pytest.mark.thorough
 def test_vmap_over_a_sharded_axis(case, kind):
     mesh = make_mesh(kind)
     with jax.set_mesh(mesh):
