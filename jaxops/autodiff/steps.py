@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Sequence
+from math import prod
 
 from jaxops.ir.graph import UnsupportedError
 from jaxops.lowering import cost
@@ -44,6 +45,8 @@ def costs(
     shared = [cost.of_pass(graph, is_forward=False) for graph in graphs]
     shared += [cost.of_gradient(fusion.borders[k], fusion.sizes[k]) for k in moving]
     shared += map(cost.of_residual, borders, sizes)
+    if scatters_back:  # One more array is little to a deep model, and a contended scatter is not.
+        shared.append(Cost(around=fusion.around * prod(fusion.space.shape)))
     ways = {}
     if fusion.gains_alone or not forward.tables:
         ways[Forward.AS_KERNELS] = [fusion.forward_cost(forward, in_step=True)]

@@ -9,9 +9,11 @@ from jaxops.fusion import products
 from jaxops.fusion.fusible import FusibleOp
 from jaxops.fusion.region import Operand, Region
 from jaxops.fusion.storage import Reader, Storage, bytes_of, has_gradient
+from jaxops.ir.domain import is_large
 from jaxops.ir.types import BOOL, FLOATS
 from jaxops.jaxpr.flat import Equation, Var
 from jaxops.lowering.cost import WRITING_AFRESH, Border
+from jaxops.translate.indexing import POINTS
 from jaxops.translate.primitives import Kind, Stores, is_a
 
 # The operands that later readers take from a region, as if it had made them, and those readers.
@@ -26,6 +28,9 @@ class Borders:
         convolved = [bytes_of(x.outputs[0]) for x in storage.stores if products.is_convolution(x)]
         self._convolved = fmean(convolved or [0])
         self._hosts = storage.hosts()
+        made = (x for x in storage.stored if x.producer and None not in storage.readers[x])
+        self._made = sum(map(bytes_of, made))
+        self._indexing = sum(is_a(x, Kind.INDEXING) and _is_large(x) for x in storage.stores) or 1
 
     def of(self, region: Region, results: Collection[Var], passed: Passed) -> list[Border]:
         """Of its operands, its results, and then the operands that it passes on."""
@@ -89,6 +94,13 @@ class Borders:
     def convolutions(self, arrays: Iterable[Var]) -> float:
         """The bytes that the function's mean one writes, over those of the largest of these."""
         return self._convolved / max(1, *map(bytes_of, arrays))
+
+    def around(self, region: Region) -> float:
+        """The bytes that the function stores on its way, and as many for their cotangents, for each
+        element of the region. Its gathers and scatters share them."""
+        if not any(op.contends for op in region.ops):
+            return 0
+        return 2 * self._made / self._indexing / region.like.elements
 
     def _readers(self, var: Var) -> set[Reader]:
         return set(self.storage.readers[self.storage.array(var)])
@@ -168,6 +180,10 @@ class Borders:
         is_saved = array.producer in self._drawn and array.aval.dtype == BOOL  # A dropout's mask.
         name = beside.label if beside else "caller"
         return Border(name, is_merged, is_merged and not is_saved, not stores_gradient)
+
+
+def _is_large(indexing: Equation) -> bool:
+    return is_large((*indexing.inputs, *indexing.outputs)[POINTS].aval.shape)
 
 
 def _writes_afresh(equation: Reader) -> bool:

@@ -65,6 +65,7 @@ class Cost(NamedTuple):
         launches: Of kernels.
         waits_for_host: Whether the GPU would be done before the next launch came.
         beside: An operation that XLA would have merged with the region.
+        around: Of the rest of the step, where a tie is a share of those too.
     """
 
     moved: int = 0
@@ -74,10 +75,11 @@ class Cost(NamedTuple):
     launches: int = 0
     waits_for_host: bool = False
     beside: str = ""
+    around: float = 0
 
     @property
     def tie(self) -> float:
-        return SHARE * self.moved_by_xla + SLACK
+        return SHARE * (self.moved_by_xla + self.around) + SLACK
 
     @property
     def wins(self) -> bool:
@@ -94,9 +96,10 @@ class Cost(NamedTuple):
 
 
 def total(parts: Iterable[Cost]) -> Cost:
-    moved, by_xla, kept, saves, launches, waits, beside = zip(*parts, strict=True)
+    moved, by_xla, kept, saves, launches, waits, beside, around = zip(*parts, strict=True)
     widest = beside[kept.index(max(kept))]
-    return Cost(sum(moved), sum(by_xla), sum(kept), any(saves), sum(launches), any(waits), widest)
+    sums = sum(moved), sum(by_xla), sum(kept)
+    return Cost(*sums, any(saves), sum(launches), any(waits), widest, sum(around))
 
 
 def of_launches(forward: Cost, size: int, convolutions: float) -> Cost:

@@ -55,6 +55,7 @@ class RegionFusion(Fusion):
         borders: Those of its operands, and then of its outputs.
         convolutions: The bytes that the function's mean convolution writes, as a multiple of its
             own largest array, since a batch multiplies both.
+        around: The bytes that the rest of its function's step stores, for each of its elements.
         step_cost: Of a forward pass that has won its trial together with its backward pass.
         is_repeated: Whether XLA does some of its operations too, for other readers.
         is_transposed: Whether some of its arrays lie in memory in another order than the space.
@@ -70,6 +71,7 @@ class RegionFusion(Fusion):
     saves_work: bool = False
     borders: tuple[Border, ...] = ()
     convolutions: float = 0
+    around: float = 0
     step_cost: Cost | None = None
     is_on_trial: bool = False
     is_repeated: bool = False
