@@ -10,9 +10,10 @@ from jaxops.fusion.fusible import FusibleOp
 from jaxops.fusion.region import Operand, Region
 from jaxops.fusion.storage import Reader, Storage, bytes_of, has_gradient
 from jaxops.ir.domain import is_large
-from jaxops.ir.types import BOOL, FLOATS
+from jaxops.ir.types import BOOL, FLOATS, HALVES
 from jaxops.jaxpr.flat import Equation, Var
 from jaxops.lowering.cost import WRITING_AFRESH, Border
+from jaxops.lowering.scatter import is_sparse
 from jaxops.translate.indexing import POINTS
 from jaxops.translate.primitives import Kind, Stores, is_a
 
@@ -38,12 +39,14 @@ class Borders:
         fetched = {region.operands[op, var] for op in region.ops for var in op.fetches}
 
         def of_input(x: Operand) -> Border:
-            passed_to = passed.get(x.source, ()) if region.passable.get(x.source) == x else ()
-            if any(op.stores_terms for op in region.ops):
+            """An index is not counted, nor is its sort."""
+            passed_to = passed.get(x.source, ())
+            if x.placed.use:
+                is_passed = region.passable.get(x.source) == x
+                return self._of_table(region, x, passed_to if is_passed else ())
+            if x in fetched or any(op.stores_terms for op in region.ops):
                 return Border()
-            if x in fetched:
-                return self._of_fetched(x, passed_to)
-            return self._of_operand(x.source, own, passed.get(x.source, ()), results)
+            return self._of_operand(x.source, own, passed_to, results)
 
         found = list(map(of_input, region.inputs))
         found += [self._of_result(var, self._readers(var) - own) for var in results]
@@ -136,18 +139,26 @@ class Borders:
             gradient_type=narrow,
         )
 
-    def _of_fetched(self, operand: Operand, passed_to: Container[Reader]) -> Border:
+    def _of_table(self, region: Region, table: Operand, passed_to: Container[Reader]) -> Border:
         """XLA may make a gather's elements without their table, and scatter their gradient into
-        another of that table's. An index is not counted, and nor is its sort."""
-        gather, array = operand.placed.use, self.storage.array(operand.source)
-        if not gather or not is_a(gather, Kind.GATHER):
-            return Border()
-        others = (x for x in self.storage.readers[array] if x is not gather and x not in passed_to)
-        adding = [x for x in others if has_gradient(x) and not is_a(x, Kind.PRODUCT)]
-        narrow = None if operand.source in gather.inputs else gather.outputs[0].aval.dtype
-        border = self._border(array, array.producer, narrow is not None or not adding)
-        excess = 1 - bytes_of(gather.outputs[0]) / bytes_of(array) if array.producer else 0
-        return border._replace(excess=max(excess, 0), gradient_type=narrow)
+        another of that table's. It scatters into a base in place, once the terms are made."""
+        use, array = table.placed.use, self.storage.array(table.source)
+        assert use is not None
+        size, points = bytes_of(array), bytes_of((*use.inputs, *use.outputs)[POINTS])
+        if is_a(use, Kind.SCATTER):
+            reads = sum(self.storage.array(x.source) is array for x in region.inputs)
+            is_copied = reads > 1 and size > points
+            return Border(use.label, is_copied, is_copied)
+
+        others = (x for x in self.storage.readers[array] if x is not use and x not in passed_to)
+        adds = any(has_gradient(x) and not is_a(x, Kind.PRODUCT) for x in others)
+        narrow = None if table.source in use.inputs else use.outputs[0].aval.dtype
+        is_apart = narrow is not None or is_sparse(size, points) or not adds
+        border = self._border(array, array.producer, is_apart)._replace(gradient_type=narrow)
+        if array.producer:
+            return border._replace(excess=max(1 - points / size, 0))
+        # The caller may have cast it. Only a gradient gains enough to risk storing that.
+        return border._replace(is_merged=size > points and array.aval.dtype in HALVES)
 
     def _of_result(self, var: Var, others: Container[Reader]) -> Border:
         if self.order_of(var):

@@ -161,6 +161,8 @@ def with_kernels(ctx: Any, *values: Any, fusion: Fusion, spent: frozenset[int]) 
         )
     if not values:  # The partitioner takes no rule for a call without operands.
         return _to_xla(ctx, values, fusion)
+    if any(space.partitions) and fusion.graph(ctx.avals_in).tables:
+        obstacle = "a gather or a scatter over both explicit and automatic mesh axes"
     if obstacle:
         return _to_xla(ctx, values, fusion, obstacle)
     run = functools.partial(sharding.automatic, launch, devices)

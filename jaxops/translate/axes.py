@@ -17,7 +17,7 @@ from jaxops.ir.graph import UnsupportedError
 from jaxops.jaxpr import compat, flat
 from jaxops.jaxpr.flat import Equation, Var
 from jaxops.translate import limits
-from jaxops.translate.expansions import contraction
+from jaxops.translate.expansions import contraction, picking
 from jaxops.translate.slices import Finder
 
 
@@ -127,6 +127,12 @@ def of_reduction(equation: Equation, arrays: Sequence[Placing]) -> Placing:
     for each in arrays[1:]:
         unify((part for axis, part in enumerate(arrays[0]) if axis not in reduced), each)
     return arrays[0]
+
+
+def of_pick(equation: Equation, arrays: Sequence[Placing]) -> Placing:
+    if not picking.is_pick(equation.eqn):
+        raise UnsupportedError(f"no kernel has {equation.name}")
+    return of_reduction(equation, arrays)
 
 
 def of_contraction(equation: Equation, arrays: Sequence[Placing]) -> Placing:

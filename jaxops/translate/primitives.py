@@ -401,7 +401,7 @@ RULES: dict[str, Rule] = {
     picking.LONE_SUM.name: Rule(Kind.REDUCTION, axes.of_reduction, emit.lone_sum, cost=1),
     # A kernel holds those of these that have one of the `expansions`.
     "dot_general": Rule(Kind.PRODUCT, axes.of_contraction, cost=2, stores=Stores.ALL),
-    "gather": Rule(Kind.PICK, axes.of_reduction, cost=3, stores=Stores.GRADIENTS),
+    "gather": Rule(Kind.PICK, axes.of_pick, cost=3, stores=Stores.GRADIENTS),
     **dict.fromkeys(["argmax", "argmin"], Rule(Kind.REDUCTION, axes.of_reduction, cost=10)),
     # Shapes.
     "iota": Rule(Kind.IOTA, emit=emit.iota),

@@ -1,5 +1,6 @@
 """The benchmark's gathers and scatters at their real sizes, and sharded ones."""
 
+import functools
 import re
 
 import jax
@@ -23,7 +24,9 @@ SORTED = 24  # Bytes for each index.
 def contended(compiled):
     """XLA's scatters that add 16-bit floats, or that compare."""
     text = compiled.as_text()
-    scatters = re.findall(r"= (\w+)\[.* scatter\(.*to_apply=(%[\w.-]+)", text)
+    scatters = re.findall(
+        r"= (\w+)\[.* scatter\((?!.*unique_indices=true).*to_apply=(%[\w.-]+)", text
+    )
     bodies = {name: text.split(f"\n{name} (")[1].split("\n}")[0] for _, name in scatters}
     return [name for dtype, name in scatters if re.search("f16|imum", dtype + bodies[name])]
 
@@ -53,6 +56,28 @@ def test_a_batch_counts_when_vmap_is_outside_fuse():
 def test_a_few_rows_of_a_large_table_stay_with_xla():
     arguments = [array(50304, 768, dtype="bfloat16"), array(16, dtype="int32")]
     assert not hlo.compiled_calls(harm.compiled(jaxops.fuse(lambda x, i: x[i]), arguments, True))
+
+
+def accumulated(fuse, table, tokens, g):
+    return table + jax.vjp(fuse(lambda table: table[tokens]), table)[1](g)[0]
+
+
+def updated(fuse, table, tokens, u):
+    return fuse(lambda table: table.at[tokens].add(0.1 * (u - table[tokens])))(table)
+
+
+def cast_outside(fuse, table, tokens, u):
+    return table, fuse(lambda table: jax.nn.standardize(table[tokens]) * u)(table * 2)
+
+
+@pytest.mark.parametrize("program", [accumulated, updated, cast_outside])
+def test_a_large_table_is_not_stored_again(program):
+    table, terms = (array(rows, 1024, dtype="bfloat16") for rows in (2**18, 4096))
+    arguments = table, array(4096, dtype="int32"), terms
+    compiled = compile_for_gpu(
+        functools.partial(program, jaxops.fuse), *arguments, donate_argnums=0
+    )
+    assert compiled.memory_analysis().temp_size_in_bytes < table.size * 2 / 16
 
 
 def test_one_index_array_is_sorted_once():

@@ -110,6 +110,8 @@ SPELLINGS = {
     "a normalised gather": Spelling(normalised, [TABLE, (WIDTH,), I]),
     "a gather of a gather": Spelling(lambda x, i, j: x[i][j] * 3, [TABLE, I, Index(rows=ENTRIES)]),
     "segment_sum": Spelling(into_rows, [TERMS, I]),
+    "a few rows of many": Spelling(lambda x, i: x[i], [(1300, 4), Index(rows=1300)]),
+    "a few columns of many": Spelling(lambda x, i: x[:, i], [(3, 1300), Index(rows=1300)]),
     "sorted segments": Spelling(
         functools.partial(into_rows, indices_are_sorted=True),
         [TERMS, Index(distribution="sorted")],

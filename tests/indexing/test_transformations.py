@@ -99,6 +99,23 @@ def test_the_gradient_of_a_base_alone(rows):
     assert_same(lambda x: ADDITION.function(x, *rest), x)
 
 
+def test_an_empty_batch():
+    table, tokens = EMBEDDING.drawn()
+    step = with_gradients(jax.vmap(jaxops.fuse(lambda x, i: jnp.tanh(x[i])), (None, 0)))
+    result, (gradient,) = jit(step)(table, tokens[:0])
+    assert result.shape == (0, 20, 8) and not gradient.any()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("emulated_cpu")
+@pytest.mark.parametrize("kind", ["explicit", "mixed"])
+def test_a_vmap_along_an_explicit_axis(kind):
+    mesh, args = make_mesh(kind), Spelling(None, [(4, 80, 8), Index((4, 80), 12)]).drawn()
+    summed = functools.partial(jax.ops.segment_sum, num_segments=12)
+    with jax.set_mesh(mesh):
+        assert_same(summed, *place(mesh, args, [ROWS, ROWS]), under=jax.vmap)
+
+
 def test_an_operand_is_not_overwritten():
     args = ADDITION.drawn()
     before = np.array(args[0])
