@@ -45,8 +45,8 @@ def costs(
     shared = [cost.of_pass(graph, is_forward=False) for graph in graphs]
     shared += [cost.of_gradient(fusion.borders[k], fusion.sizes[k]) for k in moving]
     shared += map(cost.of_residual, borders, sizes)
-    if scatters_back:  # One more array is little to a deep model, and a contended scatter is not.
-        shared.append(Cost(around=fusion.around * prod(fusion.space.shape)))
+    if scatters_back:
+        shared.append(Cost(allowance=fusion.allowance.in_step * prod(fusion.space.shape)))
     ways = {}
     if fusion.gains_alone or not forward.tables:
         ways[Forward.AS_KERNELS] = [fusion.forward_cost(forward, in_step=True)]

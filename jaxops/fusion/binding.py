@@ -83,7 +83,7 @@ class Binder:
             is_on_trial=not profit.is_demanded(region),
             borders=tuple(self._borders.of(region, results, passed)),
             convolutions=self._borders.convolutions([*(x.source for x in region.inputs), *results]),
-            around=self._borders.around(region),
+            allowance=self._borders.allowance(region),
             is_repeated=bool(region.repeated),
             is_transposed=is_transposed,
             notes=tuple(dict.fromkeys(endings)),

@@ -12,7 +12,7 @@ from jaxops.fusion.storage import Reader, Storage, bytes_of, has_gradient
 from jaxops.ir.domain import is_large
 from jaxops.ir.types import BOOL, FLOATS, HALVES
 from jaxops.jaxpr.flat import Equation, Var
-from jaxops.lowering.cost import WRITING_AFRESH, Border
+from jaxops.lowering.cost import ENTRY_BYTES, SHARE, TERMS_SHARE, WRITING_AFRESH, Allowance, Border
 from jaxops.lowering.scatter import is_sparse
 from jaxops.translate.indexing import POINTS
 from jaxops.translate.primitives import Kind, Stores, is_a
@@ -44,7 +44,7 @@ class Borders:
             if x.placed.use:
                 is_passed = region.passable.get(x.source) == x
                 return self._of_table(region, x, passed_to if is_passed else ())
-            if x in fetched or any(op.stores_terms for op in region.ops):
+            if x in fetched:
                 return Border()
             return self._of_operand(x.source, own, passed_to, results)
 
@@ -98,12 +98,14 @@ class Borders:
         """The bytes that the function's mean one writes, over those of the largest of these."""
         return self._convolved / max(1, *map(bytes_of, arrays))
 
-    def around(self, region: Region) -> float:
-        """The bytes that the function stores on its way, and as many for their cotangents, for each
-        element of the region. Its gathers and scatters share them."""
-        if not any(op.contends for op in region.ops):
-            return 0
-        return 2 * self._made / self._indexing / region.like.elements
+    def allowance(self, region: Region) -> Allowance:
+        """A step also has a tie's share of all that the function makes, and of the cotangents of
+        that. Its gathers and scatters divide it."""
+        if not (ops := [op for op in region.ops if op.contends]):
+            return Allowance()
+        own = max(max(ENTRY_BYTES * op.entries, TERMS_SHARE * bytes_of(op.points)) for op in ops)
+        shared = SHARE * 2 * self._made / self._indexing
+        return Allowance(own / region.like.elements, (own + shared) / region.like.elements)
 
     def _readers(self, var: Var) -> set[Reader]:
         return set(self.storage.readers[self.storage.array(var)])

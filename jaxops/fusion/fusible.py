@@ -20,6 +20,7 @@ from jaxops.ir.types import DIFFERENTIABLE, F32, FLOATS, HALVES
 from jaxops.jaxpr import compat, flat
 from jaxops.jaxpr.fingerprint import IncomparableError, fingerprint
 from jaxops.jaxpr.flat import Equation, Var
+from jaxops.lowering.cost import ENTRY_BYTES
 from jaxops.lowering.fusion import Implementation
 from jaxops.lowering.space import partitions_of
 from jaxops.translate import expansions, indexing, limits, slices
@@ -32,7 +33,6 @@ from jaxops.translate.translate import check_type, graph_of, translate
 
 # The largest expression of literals that each kernel using it is left to fold. XLA does the rest.
 MOST_FOLDED = 32
-NARROW = 64  # Bytes of an entry's terms. Its sort takes about 20.
 PAIRS = 4  # How many times as large as the arrays that it is made from a value of pairs is.
 
 
@@ -93,13 +93,20 @@ class FusibleOp:
         )
 
     @property
+    def entries(self) -> int:
+        """Of a gather or a scatter."""
+        return prod(self.equation.inputs[indexing.INDEX].aval.shape[:-1])
+
+    @property
     def stores_terms(self) -> bool:
-        """Whether it is a scatter's maximum whose terms take little more room than its sort. It
-        then reads XLA's own, which XLA can compare with the result."""
-        if self.rule.kind is not Kind.SCATTER or self.equation.eqn.primitive is lax.scatter_add_p:
+        """Whether it is a scatter's maximum whose terms fit its allowance. It then reads XLA's
+        own, which XLA can compare with the result."""
+        if not self.fetches or self.equation.eqn.primitive not in (
+            lax.scatter_max_p,
+            lax.scatter_min_p,
+        ):
             return False
-        entries = prod(self.equation.inputs[indexing.INDEX].aval.shape[:-1])
-        return self.points.elements * self.points.aval.dtype.itemsize <= NARROW * entries
+        return self.points.elements * self.points.aval.dtype.itemsize <= ENTRY_BYTES * self.entries
 
     @property
     def is_plain(self) -> bool:

@@ -100,9 +100,9 @@ def lost_at_borders(region: Region, readers: Readers, borders: Borders) -> str |
         return None
     at_borders = cost.of_values(borders.of(region, results, {}), sizes, in_step=True)
     forward = cost.total([Cost(sum(sizes), sum(sizes)), *at_borders])
-    return (
-        None if forward.kept <= Cost(moved_by_xla=LONGEST_STEP * sum(sizes)).tie else str(forward)
-    )
+    allowance = borders.allowance(region).alone * region.like.elements
+    most = Cost(moved_by_xla=LONGEST_STEP * sum(sizes)).tie + allowance
+    return None if forward.kept <= most else str(forward)
 
 
 def _is_narrow(region: Region, readers: Readers) -> bool:

@@ -17,6 +17,9 @@ SHARE, SLACK = 0.02, 2**20
 # those one by one, and ours more slowly than XLA's. That is hidden only if a layer's arrays have so
 # many bytes: `python -m benchmarks launches` finds the size, with this set to 0.
 HIDES_LAUNCHES = 2**24
+# A scatter's allowance: so many bytes for each index, or this share of its terms. Its sort and the
+# ends of its runs take nearly as much.
+ENTRY_BYTES, TERMS_SHARE = 64, 1 / 8
 CHEAP = 8  # Instructions an element: a bias, a cast and a ReLU.
 LONGEST_MERGED_ROW = 2**16  # Up to here, XLA may reduce a row in the kernel that uses the result.
 
@@ -56,6 +59,14 @@ class Border(NamedTuple):
     gradient_type: DType | None = None  # If XLA would round an operand's gradient to it at once.
 
 
+class Allowance(NamedTuple):
+    """What a region may store beyond XLA, since a contended scatter would cost far more. It is in
+    bytes for each of the region's elements, so that a batch multiplies it."""
+
+    alone: float = 0
+    in_step: float = 0  # Where the gradient has such a scatter.
+
+
 class Cost(NamedTuple):
     """In bytes.
 
@@ -65,7 +76,7 @@ class Cost(NamedTuple):
         launches: Of kernels.
         waits_for_host: Whether the GPU would be done before the next launch came.
         beside: An operation that XLA would have merged with the region.
-        around: Of the rest of the step, where a tie is a share of those too.
+        allowance: What it may store besides, to be rid of a contended scatter.
     """
 
     moved: int = 0
@@ -75,18 +86,18 @@ class Cost(NamedTuple):
     launches: int = 0
     waits_for_host: bool = False
     beside: str = ""
-    around: float = 0
+    allowance: float = 0
 
     @property
     def tie(self) -> float:
-        return SHARE * (self.moved_by_xla + self.around) + SLACK
+        return SHARE * self.moved_by_xla + SLACK
 
     @property
     def wins(self) -> bool:
-        """Speed is never bought with memory."""
+        """Beyond the allowance, speed is never bought with memory."""
         enough = -self.tie if self.saves_work else self.tie
-        is_faster = self.moved_by_xla - self.moved > enough and not self.waits_for_host
-        return is_faster and self.kept <= self.tie
+        is_faster = self.moved_by_xla - self.moved + 2 * self.allowance > enough
+        return is_faster and not self.waits_for_host and self.kept <= self.tie + self.allowance
 
     def __str__(self) -> str:
         ours, xlas, kept = (f"{n / 1e6:.1f} MB" for n in (self.moved, self.moved_by_xla, self.kept))
@@ -96,10 +107,10 @@ class Cost(NamedTuple):
 
 
 def total(parts: Iterable[Cost]) -> Cost:
-    moved, by_xla, kept, saves, launches, waits, beside, around = zip(*parts, strict=True)
+    moved, by_xla, kept, saves, launches, waits, beside, allowances = zip(*parts, strict=True)
     widest = beside[kept.index(max(kept))]
     sums = sum(moved), sum(by_xla), sum(kept)
-    return Cost(*sums, any(saves), sum(launches), any(waits), widest, sum(around))
+    return Cost(*sums, any(saves), sum(launches), any(waits), widest, sum(allowances))
 
 
 def of_launches(forward: Cost, size: int, convolutions: float) -> Cost:

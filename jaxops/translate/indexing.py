@@ -165,5 +165,6 @@ def scatter(
         is_sorted=equation.params["indices_are_sorted"]
         and len(equation.inputs[INDEX].long_axes) == 1,
     )
-    value = site.builder.scatter(op, base.flat[0], index, terms.flat[0], dims)
+    term = scalar.NEG(terms.flat[0]) if equation.name == "scatter-sub" else terms.flat[0]
+    value = site.builder.scatter(op, base.flat[0], index, term, dims)
     return [arranged([value._replace(dtype=equation.outputs[0].aval.dtype)], [1] * len(table))]

@@ -448,6 +448,7 @@ _INDEXING = {
         Kind.GATHER, indexing.relate, indexing.gather, 3, stores=Stores.GRADIENTS, contended=HALVES
     ),
     lax.scatter_add_p: _scatter(scalar.SUM, HALVES),
+    lax.scatter_sub_p: _scatter(scalar.SUM, HALVES),
     lax.scatter_max_p: _scatter(scalar.MAX, FLOATS),
     lax.scatter_min_p: _scatter(scalar.MIN, FLOATS),
 }

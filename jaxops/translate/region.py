@@ -26,7 +26,7 @@ from jaxops.ir.types import F32, HALVES
 from jaxops.jaxpr import compat, flat, sources
 from jaxops.jaxpr.flat import Flat
 from jaxops.lowering import cost, xla
-from jaxops.lowering.cost import Border, Cost
+from jaxops.lowering.cost import Allowance, Border, Cost
 from jaxops.lowering.fusion import Direction, Fusion, Masks, kept_masks
 from jaxops.lowering.space import Space, is_automatic, mesh_of
 from jaxops.passes import pipeline
@@ -55,7 +55,6 @@ class RegionFusion(Fusion):
         borders: Those of its operands, and then of its outputs.
         convolutions: The bytes that the function's mean convolution writes, as a multiple of its
             own largest array, since a batch multiplies both.
-        around: The bytes that the rest of its function's step stores, for each of its elements.
         step_cost: Of a forward pass that has won its trial together with its backward pass.
         is_repeated: Whether XLA does some of its operations too, for other readers.
         is_transposed: Whether some of its arrays lie in memory in another order than the space.
@@ -71,7 +70,7 @@ class RegionFusion(Fusion):
     saves_work: bool = False
     borders: tuple[Border, ...] = ()
     convolutions: float = 0
-    around: float = 0
+    allowance: Allowance = Allowance()  # noqa: RUF009
     step_cost: Cost | None = None
     is_on_trial: bool = False
     is_repeated: bool = False
@@ -125,7 +124,9 @@ class RegionFusion(Fusion):
         has_epilogue = any(border.has_epilogue for border in self.borders)
         kernels = cost.of_pass(graph, is_forward=True, has_epilogue=has_epilogue)
         largest = max(*self.sizes, prod(self.space.shape))  # A pair takes as long as a byte.
-        launches = cost.of_launches(kernels, largest, self.convolutions)
+        launches = (
+            Cost() if graph.scatters else cost.of_launches(kernels, largest, self.convolutions)
+        )
         ends = cost.of_values(self.borders, self.sizes, in_step)
         return cost.total([kernels, launches, Cost(saves_work=self.saves_work), *ends])
 
@@ -140,7 +141,10 @@ class RegionFusion(Fusion):
             return None
         is_exact = all(is_repeatable(graph, n) for n in graph.scatters)
         may_repeat = not self.is_repeated or (is_exact and not self.may_gather_across_devices)
-        return self.forward_cost(graph, in_step=False) if self.gains_alone and may_repeat else None
+        if not (self.gains_alone and may_repeat):
+            return None
+        allowance = self.allowance.alone * prod(self.space.shape) if graph.scatters else 0
+        return self.forward_cost(graph, in_step=False)._replace(allowance=allowance)
 
     @property
     def gains_alone(self) -> bool:

@@ -118,6 +118,7 @@ SPELLINGS = {
     ),
     "a weighted bincount": Spelling(lambda w, i: jnp.bincount(i, w, length=ROWS), [(ENTRIES,), I]),
     "an addition": Spelling(lambda x, u, i: x.at[i].add(jnp.tanh(u)), [TABLE, TERMS, I]),
+    "a subtraction": Spelling(lambda x, u, i: x.at[i].subtract(u), [TABLE, TERMS, I]),
     "a clamped addition": Spelling(lambda x, u, i: x.at[i].add(u, mode="clip"), [TABLE, TERMS, I]),
     "an addition to ones": Spelling(lambda u, i: jnp.ones(TABLE, u.dtype).at[i].add(u), [TERMS, I]),
     "an addition of one row": Spelling(lambda x, u, i: x.at[i].add(u), [TABLE, (WIDTH,), I]),
