@@ -1,11 +1,12 @@
 """Which regions may be worth a kernel. `lowering/cost.py` judges those, once their use is known."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from jaxops.fusion.borders import Borders
 from jaxops.fusion.fusible import FusibleOp, FusibleOps
 from jaxops.fusion.region import Region
+from jaxops.fusion.storage import bytes_of
 from jaxops.ir.domain import is_large
 from jaxops.ir.types import BOOL, FLOATS
 from jaxops.ir.views import View, Window
@@ -100,9 +101,26 @@ def lost_at_borders(region: Region, readers: Readers, borders: Borders) -> str |
         return None
     at_borders = cost.of_values(borders.of(region, results, {}), sizes, in_step=True)
     forward = cost.total([Cost(sum(sizes), sum(sizes)), *at_borders])
-    allowance = borders.allowance(region).alone * region.like.elements
-    most = Cost(moved_by_xla=LONGEST_STEP * sum(sizes)).tie + allowance
+    most = _most_kept(region, results, borders.allowance(region).alone)
     return None if forward.kept <= most else str(forward)
+
+
+def may_gain_backwards(region: Region, readers: Readers, borders: Borders) -> bool:
+    """Whether it could scatter a gather's gradient, if XLA kept its forward pass. It must then be
+    able to afford its cotangents."""
+    if not any(op.contends and op.rule.kind is Kind.GATHER for op in region.ops):
+        return False
+    results = readers.results(region)
+    ends = zip(borders.of(region, results, {})[len(region.inputs) :], results, strict=True)
+    kept = sum(cost.of_gradient(border, bytes_of(var)).kept for border, var in ends)
+    return kept <= _most_kept(region, results, borders.allowance(region).in_step)
+
+
+def _most_kept(region: Region, results: Iterable[Var], allowance: float) -> float:
+    """By any step."""
+    arrays = *(source for source, _ in region.inputs), *results
+    tie = Cost(moved_by_xla=LONGEST_STEP * sum(map(bytes_of, arrays))).tie
+    return tie + allowance * region.like.elements
 
 
 def _is_narrow(region: Region, readers: Readers) -> bool:

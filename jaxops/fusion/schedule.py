@@ -50,8 +50,8 @@ def schedule(
                             tuple(x for x in region.ops if (x in start) == is_start)
                         )
                     continue
-                if any(op.contends and op.rule.kind is Kind.GATHER for op in region.ops):
-                    reason = None  # Its step may still win, with XLA's forward pass.
+                if reason and profit.may_gain_backwards(wider, readers, borders):
+                    reason = None
             yield from equations if reason else [wider]
             if reason and not all(x in remat.from_indices or x in ops.casts for x in equations):
                 notes.of_equations(equations, reason)

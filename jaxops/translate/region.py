@@ -139,8 +139,9 @@ class RegionFusion(Fusion):
             graph = self._graph
         except UnsupportedError:
             return None
+        is_cheap = not (graph.scatters and graph.reductions)
         is_exact = all(is_repeatable(graph, n) for n in graph.scatters)
-        may_repeat = not self.is_repeated or (is_exact and not self.may_gather_across_devices)
+        may_repeat = not self.is_repeated or (is_cheap and is_exact and not self.may_gather_across_devices)
         if not (self.gains_alone and may_repeat):
             return None
         allowance = self.allowance.alone * prod(self.space.shape) if graph.scatters else 0
