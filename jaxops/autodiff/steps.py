@@ -7,6 +7,7 @@ from math import prod
 from jaxops.ir.graph import UnsupportedError
 from jaxops.lowering import cost
 from jaxops.lowering.cost import Cost
+from jaxops.passes.precision import is_repeatable
 from jaxops.translate.region import RegionFusion
 
 
@@ -48,13 +49,10 @@ def costs(
     if scatters_back:
         shared.append(Cost(allowance=fusion.allowance.in_step * prod(fusion.space.shape)))
     ways = {}
-    if fusion.gains_alone or not forward.tables:
+    may_be_xlas = scatters_back and is_repeatable(forward, range(len(forward.nodes)))
+    if fusion.gains_alone or not forward.tables or (scatters_back and not may_be_xlas):
         ways[Forward.AS_KERNELS] = [fusion.forward_cost(forward, in_step=True)]
-    # The backward pass would compare its own terms with a maximum of XLA's.
-    compares = any(op.reducer.decides for op in forward.reductions.values())
-    if scatters_back and not compares:
-        ways[Forward.BY_XLA] = [
-            Cost(saves_work=True),
-            *cost.of_values(borders, sizes, in_step=True),
-        ]
+    if may_be_xlas:
+        stored = cost.of_values(borders, sizes, in_step=True)
+        ways[Forward.BY_XLA] = [Cost(saves_work=True), *stored]
     return {way: cost.total([*own, *shared]) for way, own in ways.items()}

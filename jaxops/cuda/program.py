@@ -57,7 +57,7 @@ class Program(Statements):
         buffer = self._buffers[self.graph.nodes[args[0] if args else n]]
         arguments = f"{buffer}, {spell(dtype)}, {self.layout.merged(dims)}"
         if args:
-            return f"Gathered<{arguments}, {self._indexing(dims, *args)}>"
+            return f"InputThrough<{arguments}, Indexed<{self._indexing(dims, *args)}>>"
         return self._through("Input", arguments, self.graph.view_of(n), dims)
 
     def _indexing(self, dims: Dims, table: int, index: int) -> str:

@@ -226,7 +226,7 @@ def bytes_of(var: Var) -> int:
 
 
 def has_gradient(reader: Reader) -> bool:
-    if reader is None:
+    if reader is None or reader.is_ordered:  # A ref may carry it on.
         return True
     dtypes = (_end_of(var.aval)[1] for var in reader.outputs)
     is_float = any(x is not None and jax.dtypes.issubdtype(x, np.inexact) for x in dtypes)

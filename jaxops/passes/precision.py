@@ -5,7 +5,7 @@ whole step of the last bit, so all that leads to one is rounded after each opera
 That depends on nothing that comes later, so every fusion takes the same side.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -58,15 +58,15 @@ def settle(graph: Graph, facts: Facts) -> Graph:
     return _rounding_once(graph.rewritten(rule))
 
 
-def is_repeatable(graph: Graph, scatter: int) -> bool:
-    """Whether XLA and a kernel may each work out a scatter's terms.
+def is_repeatable(graph: Graph, nodes: Iterable[int]) -> bool:
+    """Whether those of the nodes that decide are sure to decide alike in a kernel and in XLA.
 
-    XLA's terms may be compared with the kernel's maximum, so they must then agree to the last bit.
-    XLA contracts, reassociates and skips casts, so that is sure only of terms that are chosen.
+    XLA contracts, reassociates and skips casts, so their floats must be chosen, and not computed.
     """
-    nodes = (graph.nodes[n] for n in graph.ancestors(graph.nodes[scatter].args))
-    computed = (x.op for x in nodes if x.dtype in FLOATS and isinstance(x.op, Op | Reduce))
-    return not _decides(graph.nodes[scatter]) or all(op in _CHOOSING for op in computed)
+    deciding = (graph.nodes[n] for n in nodes if _decides(graph.nodes[n]))
+    before = (graph.nodes[n] for n in graph.ancestors(n for x in deciding for n in x.args))
+    computed = (x.op for x in before if x.dtype in FLOATS and isinstance(x.op, Op | Reduce))
+    return all(op in _CHOOSING for op in computed)
 
 
 def _function(node: Node) -> object:

@@ -106,10 +106,10 @@ class RegionFusion(Fusion):
         if not self.masks_read:
             self._dead_code(*(inputs[i] for i in self.taken))
 
-    @property
+    @functools.cached_property
     def is_large(self) -> bool:
         """However large a table is, only the part that is indexed counts."""
-        is_indexing = any(is_a(each, Kind.INDEXING) for each in self.as_written.equations)
+        is_indexing = any(is_a(each, Kind.INDEXING) for each in self.body.equations)
         avals = () if is_indexing else (*self.jaxpr.in_avals, *self.jaxpr.out_avals)
         shapes = self.space.shape, *(x.shape for x in avals)
         return any(map(is_large, shapes)) and all(isinstance(n, int) for n in self.space.shape)
@@ -139,13 +139,17 @@ class RegionFusion(Fusion):
             graph = self._graph
         except UnsupportedError:
             return None
-        is_cheap = not (graph.scatters and graph.reductions)
-        is_exact = all(is_repeatable(graph, n) for n in graph.scatters)
-        may_repeat = not self.is_repeated or (is_cheap and is_exact and not self.may_gather_across_devices)
-        if not (self.gains_alone and may_repeat):
+        if not self.gains_alone or (self.is_repeated and graph.scatters and not self._may_repeat):
             return None
         allowance = self.allowance.alone * prod(self.space.shape) if graph.scatters else 0
         return self.forward_cost(graph, in_step=False)._replace(allowance=allowance)
+
+    @property
+    def _may_repeat(self) -> bool:
+        """Whether working out its scatters' terms beside XLA costs no pass and changes nothing."""
+        graph = self._graph
+        is_exact = is_repeatable(graph, graph.scatters)
+        return is_exact and not graph.reductions and not self.may_gather_across_devices
 
     @property
     def gains_alone(self) -> bool:

@@ -36,6 +36,12 @@ struct View {
   static JAXOPS_FN Index at(Index n) {
     return strided_offset(n, List<Strides...>{});
   }
+
+  // The same, for a load. A gather's view reads its index from the buffers.
+  template <class Index>
+  static JAXOPS_FN Index find(void* const*, Index n) {
+    return at(n);
+  }
 };
 
 template <int Buffer, class T, Dims Along, class Seen>
@@ -50,7 +56,8 @@ struct InputThrough : Input<Buffer, T, Along> {
     for (int i = 0; i < N / kGrain; ++i) {
       const Index lowest = offset + rise + i * kGrain + Seen::kBackwards * (kGrain - 1);
       grains[i] =
-          Plain::template load<kGrain>(buffers, Seen::at(lowest), Index(Seen::kStart)).words;
+          Plain::template load<kGrain>(buffers, Seen::find(buffers, lowest), Index(Seen::kStart))
+              .words;
       if constexpr (Seen::kBackwards) grains[i] = reversed<kGrain>(grains[i]);
     }
     return {bit_cast<typename Vector<T, N>::Words>(grains), 0};
@@ -64,7 +71,8 @@ struct InputThrough : Input<Buffer, T, Along> {
   template <int N, class Index>
   static JAXOPS_FN void copy(void* shared, void* const* buffers, Index offset, Index rise) {
     if constexpr (Seen::template kGrain<N> == N && !Seen::kBackwards) {
-      Plain::template copy<N>(shared, buffers, Seen::at(offset + rise), Index(Seen::kStart));
+      Plain::template copy<N>(shared, buffers, Seen::find(buffers, offset + rise),
+                              Index(Seen::kStart));
     } else {
       *static_cast<typename Vector<T, N>::Words*>(shared) = load<N>(buffers, offset, rise).words;
     }

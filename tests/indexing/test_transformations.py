@@ -99,6 +99,15 @@ def test_the_gradient_of_a_base_alone(rows):
     assert_same(lambda x: ADDITION.function(x, *rest), x)
 
 
+def test_a_gradient_reaches_a_scatter_through_a_ref():
+    def summed(terms, index):
+        total = jax.new_ref(jnp.zeros((12, 8)))
+        jax.ref.addupdate(total, ..., jax.ops.segment_sum(terms, index, 12))
+        return total[...]
+
+    assert_same(summed, *ADDITION.drawn()[1:])
+
+
 def test_an_empty_batch():
     table, tokens = EMBEDDING.drawn()
     step = with_gradients(jax.vmap(jaxops.fuse(lambda x, i: jnp.tanh(x[i])), (None, 0)))
