@@ -13,11 +13,13 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+from jax.core import ShapedArray
 from jax.extend.core import Literal, get_opaque_trace_state
 
 from jaxops.api import holders, objects
 from jaxops.api.arguments import Arguments
 from jaxops.api.objects import Contents, Place
+from jaxops.ir.domain import is_large
 from jaxops.jaxpr import compat
 
 # How many references are followed before the whole process is searched instead. The second keeps
@@ -65,9 +67,25 @@ class Recording:
             self._known = dict(zip(jaxpr.invars, arguments.inputs, strict=True))
             self._search([self._result, *arguments.parts], len(jaxpr.eqns) + len(self.operands))
         invars = [*jaxpr.constvars, *jaxpr.invars]
+        if self._result and compat.is_staging():
+            self._hand_on(dict(zip(map(id, self.operands), invars, strict=True)))
         # The cost model must see that two cotangents may come back. A `jit` would make a copy.
         outvars = [*self._outputs, *self._repeated * compat.is_staging()]
         self.jaxpr = compat.as_closed(jaxpr.replace(constvars=[], invars=invars, outvars=outvars))
+
+    def _hand_on(self, operands: dict[int, Any]) -> None:
+        """A large operand that is returned too becomes an output. Its cotangent then comes back
+        through the function's own backward kernel, which adds it to the other."""
+
+        def stand_in(x: Any) -> Any:
+            is_traced = id(x) in operands and isinstance(x, jax.core.Tracer)
+            if not (is_traced and isinstance(x.aval, ShapedArray) and is_large(x.shape)):
+                return x
+            return self._outputs.setdefault(operands[id(x)], Pending(len(self._outputs)))
+
+        self._result[0] = objects.mapped(stand_in, self._result[0])
+        self.stored = [each for each in self.stored if each[0] is not self._result]
+        self.stored.append((self._result, {0: self._result[0]}))
 
     def _search(self, roots: list[Any], size: int) -> None:
         near = holders.nearby(roots, NEARBY + NEARBY_AN_EQUATION * size)

@@ -291,3 +291,14 @@ def test_a_gradient_is_written_in_the_type_that_its_product_multiplies():
 def test_the_transpose_of_a_region_that_loses_is_no_kernel():
     x, fused = abstract(8, 16), jaxops.fuse(lambda x: x - x.mean(1, keepdims=True))
     assert hlo.kernels(jax.linear_transpose(fused, x), x) == []
+
+
+def test_an_argument_that_is_returned_too_gets_both_cotangents_in_one_kernel():
+    def block(x, w):
+        return jax.nn.standardize(x) * w, x
+
+    x, w = uniform(2048, 1024), uniform(1024)
+    assert_same(block, x, w, tolerance=1e-3)
+    operations = hlo.operations(hlo.lower(with_gradients(jaxops.fuse(block)), x, w))
+    backward = next(k for k, op in enumerate(operations) if op.name == "jaxops_fused_backward")
+    assert "stablehlo.add" not in [op.name for op in operations[backward:]]

@@ -33,6 +33,7 @@ KINDS = {
     "XLA reduces rows inside a softmax": (7207, False),
     "a result is returned twice": (633, True),
     "XLA writes both copies of such a result at once": (8098, False),
+    "an argument is returned too": (9077, True),
     "XLA saves a narrower cast": (483, True),
     "the parts of sums outgrow the arrays": (5249, True),
 }
