@@ -148,16 +148,26 @@ def test_a_sum_repeats_bit_for_bit(dtype):
         assert_same_bits(jax.jit(function)(terms, index), first)
 
 
-@pytest.mark.proof
-@pytest.mark.parametrize("rows", [2**21 + 8, 2**22 + 8])
-def test_a_table_of_more_than_32_bits_of_elements(rows):
-    index = np.int32(np.r_[[0, rows - 1, rows // 2 + 1]].repeat(1024))
+@pytest.mark.usefixtures("every_index")
+@pytest.mark.parametrize(
+    "rows",
+    [
+        pytest.param(2**10, marks=pytest.mark.slow),
+        *(pytest.param(2**n + 8, marks=pytest.mark.proof) for n in (21, 22)),
+    ],
+)
+def test_both_ends_of_a_table(rows):
+    """The larger ones have more than 2**31 and 2**32 elements."""
+    ends = np.int32([0, rows // 2 + 1, rows - 1])
 
     @jaxops.fuse
-    def doubled(table, index):
-        return segment_sum(table[index], index[::-1], rows)
+    def mirrored(table, index):
+        return jnp.ones_like(table).at[index[::-1]].add(table[index])
 
-    table = jax.jit(lambda: jnp.zeros((rows, 1024), "bfloat16").at[index[::1024]].set(1))()
-    actual = run(doubled, table, index)
-    np.testing.assert_array_equal(actual[index[::1024]], np.full((3, 1024), 1024, "float32"))
-    assert jax.jit(lambda x: x.sum(dtype="float32"))(actual) == 3 * 2**20
+    values = np.float32([[1], [2], [3]])
+    table = jax.jit(
+        lambda: jnp.zeros((rows, 1024), "bfloat16").at[ends].set(values.astype("bfloat16"))
+    )()
+    actual = run(mirrored, table, ends.repeat(64))
+    np.testing.assert_array_equal(actual[ends], np.broadcast_to(1 + 64 * values[::-1], (3, 1024)))
+    assert jax.jit(lambda x: (x != 1).any(1).sum())(actual) == 3
