@@ -68,8 +68,11 @@ class Operand:
         return values // 1 if self.whole else values
 
     def shrunk(self, extent: int, fixed: Container[int]) -> "Operand":
-        *shape, count = (n if n in fixed else min(n, extent) for n in (*self.shape, self.high))
-        return replace(self, shape=tuple(map(int, shape)), high=count if self.whole else self.high)
+        def short(n: Any) -> Any:
+            return n if n in fixed else min(n, extent)
+
+        high = short(self.high) if self.whole else self.high  # Indices stay inside their tables.
+        return replace(self, shape=tuple(map(short, self.shape)), high=high)
 
 
 @dataclass

@@ -25,6 +25,7 @@ from jaxops.passes import pipeline
 from jaxops.translate import limits
 from tests import emulator
 
+pytest.register_assert_rewrite("tests.engine.standalone")
 gc.set_threshold(50_000)  # Tracing makes many objects, and little garbage with cycles.
 pipeline.OBSERVERS.append(lambda _, graph: verify(graph))
 

@@ -14,7 +14,7 @@ from jaxops.ir.types import BOOL, FLOATS, HALVES
 from jaxops.jaxpr.flat import Equation, Var
 from jaxops.lowering.cost import ENTRY_BYTES, SHARE, TERMS_SHARE, WRITING_AFRESH, Allowance, Border
 from jaxops.lowering.scatter import is_sparse
-from jaxops.translate.indexing import POINTS
+from jaxops.translate.indexing import points_of
 from jaxops.translate.primitives import Kind, Stores, is_a
 
 # The operands that later readers take from a region, as if it had made them, and those readers.
@@ -31,7 +31,8 @@ class Borders:
         self._hosts = storage.hosts()
         made = (x for x in storage.stored if x.producer and None not in storage.readers[x])
         self._made = sum(map(bytes_of, made))
-        self._indexing = sum(is_a(x, Kind.INDEXING) and _is_large(x) for x in storage.stores) or 1
+        points = (points_of(x) for x in storage.stores if is_a(x, Kind.INDEXING))
+        self._indexing = sum(is_large(x.aval.shape) for x in points) or 1
 
     def of(self, region: Region, results: Collection[Var], passed: Passed) -> list[Border]:
         """Of its operands, its results, and then the operands that it passes on."""
@@ -146,7 +147,7 @@ class Borders:
         another of that table's. It scatters into a base in place, once the terms are made."""
         use, array = table.placed.use, self.storage.array(table.source)
         assert use is not None
-        size, points = bytes_of(array), bytes_of((*use.inputs, *use.outputs)[POINTS])
+        size, points = bytes_of(array), bytes_of(points_of(use))
         if is_a(use, Kind.SCATTER):
             reads = sum(self.storage.array(x.source) is array for x in region.inputs)
             is_copied = reads > 1 and size > points
@@ -193,10 +194,6 @@ class Borders:
         is_saved = array.producer in self._drawn and array.aval.dtype == BOOL  # A dropout's mask.
         name = beside.label if beside else "caller"
         return Border(name, is_merged, is_merged and not is_saved, not stores_gradient)
-
-
-def _is_large(indexing: Equation) -> bool:
-    return is_large((*indexing.inputs, *indexing.outputs)[POINTS].aval.shape)
 
 
 def _writes_afresh(equation: Reader) -> bool:

@@ -101,10 +101,7 @@ class FusibleOp:
     def stores_terms(self) -> bool:
         """Whether it is a scatter's maximum whose terms fit its allowance. It then reads XLA's
         own, which XLA can compare with the result."""
-        if not self.fetches or self.equation.eqn.primitive not in (
-            lax.scatter_max_p,
-            lax.scatter_min_p,
-        ):
+        if self.equation.eqn.primitive not in (lax.scatter_max_p, lax.scatter_min_p):
             return False
         return self.points.elements * self.points.aval.dtype.itemsize <= ENTRY_BYTES * self.entries
 

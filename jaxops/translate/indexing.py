@@ -14,7 +14,7 @@ from jaxops.ir.graph import Load, Op, Reducer, UnsupportedError, Value
 from jaxops.ir.indexing import Scatter
 from jaxops.ir.types import BOOL, FLOATS, INTEGERS
 from jaxops.ir.views import View
-from jaxops.jaxpr.flat import Equation
+from jaxops.jaxpr.flat import Equation, Var
 from jaxops.translate.axes import Placing, SubAxis, finest, looped, unify, unrolled_shape
 from jaxops.translate.emit import Site, Unrolled, arranged
 
@@ -65,6 +65,10 @@ def described(equation: Equation) -> Indexing:
     indexing = indexing_of(equation.eqn)
     assert indexing is not None
     return indexing
+
+
+def points_of(equation: Equation) -> Var:
+    return (*equation.inputs, *equation.outputs)[POINTS]
 
 
 def relate(equation: Equation, arrays: Sequence[Placing]) -> Placing:

@@ -7,31 +7,24 @@ from collections.abc import Callable, Container, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 from jax.extend.core import JaxprEqn, Primitive, primitives
 
 from jaxops.ir import power, scalar
 from jaxops.ir.graph import Op, Reducer, UnsupportedError, Value
 from jaxops.ir.scalar import DECIDING, of_lax
 from jaxops.ir.types import (
-    BF16,
     BOOL,
-    F16,
-    F32,
-    F64,
     FLOAT8S,
     FLOATS,
     HALVES,
     INTEGERS,
-    U32,
     DType,
-    register,
     spell,
 )
 from jaxops.jaxpr import compat
 from jaxops.jaxpr.flat import Equation
-from jaxops.translate import axes, emit, indexing, slices
+from jaxops.translate import arithmetic, axes, emit, indexing, slices
 from jaxops.translate.axes import AxisRule, Placing, fresh
 from jaxops.translate.emit import Emitter, Site, Unrolled
 from jaxops.translate.expansions import picking
@@ -93,7 +86,7 @@ class Rule(NamedTuple):
     contended: Container[DType] = ()
 
 
-_SPECIAL, _BITS = "kernels/special.cuh", "kernels/bits.cuh"
+_SPECIAL = "kernels/special.cuh"
 _NUMBERS = *FLOATS, *INTEGERS
 _ANY = *_NUMBERS, BOOL
 _STORED = *_ANY, *FLOAT8S
@@ -143,7 +136,9 @@ def _iterated(name: str, cuda: str) -> Rule:
 
 
 def _of_bits(name: str, cuda: str) -> Rule:
-    return _elementwise(of_lax(name, cuda + "({args})", 4, header=_BITS, **DECIDING), INTEGERS)
+    return _elementwise(
+        of_lax(name, cuda + "({args})", 4, header=arithmetic.BITS, **DECIDING), INTEGERS
+    )
 
 
 def _by_type(op_for: Callable[[DType], Op], **options: Any) -> Rule:
@@ -177,98 +172,6 @@ def _scatter(reducer: Reducer, contended: Container[DType]) -> Rule:
     )
 
 
-def _multiply(a: Value, b: Value) -> Value:
-    """XLA makes a `where` of a product with booleans that are not broadcast. So 0 * inf is 0."""
-    for x, factor in (a, b), (b, a):
-        is_cast = factor.node.op is scalar.conversion(factor.dtype)
-        if is_cast and factor.args[0].dtype == BOOL and not x.dims & ~factor.dims:
-            return scalar.WHERE(factor.args[0], x, x.constant(0), dtype=x.dtype)
-    return scalar.MUL(a, b)
-
-
-def _convert(x: Value, new_dtype: DType) -> Value:
-    """A float16 that has overflowed stays infinite in a wider type."""
-    if new_dtype in FLOAT8S and x.dtype not in (BF16, F16, F32):  # They would be rounded twice.
-        raise UnsupportedError(f"no kernel has a cast from {x.dtype} to float8")
-    is_widened = x.dtype == F16 and new_dtype in (BF16, F32, F64)
-    return scalar.convert(scalar.rounded(x) if is_widened else x, new_dtype)
-
-
-def _bit_cast(x: Value, new_dtype: DType) -> Value:
-    """A register would not keep the bits of a float16 NaN, nor a store those of any narrow one."""
-    is_whole = x.dtype.itemsize >= 4 or {x.dtype, new_dtype} <= {*INTEGERS}
-    if x.dtype.itemsize == new_dtype.itemsize and is_whole:
-        return scalar.bit_cast(new_dtype)(x, dtype=new_dtype)
-    if x.dtype != BF16 or new_dtype not in INTEGERS or new_dtype.itemsize != 2:
-        raise UnsupportedError(f"no kernel has a bit cast from {x.dtype} to {new_dtype}")
-    bits = scalar.bit_cast(U32)(x, dtype=U32)
-    return scalar.convert(_SHIFTS["shift_right_logical"](bits, bits.constant(16)), new_dtype)
-
-
-def _in_own_type(function: Callable[..., Array], dtype: DType, *xs: Array) -> Array:
-    return function(*(jnp.asarray(x).astype(dtype) for x in xs)).astype(register(dtype))
-
-
-def _next_after(dtype: DType) -> Op:
-    cuda, xla = f"next_after<{spell(dtype)}>({{args}})", partial(_in_own_type, lax.nextafter, dtype)
-    return Op("nextafter", cuda, xla, _BITS, 8, **DECIDING)
-
-
-@functools.cache
-def _precision(dtype: DType, exponent: int, mantissa: int) -> Op:
-    cuda = f"reduce_precision<{spell(dtype)}, {exponent}, {mantissa}>({{0}})"
-    xla = partial(_in_own_type, lambda x: lax.reduce_precision(x, exponent, mantissa), dtype)
-    return Op("reduce_precision", cuda, xla, _BITS, 8, **DECIDING)
-
-
-def _select(which: Value, chosen: Value, *others: Value) -> Value:
-    for k, case in enumerate(others, start=1):
-        is_taken = which if which.dtype == BOOL else _AT_LEAST(which, which.constant(k), dtype=BOOL)
-        chosen = scalar.WHERE(is_taken, case, chosen, dtype=case.dtype)
-    return chosen
-
-
-def _integer_pow(x: Value, y: int) -> Value:
-    if y < 0:
-        return scalar.divide(x.dtype)(x.constant(1), _integer_pow(x, -y))
-    if y < 2:
-        return x if y else x.constant(1)
-    square = _SQUARE(_integer_pow(x, y // 2))
-    return scalar.MUL(square, x) if y % 2 else square
-
-
-def _polynomial(x: Value, *coefficients: Value) -> Value:
-    return functools.reduce(lambda y, c: scalar.ADD(scalar.MUL(y, x), c), reversed(coefficients))
-
-
-def _lax_pow(accuracy: DType, operands: tuple[Array, Array]) -> Array:
-    return lax.pow(*operands)
-
-
-def _approximable(name: str, cuda: str, cost: int, dtype: DType, **traits: bool) -> Op:
-    approximate = _approximable(name, cuda, cost, BF16, **traits) if dtype == F32 else None
-    return of_lax(name, f"{cuda}<{spell(dtype)}>({{0}})", cost, approximate=approximate, **traits)
-
-
-def _logarithm(dtype: DType) -> Op:
-    cuda = f"logarithm<{spell(dtype)}, Fast>({{0}}, fast)"
-    return of_lax("log", cuda, 16, has_fast_path=dtype == F32)
-
-
-_SQUARE = of_lax("square", "times({0}, {0})", is_product=True)
-_AT_LEAST = of_lax("ge", "{0} >= {1}", **DECIDING)
-_SHIFTS = {
-    name: of_lax(name, name + "({args})", 2, **DECIDING)
-    for name in ("shift_left", "shift_right_logical", "shift_right_arithmetic")
-}
-_ROUNDINGS = {
-    method: Op("round", cuda, partial(lax.round, rounding_method=method), cost=2, **DECIDING)
-    for method, cuda in {
-        lax.RoundingMethod.TO_NEAREST_EVEN: "rint({0})",
-        lax.RoundingMethod.AWAY_FROM_ZERO: "round({0})",
-    }.items()
-}
-
 _PI, _LN2 = (f"decltype({{0}})({x!r})" for x in (math.pi, math.log(2)))
 _GAMMA = "decltype({{0}})(special::incomplete_gamma({{args}}).{})"
 _OPAQUE = (
@@ -292,7 +195,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["add", "add_any"], _elementwise(scalar.ADD, _NUMBERS)),
     "sub": _elementwise(scalar.SUB, _NUMBERS),
     "neg": _elementwise(scalar.NEG, _NUMBERS),
-    "mul": _elementwise(_multiply, integers=scalar.MUL),
+    "mul": _elementwise(arithmetic.multiply, integers=scalar.MUL),
     "div": _by_type(
         scalar.divide, integers=of_lax("div", "truncated_quotient({args})", 20, **DECIDING)
     ),
@@ -300,13 +203,16 @@ RULES: dict[str, Rule] = {
         of_lax("rem", "fmod({args})", 40, **DECIDING),
         integers=of_lax("rem", "truncated_remainder({args})", 20, **DECIDING),
     ),
-    "square": _elementwise(_SQUARE, _NUMBERS),
-    "integer_pow": _elementwise(_integer_pow, _NUMBERS, params=["y"]),
-    "pow": _elementwise(lambda x, y: power.value(x.dtype, _lax_pow, x, scalar.widen(y, x.dtype))),
+    "square": _elementwise(arithmetic.SQUARE, _NUMBERS),
+    "integer_pow": _elementwise(arithmetic.integer_pow, _NUMBERS, params=["y"]),
+    "pow": _elementwise(
+        lambda x, y: power.value(x.dtype, arithmetic.lax_pow, x, scalar.widen(y, x.dtype))
+    ),
     "one_minus_square": _elementwise(
         lambda x: scalar.MUL(scalar.SUB(x.constant(1), x), scalar.ADD(x.constant(1), x))
     ),
-    "polynomial": _elementwise(_polynomial),  # From JAX 0.12 on, in the derivative of `erf`.
+    # From JAX 0.12 on, in the derivative of `erf`.
+    "polynomial": _elementwise(arithmetic.polynomial),
     # Step functions.
     "abs": _elementwise(scalar.ABS, _NUMBERS),
     "sign": _elementwise(of_lax("sign", "sign({0})", 3, **DECIDING), _NUMBERS),
@@ -316,14 +222,17 @@ RULES: dict[str, Rule] = {
     "floor": _elementwise(of_lax("floor", "floor({0})", **DECIDING)),
     "ceil": _elementwise(of_lax("ceil", "ceil({0})", **DECIDING)),
     "round": _elementwise(
-        lambda x, rounding_method: _ROUNDINGS[rounding_method](x), params=["rounding_method"]
+        lambda x, rounding_method: arithmetic.ROUNDINGS[rounding_method](x),
+        params=["rounding_method"],
     ),
     # Other functions. From JAX 0.12 on, the derivative of `erf` asks for CUDA's own `exp`.
     "exp": _by_type(scalar.exponential, accuracy=lax.AccuracyMode.HIGHEST),
-    "log": _by_type(_logarithm),
+    "log": _by_type(arithmetic.logarithm),
     "sqrt": _by_type(lambda dtype: of_lax("sqrt", f"square_root<{spell(dtype)}>({{0}})", 10)),
-    "tanh": _by_type(partial(_approximable, "tanh", "hyperbolic_tangent", 25)),
-    "logistic": _by_type(partial(_approximable, "logistic", "logistic", 17, positive=True)),
+    "tanh": _by_type(partial(arithmetic.approximable, "tanh", "hyperbolic_tangent", 25)),
+    "logistic": _by_type(
+        partial(arithmetic.approximable, "logistic", "logistic", 17, positive=True)
+    ),
     "rsqrt": _math("rsqrt", 10),
     "exp2": _math("exp2", 10, is_irrational=True),
     "expm1": _math("expm1", 25),
@@ -368,25 +277,25 @@ RULES: dict[str, Rule] = {
     "lt": _test(scalar.LESS),
     "le": _test(of_lax("le", "{0} <= {1}", **DECIDING)),
     "gt": _test(of_lax("gt", "{0} > {1}", **DECIDING)),
-    "ge": _test(_AT_LEAST),
+    "ge": _test(arithmetic.AT_LEAST),
     "is_finite": _test(of_lax("is_finite", "is_finite({0})", **DECIDING)),
     "and": _elementwise(Op("and", "decltype({0})({0} & {1})", lax.bitwise_and), _ANY),
     "or": _elementwise(scalar.OR, _ANY),
     "xor": _elementwise(Op("xor", "decltype({0})({0} ^ {1})", lax.bitwise_xor), _ANY),
     "not": _elementwise(Op("not", "invert({0})", lax.bitwise_not), _ANY),
-    **{name: _elementwise(op, INTEGERS) for name, op in _SHIFTS.items()},
+    **{name: _elementwise(op, INTEGERS) for name, op in arithmetic.SHIFTS.items()},
     "population_count": _of_bits("population_count", "population_count"),
     "clz": _of_bits("clz", "leading_zeros"),
     "mulhi": _of_bits("mulhi", "high_product"),
-    "nextafter": _by_type(_next_after),
+    "nextafter": _by_type(arithmetic.next_after),
     "reduce_precision": _elementwise(
-        lambda x, **bits: _precision(x.dtype, *bits.values())(x),
+        lambda x, **bits: arithmetic.precision(x.dtype, *bits.values())(x),
         params=["exponent_bits", "mantissa_bits"],
     ),
-    "select_n": _elementwise(_select, _STORED),
+    "select_n": _elementwise(arithmetic.select, _STORED),
     # Changes of type, or of nothing that a kernel sees.
-    "convert_element_type": _elementwise(_convert, _STORED, params=["new_dtype"]),
-    "bitcast_convert_type": _elementwise(_bit_cast, _ANY, params=["new_dtype"]),
+    "convert_element_type": _elementwise(arithmetic.convert, _STORED, params=["new_dtype"]),
+    "bitcast_convert_type": _elementwise(arithmetic.bit_cast, _ANY, params=["new_dtype"]),
     **dict.fromkeys(
         ["copy", "stop_gradient"], _elementwise(lambda x: x, _STORED, stores=Stores.ALIAS)
     ),

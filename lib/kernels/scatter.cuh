@@ -74,7 +74,6 @@ struct Scatter;
 template <class Spec, class... Inputs, class Out>
 struct Scatter<Spec, List<Inputs...>, List<Out>> {
   using Index = typename Spec::Index;
-  using Point = typename Box<Spec>::Point;
   using Value = typename Out::Value;
   using Reducer = typename Out::Reducer;
   static constexpr int kWidth = Spec::kWidth, kVectors = Spec::kVectors;

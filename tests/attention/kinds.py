@@ -1,6 +1,5 @@
 """Every kind of attention kernel, launched by itself, so that each array has its own allocation."""
 
-from typing import NamedTuple
 from unittest import mock
 
 import jax
@@ -12,6 +11,7 @@ from jaxops.cuda.attention import call
 from jaxops.jaxpr import flat
 from tests.attention.checks import WAYS, as_kernels, cotangents_for, step
 from tests.attention.spellings import SPELLINGS
+from tests.engine.standalone import Recorded
 
 # Between them they have every role and every optional array, and lengths and widths off the tile.
 CASES = [
@@ -27,12 +27,6 @@ CASES = [
 ]
 
 
-class Launch(NamedTuple):
-    attributes: dict
-    operands: list
-    results: list
-
-
 def launches(case, way):
     (name, sizes), made, usual = case, [], call.custom_call
     fn, arguments = SPELLINGS[name]
@@ -42,7 +36,7 @@ def launches(case, way):
     def noted(kernel, plan, *operands):
         results = jax.block_until_ready(usual(kernel, plan, *operands))
         attributes, taken, _ = call.describe(kernel, plan)
-        made.append(Launch(attributes, operands or [np.zeros((), taken[0].dtype)], results))
+        made.append(Recorded(attributes, operands or [np.zeros((), taken[0].dtype)], results))
         return results
 
     def bind(eqn, operands):

@@ -1,6 +1,5 @@
 """The kernels' own source on the CPU, under AddressSanitizer and UBSan, and through NVRTC."""
 
-import numpy as np
 import pytest
 
 from jaxops.cuda import runtime
@@ -10,21 +9,12 @@ from tests.engine import standalone
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("emulated_cpu")]
 
 
-def check(launch, folder):
-    attributes, operands, results = launch
-    buffers = [np.asarray(x).tobytes() for x in operands]
-    buffers += [bytes(y.nbytes) for y in results]
-    written = standalone.run(attributes, buffers, [0] * len(buffers), folder)[len(operands) :]
-    for actual, expected in zip(written, results, strict=True):
-        assert actual.tobytes() == np.asarray(expected).tobytes()
-
-
 @pytest.mark.parametrize("case", kinds.CASES, ids=lambda case: case[0])
 def test_every_kind_stays_in_bounds(case, way, tmp_path):
     launches = kinds.launches(case, way)
     assert len(launches) >= 3
     for launch in launches:
-        check(launch, tmp_path)
+        standalone.replay(launch, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +34,7 @@ def test_a_planted_fault_is_caught(right, wrong, symptom, tmp_path):
     )
     edited = launch.attributes | {"source": source.replace(right, wrong)}
     with pytest.raises(AssertionError, match=symptom):
-        check(launch._replace(attributes=edited), tmp_path)
+        standalone.replay(launch._replace(attributes=edited), tmp_path)
 
 
 @pytest.mark.unsampled

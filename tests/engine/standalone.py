@@ -3,6 +3,7 @@
 import os
 import subprocess
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,27 @@ def check(case, folder, *, aligned=True, launch=None):
     launch = launch or case.launch
     memory = Memory(case, launch, aligned)
     memory.check(run(launch.attributes, memory.buffers, memory.skews, folder, aligned))
+
+
+class Recorded(NamedTuple):
+    """A launch that has run through XLA."""
+
+    attributes: dict
+    operands: list
+    results: list
+    aliases: tuple = ()  # Operands, each with the result that takes its memory.
+
+
+def replay(launch, folder, aligned=True):
+    """It must give the same results again."""
+    attributes, operands, results, aliases = launch
+    buffers = [np.asarray(x).tobytes() for x in operands]
+    given = {j: buffers[i] for i, j in aliases}
+    buffers += [given.get(j, bytes(y.nbytes)) for j, y in enumerate(results)]
+    skews = [0 if aligned else x.dtype.itemsize for x in (*operands, *results)]
+    written = run(attributes, buffers, skews, folder, aligned)[len(operands) :]
+    for actual, expected in zip(written, results, strict=True):
+        assert actual.tobytes() == np.asarray(expected).tobytes()
 
 
 def run(attributes, buffers, skews, folder, aligned=True):

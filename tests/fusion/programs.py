@@ -164,8 +164,7 @@ def generate_views(seed):
     rng.shuffle(names)
     names += ["transpose"] * (seed % 3 == 2)
     lines, last = _chain(rng, inputs, names, lambda: (-1,) if rng.random() < 0.6 else _axes(rng))
-    program = _with_directions(rng, inputs, lines, [last])
-    return program._replace(second_order=(None, "forward", None, "reverse")[seed % 4])
+    return _ending_in(last, rng, inputs, lines, seed)
 
 
 def generate_indexed(seed):
@@ -176,8 +175,7 @@ def generate_indexed(seed):
     names += [_pick(rng, list(each)) for each in (ROWS, VIEWS, ELEMENTWISE)]
     rng.shuffle(names)
     lines, last = _chain(rng, inputs, names, lambda: _axes(rng))
-    program = _with_directions(rng, inputs, lines, [last])
-    return program._replace(second_order=(None, "forward", None, "reverse")[seed % 4])
+    return _ending_in(last, rng, inputs, lines, seed)
 
 
 def generate_loops(seed):
@@ -192,6 +190,11 @@ def generate_loops(seed):
         names,
         lambda: Looping(_pick(rng, SMOOTH), int(rng.integers(3)), bool(rng.integers(2))),
     )
+    return _ending_in(last, rng, inputs, lines, seed)
+
+
+def _ending_in(last, rng, inputs, lines, seed):
+    """Every other one is differentiated twice."""
     program = _with_directions(rng, inputs, lines, [last])
     return program._replace(second_order=(None, "forward", None, "reverse")[seed % 4])
 

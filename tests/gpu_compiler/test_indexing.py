@@ -1,6 +1,5 @@
 """The benchmark's gathers and scatters at their real sizes, and sharded ones."""
 
-import functools
 import re
 
 import jax
@@ -58,25 +57,23 @@ def test_a_few_rows_of_a_large_table_stay_with_xla():
     assert not hlo.compiled_calls(harm.compiled(jaxops.fuse(lambda x, i: x[i]), arguments, True))
 
 
-def accumulated(fuse, table, tokens, g):
-    return table + jax.vjp(fuse(lambda table: table[tokens]), table)[1](g)[0]
+def accumulated(table, tokens, g):
+    return table + jax.vjp(jaxops.fuse(lambda table: table[tokens]), table)[1](g)[0]
 
 
-def updated(fuse, table, tokens, u):
-    return fuse(lambda table: table.at[tokens].add(0.1 * (u - table[tokens])))(table)
+def updated(table, tokens, u):
+    return jaxops.fuse(lambda table: table.at[tokens].add(0.1 * (u - table[tokens])))(table)
 
 
-def cast_outside(fuse, table, tokens, u):
-    return table, fuse(lambda table: jax.nn.standardize(table[tokens]) * u)(table * 2)
+def cast_outside(table, tokens, u):
+    return table, jaxops.fuse(lambda table: jax.nn.standardize(table[tokens]) * u)(table * 2)
 
 
 @pytest.mark.parametrize("program", [accumulated, updated, cast_outside])
 def test_a_large_table_is_not_stored_again(program):
     table, terms = (array(rows, 1024, dtype="bfloat16") for rows in (2**18, 4096))
     arguments = table, array(4096, dtype="int32"), terms
-    compiled = compile_for_gpu(
-        functools.partial(program, jaxops.fuse), *arguments, donate_argnums=0
-    )
+    compiled = compile_for_gpu(program, *arguments, donate_argnums=0)
     assert compiled.memory_analysis().temp_size_in_bytes < table.size * 2 / 16
 
 
@@ -114,4 +111,5 @@ def test_a_sharded_step_sends_no_more(name, sharding):
         for f in (jaxops.fuse(workload.function), workload.function)
     )
     assert hlo.bytes_sent(ours) <= hlo.bytes_sent(plain)
-    assert not contended(ours) or (name[0], sharding) != ("e", "batch")
+    if name.startswith("embedding") and sharding == "batch":
+        assert not contended(ours)

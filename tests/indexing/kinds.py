@@ -1,6 +1,5 @@
 """Every kind of gather and scatter, launched by itself, so that each array has its own memory."""
 
-from typing import NamedTuple
 from unittest import mock
 
 import jax
@@ -13,6 +12,7 @@ from jaxops.jaxpr import flat
 from jaxops.lowering import sharding
 from jaxops.lowering.launch import Launcher
 from tests.conftest import kernels_of_every_index
+from tests.engine.standalone import Recorded
 from tests.fusion.checks import with_gradients
 from tests.indexing.spellings import SPELLINGS, TERMS, Index, Spelling
 
@@ -28,19 +28,13 @@ CASES = {
 }
 
 
-class Launch(NamedTuple):
-    attributes: dict
-    operands: list
-    results: list
-    aliases: dict
-
-
 def launches(name, dtype="bfloat16"):
     made, usual, args = [], record.call, CASES[name].drawn(dtype)
 
     def noted(attributes, operands, results, **options):
         results = jax.block_until_ready(usual(attributes, operands, results, **options))
-        made.append(Launch(attributes, operands, results, options["input_output_aliases"]))
+        aliases = tuple(options["input_output_aliases"].items())
+        made.append(Recorded(attributes, operands, results, aliases))
         return results
 
     def bind(eqn, operands):

@@ -132,9 +132,8 @@ def test_and_so_it_does_after_arithmetic_that_xla_could_merge(function, gradient
         return (pullback(jnp.ones_like(result))[0] != 0 if gradient else result).sum(), result
 
     x, y = np.random.default_rng(0).normal(size=(2, 2**21 // width, width)).astype("float32")
-    total, _ = (run if width == 8 else lambda f, *xs: jit(f)(*xs))(
-        reached, x, y, np.arange(len(x)) % 64
-    )
+    arguments = x, y, np.arange(len(x)) % 64
+    total, _ = run(reached, *arguments) if width == 8 else jit(reached)(*arguments)
     assert total == 64 * width
 
 

@@ -12,23 +12,12 @@ from tests.indexing import kinds
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("emulated_cpu")]
 
 
-def check(launch, folder, aligned=True):
-    attributes, operands, results, aliases = launch
-    buffers = [np.asarray(x).tobytes() for x in operands]
-    given = {j: buffers[i] for i, j in aliases.items()}
-    buffers += [given.get(j, bytes(y.nbytes)) for j, y in enumerate(results)]
-    skews = [0 if aligned else x.dtype.itemsize for x in (*operands, *results)]
-    written = standalone.run(attributes, buffers, skews, folder, aligned)[len(operands) :]
-    for actual, expected in zip(written, results, strict=True):
-        assert actual.tobytes() == np.asarray(expected).tobytes()
-
-
 @pytest.mark.parametrize("name", kinds.CASES)
 def test_every_kind_stays_in_bounds(name, tmp_path):
     launches = kinds.launches(name)
     assert len(launches) >= 3
     for launch in launches:
-        check(launch, tmp_path, aligned=len(name) % 3 > 0)
+        standalone.replay(launch, tmp_path, aligned=len(name) % 3 > 0)
 
 
 def test_offsets_and_keys_of_64_bits(tmp_path, monkeypatch):
@@ -40,7 +29,7 @@ def test_offsets_and_keys_of_64_bits(tmp_path, monkeypatch):
     for launch, expected in zip(wide, (x for x in usual if x.aliases), strict=True):
         assert "Index = u64" in launch.attributes["source"]
         np.testing.assert_array_equal(launch.results[0], expected.results[0])
-        check(launch, tmp_path)
+        standalone.replay(launch, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +41,7 @@ def test_a_planted_fault_is_caught(right, wrong, tmp_path):
     launch = [x for x in kinds.launches("an odd width") if right in x.attributes["source"]][-1]
     edited = launch.attributes | {"source": launch.attributes["source"].replace(right, wrong)}
     with pytest.raises(standalone.SanitizerError):
-        check(launch._replace(attributes=edited), tmp_path)
+        standalone.replay(launch._replace(attributes=edited), tmp_path)
 
 
 @pytest.mark.parametrize("capability", [75, 90, 120])

@@ -32,7 +32,9 @@ def test_a_spelling(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("distribution", DISTRIBUTIONS)
-@pytest.mark.parametrize("name", ["x[i]", "a few rows of many", "a maximum", "messages"])
+@pytest.mark.parametrize(
+    "name", ["x[i]", "a few rows of many", "a clamped addition", "a maximum", "messages"]
+)
 def test_any_indices(name, distribution):
     assert_same(SPELLINGS[name].function, *SPELLINGS[name].drawn(distribution=distribution))
 
