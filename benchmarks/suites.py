@@ -51,6 +51,12 @@ def _loops(workloads: Iterable[Workload]) -> Jobs:
             yield from _jobs([workload], FUSED, job.WALL_TIME, mode)
 
 
+def _indexing() -> Jobs:
+    for workload in indexing.INDEXINGS:
+        variants = FUSED[:1] if workload.name == indexing.TOO_SLOW_IN_XLA else FUSED
+        yield from _jobs([workload], variants, job.WALL_TIME)
+
+
 def _attention(module: str) -> Jobs:
     for workload in import_module(f"benchmarks.workloads.{module}").ATTENTIONS:
         peers = workload.kernels_of_peers
@@ -77,7 +83,7 @@ SUITES: dict[str, Callable[[int], Jobs]] = {
     "broadcast": lambda _: _jobs(operators.both_broadcast(), ("jaxops", "xla")),
     "programs": lambda _: _jobs(programs.PROGRAMS, FUSED, job.WALL_TIME),
     "launches": lambda _: _jobs(programs.of_every_size(), FUSED, job.WALL_TIME),
-    "indexing": lambda _: _jobs(indexing.INDEXINGS, FUSED, job.WALL_TIME),
+    "indexing": lambda _: _indexing(),
     "index-sizes": lambda _: _jobs(indexing.of_every_size(), FUSED[:1], job.WALL_TIME),
     "loops": lambda _: _loops([*loops.LOOPS, loops.ASSOCIATIVE]),
     "loop-sizes": lambda _: _loops(loops.of_every_size()),

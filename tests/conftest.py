@@ -17,8 +17,7 @@ import jax
 from jaxops import _native
 from jaxops.api import programs
 from jaxops.cuda import runtime
-from jaxops.fusion import profit
-from jaxops.fusion.fusible import FusibleOp
+from jaxops.fusion import contention, profit
 from jaxops.ir.verifier import verify
 from jaxops.lowering import cost
 from jaxops.passes import pipeline
@@ -51,8 +50,7 @@ def kernels_of_every_region():
 @contextlib.contextmanager
 def kernels_of_every_index():
     """The same of each gather and scatter that a kernel can hold, whatever its size and type."""
-    contends = property(lambda op: bool(op.fetches))
-    with kernels_of_every_region(), mock.patch.object(FusibleOp, "contends", contends):
+    with kernels_of_every_region(), mock.patch.object(contention, "contended", set):
         yield
 
 
@@ -107,10 +105,10 @@ def pytest_runtest_setup(item):
 def _emulation(request):
     """A test marked `emulated` has the CPU run kernels. Switching clears JAX's caches, so a test
     that names its implementation, and does not care, leaves it as it is."""
-    if request.node.get_closest_marker("emulated"):
-        emulator.enable(not GPU)
-    elif "emulated_cpu" in request.fixturenames:
+    if "emulated_cpu" in request.fixturenames:
         emulator.enable(True)
+    elif request.node.get_closest_marker("emulated"):
+        emulator.enable(not GPU)
     elif "implementation" not in request.fixturenames:
         emulator.enable(False)
 

@@ -152,12 +152,14 @@ def _mean_errors(*sides: Sequence[jax.Array]) -> list[jax.Array]:
 
 
 def wall_time(job: Job) -> Measure:
-    """For loops, which in XLA wait on the host. Any other variant is checked against XLA's.
+    """For loops, which in XLA wait on the host. Any other variant is checked against XLA's results,
+    of the workload's "reference" among its peers if it has one.
 
     Nothing runs before the job's turn: on a shared GPU, each step would wait for a time slice.
     """
     workload, operands = job.workload, job.workload.arguments(job.mode)
-    functions = {x: jitted(workload.written_for(x), x, job.mode) for x in (job.variant, "xla")}
+    written = {"xla": workload.written_for("reference"), job.variant: workload}
+    functions = {x: jitted(each.written_for(x), x, job.mode) for x, each in written.items()}
     arguments = make_arrays(operands)
     compiled = {variant: each.lower(*arguments).compile() for variant, each in functions.items()}
     for array in arguments:

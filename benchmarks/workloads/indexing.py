@@ -1,6 +1,6 @@
 """Embeddings, graphs and experts. Unless a name says otherwise, indices are as skewed as words."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import jax
@@ -45,15 +45,30 @@ def routed(tokens: Array, answers: Array, gates: Array, choices: Array) -> tuple
     return tokens[by_expert // choices.shape[1]].reshape(answers.shape), mixed
 
 
+def _in_float32(function: Callable[..., Array], dtype: str) -> dict[str, Callable[..., Array]]:
+    """XLA's own 16-bit sums are too far off to check ours against."""
+
+    def reference(*operands: Array) -> Array:
+        wide = (x if x.dtype == "int32" else x.astype("float32") for x in operands)
+        return function(*wide).astype(dtype)
+
+    return {"reference": reference}
+
+
 def _embedding(name: str, rows: int, width: int, count: int, dtype: str, skew: str) -> Workload:
     operands = _normal((rows, width), "float32"), _indices(count, below=rows, skew=skew)
-    return _program(name, partial(looked_up, dtype), operands, (_normal((count, width), dtype),))
+    results, peers = (
+        (_normal((count, width), dtype),),
+        _in_float32(partial(looked_up, "float32"), dtype),
+    )
+    return _program(name, partial(looked_up, dtype), operands, results, peers=peers)
 
 
 def _messages(dtype: str, skew: str = "skewed") -> Workload:
     ends = _indices(EDGES, below=NODES, skew="uniform"), _indices(EDGES, below=NODES, skew=skew)
     operands = _normal((NODES, 128), dtype), _normal((EDGES,), dtype), *ends
-    return _program(f"messages, {dtype}, {skew}", messages, operands, rereads=True)
+    peers = _in_float32(messages, dtype)
+    return _program(f"messages, {dtype}, {skew}", messages, operands, rereads=True, peers=peers)
 
 
 NODES, EDGES, TOKENS, SKEWS = 2**17, 2**21, 2**14, ("skewed", "uniform", "equal")
@@ -73,6 +88,9 @@ INDEXINGS = [
         (_ROUTED[1], _ROUTED[0]),
     ),
 ]
+
+
+TOO_SLOW_IN_XLA = "messages, bfloat16, equal"
 
 
 def of_every_size() -> Iterator[Workload]:

@@ -12,8 +12,8 @@ from jaxops.translate.region import RegionFusion
 
 
 class Forward(enum.Enum):
-    """How the forward pass runs. XLA gathers as fast as a kernel does, and merges that with what
-    lies beside it. Only the gradient's scatter is slow."""
+    """How the forward pass runs. XLA gathers an element at a time, but merges that with what lies
+    beside it."""
 
     AS_KERNELS = enum.auto()
     BY_XLA = enum.auto()
@@ -50,8 +50,11 @@ def costs(
         shared.append(Cost(allowance=fusion.allowance.in_step * prod(fusion.space.shape)))
     ways = {}
     may_be_xlas = scatters_back and is_repeatable(forward, range(len(forward.nodes)))
-    if fusion.gains_alone or not forward.tables or (scatters_back and not may_be_xlas):
-        ways[Forward.AS_KERNELS] = [fusion.forward_cost(forward, in_step=True)]
+    kernels = fusion.forward_cost(forward, in_step=True)
+    gathers_faster = kernels.wins and not forward.reductions
+    is_ours = scatters_back and (gathers_faster or not may_be_xlas)
+    if fusion.gains_alone or not forward.tables or is_ours:
+        ways[Forward.AS_KERNELS] = [kernels]
     if may_be_xlas:
         stored = cost.of_values(borders, sizes, in_step=True)
         ways[Forward.BY_XLA] = [Cost(saves_work=True), *stored]

@@ -33,6 +33,7 @@ class Plan(NamedTuple):
     geometry: tuple[int, ...]  # The words of the template's `Geometry`.
     scratch: tuple[int, ...] = ()  # The elements that each sum needs for its parts.
     occupancy: int = 0  # The blocks that must fit a multiprocessor. 0 leaves it to the compiler.
+    before: str = ""  # The template of a launch before its own.
 
     def __str__(self) -> str:
         grids = " then ".join(f"{blocks} blocks of {threads}" for blocks, threads in self.grids)

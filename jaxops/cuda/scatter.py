@@ -27,6 +27,7 @@ LATER_LAUNCH = "jaxops_scatter_ends"
 SHORTEST_CHUNK, LONGEST_CHUNK = 32, 256
 FEWEST_THREADS = 1 / 4  # Of those that the GPU holds. Each has a batch of loads in flight.
 BATCH_BITS, LONGEST_BATCH = 1024, 8
+CLEARED = 4  # Vectors for each thread.
 
 
 class Target(NamedTuple):
@@ -57,6 +58,8 @@ class Job(NamedTuple):
     Attributes:
         graph: Its one store is the terms.
         entries: The dimensions that they count through.
+        place: The type of their first places, if a sort has moved them.
+        is_first: Whether no launch has written the table yet.
     """
 
     name: str
@@ -64,7 +67,19 @@ class Job(NamedTuple):
     entries: Dims
     target: Target
     key: DType
-    is_permuted: bool
+    place: DType | None
+    is_first: bool = True
+
+    @property
+    def clears(self) -> bool:
+        """If so, the table is no operand."""
+        return self.is_first and not self.target.has_base
+
+    @property
+    def lists(self) -> list[jax.ShapeDtypeStruct]:
+        """The keys, and any places."""
+        shape = (size_along(self.graph.space, self.entries),)
+        return [jax.ShapeDtypeStruct(shape, t) for t in (self.key, self.place) if t is not None]
 
 
 class Launch(NamedTuple):
@@ -74,13 +89,19 @@ class Launch(NamedTuple):
     results: list[jax.ShapeDtypeStruct]  # The table, and the keys and terms that it passes on.
 
 
-def key_type(slices: int, entries: int) -> DType:
-    """It numbers either. XLA sorts just two arrays only if their places are an int32 iota."""
-    return I32 if max(slices, entries) < 2**31 else np.dtype("int64")
+def place_type(count: int) -> DType:
+    """XLA sorts just two arrays only if their places are an int32 iota."""
+    return I32 if count < 2**31 else np.dtype("int64")
+
+
+def key_type(slices: int) -> DType:
+    """Its last value is for terms that are dropped. XLA sorts 16 bits in a third to two thirds of
+    the time."""
+    return np.dtype("uint16") if slices < 2**16 else place_type(slices)
 
 
 class ScatterProgram(Program):
-    """Its operands are the graph's, the keys, their places if it is permuted, and the table."""
+    """Its operands are the graph's, the keys, any places, and the table unless it clears that."""
 
     def __init__(self, job: Job) -> None:
         graph, target = job.graph, job.target
@@ -88,25 +109,24 @@ class ScatterProgram(Program):
         longest = max(layout.longest_viewed, prod(target.shape))
         super().__init__(graph, replace(layout, longest_viewed=longest))
         keys = len(graph.loads)
-        places = keys + job.is_permuted
-        table, next_keys, next_terms = places + 2, places + 3, places + 4
+        table = keys + len(job.lists) + (not job.clears)
         types = map(spell, (target.dtype, target.rounded, register(target.rounded)))
         views = (spell_view(target.strides(axes)) for axes in (target.keyed, ~target.keyed))
-        arguments = table, *types, target.reducer.cuda, *views, spell(job.key)
-        buffers = keys, places, next_keys, next_terms
+        numbers = spell(job.key), spell(job.lists[-1].dtype)
+        arguments = table, *types, target.reducer.cuda, *views, *numbers
+        buffers = keys, keys + 1, table + 1, table + 2
         self.outputs = [f"Scattered<{', '.join(map(str, (*arguments, *buffers)))}>"]
 
 
 def plan_scatter(job: Job, layout: Layout, device: Device) -> tuple[Plan, int]:
-    """With the entries that it passes on. Long chunks keep those few.
-
-    A thread takes a vector of totals, and so 8 bytes of a 16-bit row.
-    """
+    """With the entries that it passes on. Long chunks keep those few."""
     target, last = job.target, layout.inner(layout.rank - 1)
     entries = layout.merged(job.entries) if job.entries else 0
     slices = (step for _, step in target.strides(target.keyed))
     grain = 1 if entries & last else grain_of(target.strides(~target.keyed), *slices)
-    widest = max(bits(x) for x in (register(target.rounded), *(y.dtype for y in layout.inputs)))
+    widest = max(
+        bits(x) for x in (target.dtype, *(y.dtype for y in layout.inputs if y.along & last))
+    )
     width = gcd(VECTOR_BITS // widest, layout.extents[-1], grain)
     loaded = sum(bits(x.dtype) * (width if x.along & last else 1) for x in layout.inputs)
     loaded += target.has_base * bits(target.dtype) * width
@@ -123,12 +143,17 @@ def plan_scatter(job: Job, layout: Layout, device: Device) -> tuple[Plan, int]:
         "vectors": power_of_two(min(batch, LONGEST_BATCH)),
         "vector_dims": last if width > 1 else 0,
         "entry_dims": entries,
-        "permuted": job.is_permuted,
+        "permuted": job.place is not None,
         "has_base": target.has_base,
+        "cleared": CLEARED,
     }
-    grid = Grid(ceil_div(chunks * vectors, threads), threads)
-    geometry = *layout.divisors([*layout.extents, vectors]), chunk
-    return Plan("Scatter", spec, (grid,), geometry), 2 * chunks if chunks > 1 else 0
+    grid, elements = Grid(ceil_div(chunks * vectors, threads), threads), prod(target.shape)
+    geometry = *layout.divisors([*layout.extents, vectors]), chunk, elements
+    plan = Plan("Scatter", spec, (grid,), geometry)
+    if job.clears:
+        blocks = ceil_div(elements * bits(target.dtype), CLEARED * VECTOR_BITS * threads)
+        plan = plan._replace(before="Clear", grids=(Grid(blocks, threads), grid))
+    return plan, 2 * chunks if chunks > 1 else 0
 
 
 @functools.lru_cache(maxsize=1024)
@@ -139,8 +164,7 @@ def describe(job: Job, device: Device) -> list[Launch]:
     table = jax.ShapeDtypeStruct(target.shape, target.dtype)
     terms = jax.ShapeDtypeStruct((left, target.columns), register(target.rounded))
     results = [table, jax.ShapeDtypeStruct((left,), job.key), terms]
-    keys = jax.ShapeDtypeStruct((size_along(job.graph.space, job.entries),), job.key)
-    buffers = [*program.arrays_read, *[keys] * (1 + job.is_permuted), table, *results]
+    buffers = [*program.arrays_read, *job.lists, *[table] * (not job.clears), *results]
     text = source(job.name, program, plan, len(buffers))
     attributes = record.attributes(job.name, text, plan.grids, buffers, plan.geometry)
     first = Launch(job.graph, plan, attributes, results)
@@ -148,7 +172,8 @@ def describe(job: Job, device: Device) -> list[Launch]:
         return [first]
     builder = Builder(terms.shape)
     graph = builder.finish([(builder.load(0, terms.dtype, -1), terms.dtype, -1)])
-    return [first, *describe(Job(LATER_LAUNCH, graph, 1, target, job.key, False), device)]
+    later = Job(LATER_LAUNCH, graph, 1, target, job.key, place=None, is_first=False)
+    return [first, *describe(later, device)]
 
 
 def launch(job: Job, device: Device, operands: Sequence[Array], prefetch: bool) -> Array:
@@ -163,14 +188,14 @@ def launch(job: Job, device: Device, operands: Sequence[Array], prefetch: bool) 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _custom_calls(job: Job, device: Device, *operands: Array) -> Array:
     """Each launch writes into the same table."""
-    for graph, _, attributes, results in describe(job, device):
+    for graph, plan, attributes, results in describe(job, device):
         layouts = [view.order or None for view in graph.views_read]
         table, keys, terms = record.call(
             attributes,
             operands,
             results,
             input_layouts=layouts + [None] * len(operands[len(layouts) :]),
-            input_output_aliases={len(operands) - 1: 0},
+            input_output_aliases={} if plan.before else {len(operands) - 1: 0},
         )
         operands = terms, keys, table
     return jax.lax.optimization_barrier(table)

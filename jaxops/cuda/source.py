@@ -19,7 +19,6 @@ _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the headers; an editable install reads them from the checkout.
 HEADERS = _PACKAGE / "include" if (_PACKAGE / "include").is_dir() else _PACKAGE.parent / "lib"
 
-_FINISH = "Finish<jaxops::Spec, Geometry>"
 # NVRTC only warns of a function that ends, or returns, without its value.
 _MUST_RETURN = "#pragma nv_diag_error 940, 117"
 
@@ -34,11 +33,16 @@ def source(name: str, program: Program, plan: Plan, buffers: int) -> str:
     bounds = f"__launch_bounds__({plan.grids[0].threads}{occupancy})"
     if (cluster := plan.spec.get("cluster", 1)) > 1:
         bounds += f" __cluster_dims__({cluster}, 1, 1)"
-    entry_points = _entry_point(name, f"{plan.template}<jaxops::Spec>", bounds, plan)
-    if len(plan.grids) > 1:
-        bounds = f"__launch_bounds__({plan.grids[1].threads})"
-        entry_points += _entry_point(f"{name}_finish", _FINISH, bounds, plan)
+    kernels = [f"{plan.template}<jaxops::Spec>"]
+    if plan.before:
+        kernels.insert(0, f"{plan.before}<jaxops::Spec, Geometry>")
+    elif len(plan.grids) > 1:
+        kernels.append("Finish<jaxops::Spec, Geometry>")
         headers.append("kernels/finish.cuh")
+    entry_points = _entry_point(name, kernels[0], bounds, plan)
+    if len(kernels) > 1:
+        bounds = f"__launch_bounds__({plan.grids[1].threads})"
+        entry_points += _entry_point(f"{name}_finish", kernels[1], bounds, plan)
 
     return f"""\
 {prelude(headers, ops)}

@@ -14,6 +14,7 @@ import jax
 from jax import lax
 
 from jaxops.autodiff.jvp import replacing
+from jaxops.fusion import contention
 from jaxops.ir.domain import Axes, Shape, dims_of, shape_along
 from jaxops.ir.graph import Graph, UnsupportedError
 from jaxops.ir.types import DIFFERENTIABLE, F32, FLOATS, HALVES
@@ -61,6 +62,7 @@ class FusibleOp:
     window: dict[int, slices.Span] = field(default_factory=dict)
     # A gather's or a scatter's table and index, which must be in memory, each with its source.
     fetches: dict[Var, Var] = field(default_factory=dict)
+    contends: bool = False  # Whether it is a gather or a scatter that had better be sorted.
     is_gathered: bool = False  # Whether it follows from a gather that contends, by whole arrays.
 
     @functools.cached_property
@@ -84,13 +86,6 @@ class FusibleOp:
         if self.rule.kind not in Kind.REDUCTION | Kind.PRODUCT or not self.is_of_pairs:
             return False
         return self.points.elements <= limits.UNROLLED * self.equation.outputs[0].elements
-
-    @property
-    def contends(self) -> bool:
-        return (
-            self.points.aval.dtype in self.rule.contended
-            and not self.equation.params["unique_indices"]
-        )
 
     @property
     def entries(self) -> int:
@@ -147,6 +142,7 @@ class FusibleOps(dict[Equation, FusibleOp]):
 
     def __init__(self, equations: Sequence[Equation]) -> None:
         self._reads = Counter(var for each in equations for var in each.inputs)
+        self._contended = contention.contended(equations)
         self.casts: set[Equation] = set()
         self.refusals: dict[Equation, str] = {}
         self.constants: dict[Var, int] = {}
@@ -243,6 +239,7 @@ class FusibleOps(dict[Equation, FusibleOp]):
         is_repeated = is_given and table.elements != table.origin.elements
         if order != sorted(order) or is_repeated or table is op.points:
             raise UnsupportedError(f"no kernel has such a {name}")
+        op.contends = equation in self._contended
         op.fetches, op.fed_by = {index: index}, equation.outputs[0].elements
         if op.rule.kind is Kind.GATHER and (cast := self._narrowing(table)):
             op.fetches[table] = cast.inputs[0]

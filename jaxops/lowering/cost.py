@@ -19,7 +19,7 @@ SHARE, SLACK = 0.02, 2**20
 HIDES_LAUNCHES = 2**24
 # A scatter's allowance: so many bytes for each index, or this share of its terms. Its sort and the
 # ends of its runs take nearly as much.
-ENTRY_BYTES, TERMS_SHARE = 64, 1 / 8
+ENTRY_BYTES, TERMS_SHARE = 128, 1 / 8
 CHEAP = 8  # Instructions an element: a bias, a cast and a ReLU.
 LONGEST_MERGED_ROW = 2**16  # Up to here, XLA may reduce a row in the kernel that uses the result.
 

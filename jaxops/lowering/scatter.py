@@ -52,14 +52,15 @@ def launch(
 
     keys = _keys(op, array_of(index), shape_along(shape, keyed), shape_along(graph.space, entries))
     is_sorted = op.is_sorted and entries == index.dims & ~dims
-    keys, *places = [keys] if is_sorted else lax.sort([keys, lax.iota(keys.dtype, len(keys))])
+    place = scatter.place_type(len(keys))
+    keys, *places = [keys] if is_sorted else lax.sort([keys, lax.iota(place, len(keys))])
     terms = Graph(graph.space, graph.nodes, (Store(term, register(rounded), graph.every),)).pruned()
 
     def combined(keys: Array, table: Array) -> Array:
         target = scatter.Target(table.shape, keyed, dtype, rounded, op.reducer, has_base)
-        job = scatter.Job(name, terms, entries, target, keys.dtype, bool(places))
+        job = scatter.Job(name, terms, entries, target, keys.dtype, place if places else None)
         read = [arrays[i] for i in terms.loads]
-        return scatter.launch(job, device, [*read, keys, *places, table], prefetch)
+        return scatter.launch(job, device, [*read, keys, *places, *[table] * has_base], prefetch)
 
     is_plain_sum = op.reducer is scalar.SUM and not has_base and keyed == 1 << d
     if is_plain_sum and len(keys) > 1 and is_sparse(shape[d], len(keys)):
@@ -80,13 +81,13 @@ def _by_way_of_runs(
     That costs an array of the terms' size. But if the table is then added to another, as a gradient
     is to its accumulator, XLA scatters straight into that one, and this is never stored.
     """
-    places = lax.iota(keys.dtype, len(keys))
+    places = lax.iota(scatter.place_type(len(keys)), len(keys))
     is_last = (keys != jnp.roll(keys, -1)) | (places == len(keys) - 1)
     ends = lax.cummin(jnp.where(is_last, places, len(keys) - 1), reverse=True)
     totals = combined(ends, lax.slice_in_dim(zeros, 0, len(keys), axis=axis))
     # In the table's own shape, or a reshape would stand between this and the addition.
     before = [slice(None) for n in zeros.shape[:axis] if n != 1]
-    at = zeros.squeeze().at[*before, jnp.where(is_last, keys, -1)]
+    at = zeros.squeeze().at[*before, jnp.where(is_last, keys, ~keys.dtype.type(0))]
     table = at.add(totals.squeeze(), unique_indices=True, mode="drop", wrap_negative_indices=False)
     return table.reshape(zeros.shape)
 
@@ -97,12 +98,12 @@ def _starts(reducer: Reducer, base: Node) -> bool:
 
 
 def _keys(op: Scatter, index: Array, slices: Shape, entries: Shape) -> Array:
-    """The number of each entry's slice, or -1. That does not depend on the table's width, so XLA
-    sorts an index once for all tables of one length."""
+    """The number of each entry's slice. That depends on neither the table's width nor its rank, so
+    XLA sorts an index once for all tables of one length."""
     (d, length, _), steps = op.view.indexed, steps_of(slices)
-    key = scatter.key_type(prod(slices), prod(entries))
+    key, index = scatter.key_type(prod(slices)), jnp.broadcast_to(index, entries).ravel()
     inside = xla.clamped(index, length)
-    keys = jnp.broadcast_to(inside.astype(key) * key.type(steps[d]), entries)
+    keys = inside.astype(key) * key.type(steps[d])
     for axis in axes_of(long_dims(slices) & ~(1 << d)):
-        keys += lax.broadcasted_iota(key, entries, axis) * key.type(steps[axis])
-    return (keys if op.clamps else jnp.where(inside == index, keys, -1)).ravel()
+        keys += lax.broadcasted_iota(key, entries, axis).ravel() * key.type(steps[axis])
+    return keys if op.clamps else jnp.where(inside == index, keys, ~key.type(0))

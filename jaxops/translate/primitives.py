@@ -17,7 +17,6 @@ from jaxops.ir.types import (
     BOOL,
     FLOAT8S,
     FLOATS,
-    HALVES,
     INTEGERS,
     DType,
     spell,
@@ -72,8 +71,6 @@ class Rule(NamedTuple):
         cost: Its instructions an element, unless they are those of the operations that it emits.
         slices: Those that it takes or joins.
         is_irrational: Whether its derivative has a constant that JAX would round to 16 bits.
-        contended: The types in which XLA's threads fight over words of memory, in it or in its
-            gradient. Common indices then take hundreds of times as long.
     """
 
     kind: Kind = Kind.OTHER
@@ -83,7 +80,6 @@ class Rule(NamedTuple):
     slices: Finder | None = None
     stores: Stores = Stores.NOTHING
     is_irrational: bool = False
-    contended: Container[DType] = ()
 
 
 _SPECIAL = "kernels/special.cuh"
@@ -165,11 +161,9 @@ def _slicing(kind: Kind, find: Finder) -> Rule:
     return Rule(kind, partial(axes.of_slices, find), emitter, 0, find)
 
 
-def _scatter(reducer: Reducer, contended: Container[DType]) -> Rule:
+def _scatter(reducer: Reducer) -> Rule:
     emitter = partial(indexing.scatter, reducer)
-    return Rule(
-        Kind.SCATTER, indexing.relate, emitter, 3, stores=Stores.RESULTS, contended=contended
-    )
+    return Rule(Kind.SCATTER, indexing.relate, emitter, 3, stores=Stores.RESULTS)
 
 
 _PI, _LN2 = (f"decltype({{0}})({x!r})" for x in (math.pi, math.log(2)))
@@ -353,13 +347,11 @@ _OPERATOR, _UNKNOWN = Rule(Kind.ELEMENTWISE, _of_operator, _operator), Rule()
 _PICKING_SLICE = RULES["gather"]._replace(stores=Stores.NOTHING)
 # These take the place of the table's entries, for an equation that has an `Indexing`.
 _INDEXING = {
-    lax.gather_p: Rule(
-        Kind.GATHER, indexing.relate, indexing.gather, 3, stores=Stores.GRADIENTS, contended=HALVES
-    ),
-    lax.scatter_add_p: _scatter(scalar.SUM, HALVES),
-    lax.scatter_sub_p: _scatter(scalar.SUM, HALVES),
-    lax.scatter_max_p: _scatter(scalar.MAX, FLOATS),
-    lax.scatter_min_p: _scatter(scalar.MIN, FLOATS),
+    lax.gather_p: Rule(Kind.GATHER, indexing.relate, indexing.gather, 3, stores=Stores.GRADIENTS),
+    lax.scatter_add_p: _scatter(scalar.SUM),
+    lax.scatter_sub_p: _scatter(scalar.SUM),
+    lax.scatter_max_p: _scatter(scalar.MAX),
+    lax.scatter_min_p: _scatter(scalar.MIN),
 }
 _CUSTOM_RULE = Rule(axes=axes.of_custom_rule)
 _JAXS_OWN = {p.name: p for p in vars(primitives).values() if isinstance(p, Primitive)}

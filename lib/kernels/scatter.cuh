@@ -6,10 +6,13 @@
 // other chunks, so they become two entries of a far shorter list, which the next launch takes.
 // Nothing is atomic, the order is fixed, and a common index costs what a rare one does.
 //
+// Without a base, a launch before all these clears the table. XLA would take twice as long.
+//
 // Besides the members in operand.cuh, where kVectors counts entries, its Spec has:
 //   kEntryDims  the dimensions that the entries count through. The others are the columns
 //   kPermuted   whether a sort has moved the entries, so that each has its first place beside it
 //   kHasBase    whether the table holds anything but what its reducer starts from
+//   kCleared    the vectors that a thread clears
 #pragma once
 
 #include "kernels/reducer.cuh"
@@ -21,11 +24,12 @@ namespace jaxops {
 // `Rounded`. `Slices` leads from a key to its slice, and `Within` from a column to its place there.
 // The other arguments are buffers: the sorted keys, their first places, and the next list.
 template <int Buffer, class T, class Rounded, class V, class R, class Slices, class Within,
-          class Key, int Keys, int Places, int NextKeys, int NextTerms>
+          class Key, class Place, int Keys, int Places, int NextKeys, int NextTerms>
 struct Scattered {
   using Value = V;
   using Reducer = R;
-  static constexpr Key kNowhere = ~Key(0);  // The key of a term that is dropped.
+  static constexpr int kWidest = 128 / kBits<T>;
+  static constexpr Key kNowhere = Key(~Key(0));  // The key of a term that is dropped.
 
   void* const* buffers;
 
@@ -36,7 +40,7 @@ struct Scattered {
 
   template <class Index>
   JAXOPS_FN Index place(Index position) const {
-    return Vector<Key, 1>::load(buffers[Places], position)[0];
+    return Vector<Place, 1>::load(buffers[Places], position)[0];
   }
 
   template <class Index>
@@ -58,6 +62,11 @@ struct Scattered {
       for (int i = 0; i < N; ++i) totals[i] = convert<Rounded>(totals[i]);
     }
     Vector<T, N>::store(buffers[Buffer], offset(key, column), totals);
+  }
+
+  template <int N, class Index>
+  JAXOPS_FN void clear(Index offset) const {
+    Vector<T, N>::store(buffers[Buffer], offset, Array<V, N>::filled(R::template start<V>()));
   }
 
   template <int N, class Index>
@@ -86,6 +95,7 @@ struct Scatter<Spec, List<Inputs...>, List<Out>> {
     Box<Spec> space;
     Divisor<Index> vectors;  // Of one entry.
     u64 chunk;               // Its entries.
+    u64 table;               // Its elements.
   };
 
   struct Batch {
@@ -179,6 +189,28 @@ struct Scatter<Spec, List<Inputs...>, List<Out>> {
     }
     if (is_first || is_alone) end_run();
     if (!is_alone) out.pass_on(key, 2 * chunk + 1, columns, column, totals);
+  }
+};
+
+template <class Spec, class Geometry, class = typename Spec::Outputs>
+struct Clear;
+
+template <class Spec, class Geometry, class Out>
+struct Clear<Spec, Geometry, List<Out>> {
+  void* const* buffers;
+  const Geometry& geometry;
+
+  JAXOPS_FN void run() const {
+#pragma unroll
+    for (int p = 0; p < Spec::kCleared; ++p) {
+      u64 at =
+          ((u64(blockIdx.x) * Spec::kCleared + p) * Spec::kThreads + threadIdx.x) * Out::kWidest;
+      if (at + Out::kWidest <= geometry.table) {
+        Out{buffers}.template clear<Out::kWidest>(at);
+      } else {
+        for (; at < geometry.table; ++at) Out{buffers}.template clear<1>(at);
+      }
+    }
   }
 };
 

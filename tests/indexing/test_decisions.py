@@ -34,7 +34,35 @@ def test_the_type_decides(dtype, options, left):
     assert left_to_xla(embedded, abstract(5000, 256), TOKENS) == left
 
 
-def test_xla_keeps_a_forward_pass_that_only_gathers():
+@pytest.mark.parametrize(
+    ("function", "left"),
+    [
+        (lambda x, u, i, j: x[i] + x[j], 2),
+        (lambda x, u, i, j: u - x[i], 0),
+        (lambda x, u, i, j: u / x[i].reshape(u.shape), 0),
+        (lambda x, u, i, j: x[i] / u, 1),
+        (lambda x, u, i, j: x.at[i].add(u), 1),
+        (lambda x, u, i, j: x.at[i].add(-u), 0),
+        (lambda x, u, i, j: x.at[i].subtract(u), 0),
+        (lambda x, u, i, j: (u - x[i], x.at[i].add(u), x.at[j].add(u)), 1),
+    ],
+)
+def test_a_float32_sum_is_sorted_if_its_terms_are_negated_or_its_index_is_sorted_anyway(
+    function, left
+):
+    index = abstract(2**18, dtype="int32")
+    assert len(left_to_xla(function, abstract(5000, 16), abstract(2**18, 16), index, index)) == left
+
+
+@pytest.mark.parametrize(
+    ("entries", "width", "left"), [(2**20, 128, []), (2**18, 128, ["f32"]), (2**24, 8, ["f32"])]
+)
+def test_a_float32_sum_is_sorted_if_it_has_many_wide_terms(entries, width, left):
+    args = abstract(entries, width), abstract(entries, dtype="int32")
+    assert left_to_xla(lambda x, i: segment_sum(x, i, 5000), *args) == left
+
+
+def test_xla_keeps_a_forward_pass_that_gathers_into_a_sum():
     embedded = jaxops.fuse(lambda table, tokens: table[tokens].mean(1))
     report = jaxops.explain(embedded, abstract(5000, 256, dtype="bfloat16"), TOKENS)
     (launch,) = report.backward

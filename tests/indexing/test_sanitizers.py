@@ -22,7 +22,8 @@ def test_every_kind_stays_in_bounds(name, tmp_path):
 
 def test_offsets_and_keys_of_64_bits(tmp_path, monkeypatch):
     usual = kinds.launches("messages")
-    monkeypatch.setattr(scatter, "key_type", lambda *_: np.dtype("int64"))
+    for name in "key_type", "place_type":
+        monkeypatch.setattr(scatter, name, lambda _: np.dtype("int64"))
     monkeypatch.setattr(Layout, "index_bits", 64)
     with jax.enable_x64(True):
         wide = [x for x in kinds.launches("messages") if x.aliases]
