@@ -13,6 +13,7 @@ from jaxops.fusion.borders import Borders
 from jaxops.fusion.fusible import FusibleOps
 from jaxops.fusion.loops.loop import FirstReaders, FusedLoop
 from jaxops.fusion.loops.unrolling import is_unrolled, straight_body
+from jaxops.fusion.negations import without_negated_terms
 from jaxops.fusion.region import Region
 from jaxops.fusion.rematerialise import Rematerialiser
 from jaxops.fusion.schedule import schedule
@@ -38,9 +39,9 @@ def run(
         inputs, results, every = flat.flatten(closed, body_of)
         if not (kept := profit.differentiated(every, inputs[len(inputs) - tangents :])):
             break
-    attended, unattended = with_attention(flat.Flat(inputs, results, every), kept)
-    if attended:
-        return run(attended, *args, tangents=tangents, constants=constants, merged=merged)
+    attended, unattended = with_attention(whole := flat.Flat(inputs, results, every), kept)
+    if rewritten := attended or without_negated_terms(whole, kept):
+        return run(rewritten, *args, tangents=tangents, constants=constants, merged=merged)
     for i in constants:
         inputs[i].value = args[i]
     if kept and not tangents:

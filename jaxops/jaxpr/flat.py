@@ -8,7 +8,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -86,6 +86,28 @@ class Flat(NamedTuple):
 
     def run(self, args: Iterable[Any], binder: Binder | None = None) -> list[Any]:
         return compute(self.outputs, dict(zip(self.inputs, args, strict=True)), binder or bind)
+
+
+class Runnable(Protocol):
+    """An equation, or what stands for several."""
+
+    inputs: list[Var]
+    outputs: list[Var]
+
+    def bind(self, operands: Sequence[Any]) -> list[Any]: ...
+
+
+def traced(inputs: Sequence[Var], outputs: Sequence[Var], steps: Sequence[Runnable]) -> Any:
+    """The jaxpr that runs them in this order."""
+
+    def run(*args: Any) -> list[Any]:
+        values = dict(zip(inputs, args, strict=True))
+        for each in steps:
+            results = each.bind([values.get(var, var.value) for var in each.inputs])
+            values.update(zip(each.outputs, results, strict=True))
+        return [values.get(var, var.value) for var in outputs]
+
+    return jax.make_jaxpr(run)(*(var.aval for var in inputs))
 
 
 def jit_body(eqn: JaxprEqn) -> Any:

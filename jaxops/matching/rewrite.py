@@ -6,10 +6,10 @@ from typing import Any
 from jax import lax
 
 from jaxops.ir.graph import UnsupportedError
-from jaxops.jaxpr.flat import Equation, Flat
+from jaxops.jaxpr.flat import Equation, Flat, Runnable, traced
 from jaxops.matching.formulas import Shared
 from jaxops.matching.match import Match
-from jaxops.matching.search import Function, Span, Step, span_of, traced
+from jaxops.matching.search import Function, Span, span_of
 
 _REFUSAL = "it is no attention kernel, since {}"
 
@@ -52,13 +52,13 @@ def _matches(
                     refusals[span.first] = _REFUSAL.format(reason)
 
 
-def _in_order(body: Flat, function: Function, matches: Sequence[Match]) -> list[Step] | None:
+def _in_order(body: Flat, function: Function, matches: Sequence[Match]) -> list[Runnable] | None:
     """What reads a row's statistics must now wait for the attention's last operand. None if that
     cannot wait."""
     replaced = {x for each in matches for x in (each.span.first, *each.span.wide)}
     replaced |= {function.makers[var] for each in matches for var in each.outputs}
     opened = {function.calls[each] for each in replaced if each in function.calls}
-    by_start: dict[Equation, Step] = {each.span.first: each for each in matches}
+    by_start: dict[Equation, Runnable] = {each.span.first: each for each in matches}
     candidates = dict.fromkeys(
         by_start.get(x, x)
         if (call := function.calls.get(x, x)) in opened
@@ -66,7 +66,7 @@ def _in_order(body: Flat, function: Function, matches: Sequence[Match]) -> list[
         for x in function.equations
     )
 
-    ready, steps, waiting = set(body.inputs), list[Step](), list[Step]()
+    ready, steps, waiting = set(body.inputs), list[Runnable](), list[Runnable]()
     for step in (each for each in candidates if each not in replaced):
         waiting.append(step)
         while found := [

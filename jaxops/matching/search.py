@@ -2,9 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-import jax
 from jax import lax
 
 from jaxops.attention import pointwise
@@ -49,28 +48,7 @@ class Function:
             if var not in given and (maker := self.makers.get(var)) and maker not in found:
                 found.add(maker)
                 pending += maker.inputs
-        return traced(given, targets, sorted(found, key=self.places.__getitem__))
-
-
-class Step(Protocol):
-    """An equation, or what stands for several."""
-
-    inputs: list[Var]
-    outputs: list[Var]
-
-    def bind(self, operands: Sequence[Any]) -> list[Any]: ...
-
-
-def traced(inputs: Sequence[Var], outputs: Sequence[Var], steps: Sequence[Step]) -> Any:
-
-    def run(*args: Any) -> list[Any]:
-        values = dict(zip(inputs, args, strict=True))
-        for each in steps:
-            results = each.bind([values.get(var, var.value) for var in each.inputs])
-            values.update(zip(each.outputs, results, strict=True))
-        return [values.get(var, var.value) for var in outputs]
-
-    return jax.make_jaxpr(run)(*(var.aval for var in inputs))
+        return flat.traced(given, targets, sorted(found, key=self.places.__getitem__))
 
 
 def _opened(call: Equation) -> Iterator[Equation]:

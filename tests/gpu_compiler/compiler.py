@@ -78,8 +78,9 @@ def _options():
     return options
 
 
-def compile_for_gpu(fn, *args, **jit_options):
-    return hlo.lower(jax.jit(fn, **jit_options), *args).compile(compiler_options=_options())
+def compile_for_gpu(fn, *args, options=(), **jit_options):
+    lowered = hlo.lower(jax.jit(fn, **jit_options), *args)
+    return lowered.compile(compiler_options=_options() | dict(options))
 
 
 def kernels(compiled):

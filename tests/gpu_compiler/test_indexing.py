@@ -13,6 +13,7 @@ from tests import hlo
 from tests.fusion.checks import with_gradients
 from tests.gpu_compiler import harm
 from tests.gpu_compiler.compiler import array, compile_for_gpu, gpu_mesh, results_of
+from tests.indexing.spellings import NEGATED
 
 pytestmark = pytest.mark.slow
 
@@ -45,6 +46,18 @@ def test_no_scatter_contends_and_nothing_gathered_is_stored(name):
     needs, usual = (x.memory_analysis().temp_size_in_bytes for x in (ours, plain))
     terms = indexing.EDGES * 8 * 4 * (name == "graph attention")
     assert needs <= usual + SORTED * indices + terms + 2 * harm.SLACK
+
+
+@pytest.mark.parametrize("name", NEGATED)
+def test_a_float32_sum_of_negated_terms_retries_nothing(name, tmp_path):
+    def retries(function, folder):
+        arguments = array(1000, 8), array(2**16, 8), array(2**16, dtype="int32")
+        dump = {"xla_dump_to": str(folder), "xla_dump_emitter_re": "llvm|ptx"}
+        compile_for_gpu(with_gradients(function), *arguments, options=dump)
+        return any(".cas." in file.read_text() for file in folder.glob("*.ptx"))
+
+    assert retries(NEGATED[name], tmp_path / "plain")
+    assert not retries(jaxops.fuse(NEGATED[name]), tmp_path / "ours")
 
 
 def test_a_batch_counts_when_vmap_is_outside_fuse():

@@ -136,3 +136,13 @@ SPELLINGS = {
     "experts": Spelling(experts, [(20, WIDTH), (80, WIDTH), (20, 4), Index((20, 4), 6)]),
 }
 EXTREMES = "segment_max", "segment_min", "a maximum"
+
+
+# Of a table, terms and an index. Each has a scatter of negated terms, or a gradient that is one.
+NEGATED = {
+    "a difference": lambda x, u, i: jnp.sin(u - x[i]),
+    "a quotient": lambda x, u, i: u.T / jnp.take(x, i, axis=0).T,
+    "several indices": lambda x, u, i: jnp.sin(u[:, 0] - x[i, i % 8]),
+    "a negation": lambda x, u, i: x.at[i].add(-u),
+    "a subtraction": lambda x, u, i: x.at[i].subtract(u),
+}

@@ -8,6 +8,7 @@ from jax.ops import segment_max, segment_sum
 import jaxops
 from tests import hlo
 from tests.fusion.checks import abstract, with_gradients
+from tests.indexing.spellings import NEGATED
 
 TOKENS = abstract(16, 1024, dtype="int32")
 
@@ -34,24 +35,12 @@ def test_the_type_decides(dtype, options, left):
     assert left_to_xla(embedded, abstract(5000, 256), TOKENS) == left
 
 
-@pytest.mark.parametrize(
-    ("function", "left"),
-    [
-        (lambda x, u, i, j: x[i] + x[j], 2),
-        (lambda x, u, i, j: u - x[i], 0),
-        (lambda x, u, i, j: u / x[i].reshape(u.shape), 0),
-        (lambda x, u, i, j: x[i] / u, 1),
-        (lambda x, u, i, j: x.at[i].add(u), 1),
-        (lambda x, u, i, j: x.at[i].add(-u), 0),
-        (lambda x, u, i, j: x.at[i].subtract(u), 0),
-        (lambda x, u, i, j: (u - x[i], x.at[i].add(u), x.at[j].add(u)), 1),
-    ],
-)
-def test_a_float32_sum_is_sorted_if_its_terms_are_negated_or_its_index_is_sorted_anyway(
-    function, left
-):
+def test_a_float32_sum_is_sorted_if_its_index_is_sorted_anyway():
+    def pooled(x, u, i, j):
+        return x.astype("bfloat16")[i], x.at[i].add(u), x.at[j].add(u)
+
     index = abstract(2**18, dtype="int32")
-    assert len(left_to_xla(function, abstract(5000, 16), abstract(2**18, 16), index, index)) == left
+    assert left_to_xla(pooled, abstract(5000, 16), abstract(2**18, 16), index, index) == ["f32"]
 
 
 @pytest.mark.parametrize(
@@ -102,3 +91,15 @@ def test_a_table_that_is_made_is_not_kept_for_a_few_rows():
     x, w = (abstract(n, 256, dtype="bfloat16") for n in (10**6, 256))
     report = jaxops.explain(jaxops.fuse(model), x, w, TOKENS)
     assert report.residual_bytes < 1.5 * x.size * 2
+
+
+@pytest.mark.parametrize("name", NEGATED)
+def test_negated_terms_keep_every_bit(name):
+    values = jnp.float32([0.0, -0.0, 1e-40, -3.7, 0.1, jnp.inf, jnp.nan, 2e38])
+    x, u = jnp.tile(values, (8, 1)), jnp.tile(values, (8, 1)).T
+    ours, plain = (
+        jax.jit(with_gradients(f))(x, u, jnp.arange(8))
+        for f in (jaxops.fuse(NEGATED[name]), NEGATED[name])
+    )
+    for a, b in zip(*map(jax.tree.leaves, (ours, plain)), strict=True):
+        assert jnp.where(jnp.isnan(b), jnp.isnan(a), a.view("int32") == b.view("int32")).all()
