@@ -45,29 +45,23 @@ def routed(tokens: Array, answers: Array, gates: Array, choices: Array) -> tuple
     return tokens[by_expert // choices.shape[1]].reshape(answers.shape), mixed
 
 
-def _in_float32(function: Callable[..., Array], dtype: str) -> dict[str, Callable[..., Array]]:
+def _in_float32(function: Callable[..., Array], dtype: str, *operands: Array) -> Array:
     """XLA's own 16-bit sums are too far off to check ours against."""
-
-    def reference(*operands: Array) -> Array:
-        wide = (x if x.dtype == "int32" else x.astype("float32") for x in operands)
-        return function(*wide).astype(dtype)
-
-    return {"reference": reference}
+    wide = (x if x.dtype == "int32" else x.astype("float32") for x in operands)
+    return function(*wide).astype(dtype)
 
 
 def _embedding(name: str, rows: int, width: int, count: int, dtype: str, skew: str) -> Workload:
     operands = _normal((rows, width), "float32"), _indices(count, below=rows, skew=skew)
-    results, peers = (
-        (_normal((count, width), dtype),),
-        _in_float32(partial(looked_up, "float32"), dtype),
-    )
+    results = (_normal((count, width), dtype),)
+    peers = {"reference": partial(_in_float32, partial(looked_up, "float32"), dtype)}
     return _program(name, partial(looked_up, dtype), operands, results, peers=peers)
 
 
 def _messages(dtype: str, skew: str = "skewed") -> Workload:
     ends = _indices(EDGES, below=NODES, skew="uniform"), _indices(EDGES, below=NODES, skew=skew)
     operands = _normal((NODES, 128), dtype), _normal((EDGES,), dtype), *ends
-    peers = _in_float32(messages, dtype)
+    peers = {"reference": partial(_in_float32, messages, dtype)}
     return _program(f"messages, {dtype}, {skew}", messages, operands, rereads=True, peers=peers)
 
 

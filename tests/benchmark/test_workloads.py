@@ -1,6 +1,7 @@
 """The benchmark's workloads: their floors, operands and checks."""
 
 import os
+import pickle
 import subprocess
 import sys
 from dataclasses import replace
@@ -72,6 +73,11 @@ def test_floors_count_each_needed_array_once(dtype, scale):
 def test_every_job_has_its_own_labels():
     labels = [tuple(each.record()[key] for key in job.LABELS) for each in catalogue()]
     assert len(set(labels)) == len(labels)
+
+
+def test_every_job_can_be_sent_to_a_worker():
+    jobs = suites.catalogue(suites.SUITES)
+    assert len(pickle.loads(pickle.dumps(jobs))) == len(jobs)
 
 
 def test_listing_the_jobs_starts_no_backend():

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.ops import segment_max, segment_sum
+from jax.ops import segment_max, segment_min, segment_sum
 
 import jaxops
 from tests.fusion.checks import is_fused, jit
@@ -95,22 +95,22 @@ def test_a_tie_shares_its_gradient_beside_a_kernel():
     def step(function):
         return jax.value_and_grad(lambda u: jnp.tanh(function(u) / 8).sum())
 
-    def largest(u):
-        return segment_max(u, index, 300)
+    def least(u):
+        return segment_min(u, index, 300)
 
-    actual, expected = run(step(jaxops.fuse(largest)), terms), jit(step(largest))(terms)
+    actual, expected = run(step(jaxops.fuse(least)), terms), jit(step(least))(terms)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5), actual, expected)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("function", [jax.nn.leaky_relu, jnp.exp, lambda x: x * 1.7 + 0.3])
-def test_each_maximum_equals_one_of_its_terms(function):
+def test_each_minimum_equals_one_of_its_terms(function):
     """Though XLA works out the terms that it compares, and a kernel rounds in its own way."""
 
     def is_reached(x, senders, receivers):
         terms = function(x[senders])
-        is_largest = terms == segment_max(terms, receivers, 64)[receivers]
-        return segment_sum(is_largest.astype("int32"), receivers, 64) > 0
+        is_least = terms == segment_min(terms, receivers, 64)[receivers]
+        return segment_sum(is_least.astype("int32"), receivers, 64) > 0
 
     x = np.random.default_rng(0).normal(size=(2**14, 128)).astype("float32")
     places = np.arange(2**14, dtype="int32")
@@ -122,13 +122,13 @@ def test_each_maximum_equals_one_of_its_terms(function):
 @pytest.mark.parametrize("gradient", [False, True])
 @pytest.mark.parametrize("width", [8, 128])
 def test_and_so_it_does_after_arithmetic_that_xla_could_merge(function, gradient, width):
-    def largest(x, y, index):
+    def least(x, y, index):
         terms = function(x, y)
-        totals = segment_max(terms, index, 64)
+        totals = segment_min(terms, index, 64)
         return totals if gradient else terms == totals[index]
 
     def reached(x, y, index):
-        result, pullback = jax.vjp(lambda x: jaxops.fuse(largest)(x, y, index), x * 0.3)
+        result, pullback = jax.vjp(lambda x: jaxops.fuse(least)(x, y, index), x * 0.3)
         return (pullback(jnp.ones_like(result))[0] != 0 if gradient else result).sum(), result
 
     x, y = np.random.default_rng(0).normal(size=(2, 2**21 // width, width)).astype("float32")
