@@ -2,17 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import prod
 from typing import Any
 
 import jax
 from jax import Array, lax
+from jax.interpreters import ad
 
 from jaxops.ir.domain import Axes
 from jaxops.ir.loop import Role, Yield
 from jaxops.jaxpr import flat
 from jaxops.jaxpr.flat import Var
-from jaxops.translate import limits
 from jaxops.translate.loop import LoopFusion
 from jaxops.translate.step import Step, Wanted, avals, cast, traced, widened
 
@@ -20,7 +19,7 @@ from jaxops.translate.step import Step, Wanted, avals, cast, traced, widened
 def gradients(
     fusion: LoopFusion, values: dict[Var, Any], unknown: Sequence[Var], cotangents: Sequence[Array]
 ) -> Sequence[Array]:
-    """Each element's term of them. Those of fixed operands add up in new carries."""
+    """Those of fixed operands add up in new carries, and come as each thread's term."""
     step = fusion.step
     known = [var for var in step.roles if var not in step.linear]
     linear = [var for var in step.roles if var in step.linear]
@@ -34,7 +33,7 @@ def gradients(
             results = [*(step.nexts[var] for var in carries), *step.stacked]
             return flat.compute(results, given | dict(zip(linear, tangents, strict=True)))
 
-        pull = jax.linear_transpose(pushing, *(cast(0, var.aval.dtype) for var in linear))
+        pull = jax.linear_transpose(pushing, *(ad.zeros_like_aval(var.aval) for var in linear))
         pulled = dict(zip(linear, pull([*of_carries, *of_stacks]), strict=True))
         nexts = flat.compute([step.nexts[var] for var in resumed], dict(given))
         nexts += [pulled[var] for var in carries]
@@ -54,7 +53,7 @@ def gradients(
         [
             Wanted(Yield.LAST, new[var])
             if var in new
-            else Wanted(Yield.STACKED, each, _summed_at_each_step(fusion, values, var))
+            else Wanted(Yield.STACKED, each, _shared_along(fusion, values[var]))
             for var, each in zip(unknown, pulled, strict=True)
         ],
         linear=frozenset([*seeds, *stacks, *sums]),
@@ -69,11 +68,6 @@ def gradients(
     return replace(fusion, step=back, time=time)(operands)
 
 
-def _summed_at_each_step(fusion: LoopFusion, values: dict[Var, Any], var: Var) -> Axes:
-    """The terms of a broadcast input's gradient must not be far more than the loop's own arrays."""
-    step, space = fusion.step, fusion.space
-    shapes = {x: getattr(values[x], "aval", values[x]).shape for x in step.in_role(Role.SCANNED)}
-    size = prod(space.shape) * var.aval.dtype.itemsize
-    is_costly = jax.export.is_symbolic_dim(size) or size > limits.TERM_BYTES
-    has_as_large = step.stacked or space.shape in shapes.values()
-    return space.broadcast_axes(shapes[var]) if is_costly and not has_as_large else ()
+def _shared_along(fusion: LoopFusion, scanned: Any) -> Axes:
+    broadcast = fusion.space.broadcast_axes(scanned.aval.shape[:-1])
+    return tuple(axis for axis in broadcast if axis != fusion.time.axis)

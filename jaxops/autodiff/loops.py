@@ -11,7 +11,7 @@ from jax.interpreters import ad
 
 from jaxops.autodiff import adjoint, sensitivities
 from jaxops.autodiff.jvp import linearised, moving_among, replacing, zero_tangent
-from jaxops.cuda.loop import chunk_for
+from jaxops.cuda.loop import SHORTEST_CHUNK, batch_for, chunk_in_shared_memory
 from jaxops.ir.loop import Role, Yield
 from jaxops.ir.types import DIFFERENTIABLE, register
 from jaxops.jaxpr import flat
@@ -20,7 +20,7 @@ from jaxops.lowering import primitive
 from jaxops.lowering.fusion import Direction
 from jaxops.translate import limits
 from jaxops.translate.loop import LoopFusion
-from jaxops.translate.step import Step, Wanted, avals, cast
+from jaxops.translate.step import Step, Wanted, avals, cast, sizes
 
 LOOP = primitive.family("loop")
 
@@ -42,8 +42,10 @@ def _jvp(primals: Any, tangents: Any, *, fusion: LoopFusion) -> tuple[Any, Any]:
     forward = replace(step, wanted=step.wanted[: -len(moved)], linear=_renamed(fusion.step, step))
     pushing = replace(step, wanted=step.wanted[-len(moved) :]).pruned()
     primal_carries = [var for var in pushing.nexts if var not in pushing.linear]
-    saved = [] if sensitivities.are_best(pushing) else primal_carries
-    time = fusion.time._replace(chunk=_chunk(fusion), resumed_reverse=fusion.time.reverse)
+    chunk = _chunk_in_registers(fusion.step)
+    saved = [] if sensitivities.are_best(pushing, is_costly=not chunk) else primal_carries
+    chunk = chunk or chunk_in_shared_memory([(var.elements, var.aval.dtype) for var in saved])
+    time = fusion.time._replace(chunk=chunk, resumed_reverse=fusion.time.reverse)
 
     saving = replace(forward, wanted=[*forward.wanted, *(Wanted(Yield.SAVED, x) for x in saved)])
     outputs = replace(fusion, step=saving, time=time)(values)
@@ -62,12 +64,12 @@ def _renamed(before: Step, after: Step) -> frozenset[Var]:
     return frozenset(new for old, new in pairs if old in before.linear)
 
 
-def _chunk(fusion: LoopFusion) -> int:
-    """One that the backward pass has the registers for."""
-    step = fusion.step
-    streams = len(step.in_role(Role.SCANNED)) + len(step.stacked)
-    cost = step.graph((), for_xla=True).cost
-    return chunk_for((1 + limits.BACKWARD_COST) * cost, 2 * streams + len(step.nexts))
+def _chunk_in_registers(step: Step) -> int | None:
+    """If the backward pass has enough of them for one that is worth having."""
+    streams = sum(sizes([*step.in_role(Role.SCANNED), *step.stacked]))
+    cost = (1 + limits.BACKWARD_COST) * step.graph(for_xla=True).cost
+    chunk = batch_for(cost, 2 * streams + sum(sizes(step.nexts)))
+    return chunk if chunk >= SHORTEST_CHUNK else None
 
 
 def _with_tangents(step: Step, moving: Sequence[int]) -> tuple[Step, dict[int, Var], list[int]]:
@@ -90,7 +92,8 @@ def _with_tangents(step: Step, moving: Sequence[int]) -> tuple[Step, dict[int, V
     nexts = {both.inputs[i]: both.outputs[j] for j, i in enumerate(carries)}
     for j, i in enumerate(carries):
         if i in new:
-            nexts[new[i]] = pushed.get(j) or Var(new[i].aval, value=np.zeros((), new[i].aval.dtype))
+            aval = new[i].aval
+            nexts[new[i]] = pushed.get(j) or Var(aval, value=np.zeros(aval.shape, aval.dtype))
     wanted, tangents = [], {}
     for k, (kind, var, summed) in enumerate(step.wanted):
         number = (yields if kind is Yield.STACKED else inputs).index(var)

@@ -8,28 +8,30 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.interpreters import ad
 
-from jaxops.ir.loop import Role, Yield
+from jaxops.ir.loop import Role, Yield, spans
 from jaxops.ir.types import F64, register
 from jaxops.jaxpr import flat
 from jaxops.jaxpr.flat import Var
 from jaxops.translate import limits
 from jaxops.translate.loop import LoopFusion
 from jaxops.translate.region import bind_forwards
-from jaxops.translate.step import Step, Wanted, avals, cast, traced, widened
+from jaxops.translate.step import Step, Wanted, avals, cast, sizes, traced
 
 
-def are_best(step: Step) -> bool:
+def are_best(step: Step, is_costly: bool) -> bool:
     """Whether they are the way to transpose this step of tangents. They need a wider type than
-    their cotangents, and float64 has none."""
+    their cotangents, and float64 has none. They take each step once where the adjoint takes it
+    twice, which matters more than its scanned inputs if it `is_costly`."""
     count = len(step.linear) * len(step.linear.intersection(step.nexts))
     is_wide = any(var.aval.dtype == F64 for var in step.linear - step.sensitivities)
-    return bool(step.goes_on) or not (
-        count > limits.SENSITIVITIES or is_wide or step.in_role(Role.SCANNED)
-    )
+    scans = any(var in step.linear or not is_costly for var in step.in_role(Role.SCANNED))
+    are_many = count > limits.SENSITIVITIES or max(sizes(step.linear)) > 1
+    return bool(step.goes_on) or not (are_many or is_wide or scans)
 
 
 def _pushed(
@@ -58,26 +60,32 @@ def gradients(
 ) -> Sequence[Array]:
     """Each element's term of them.
 
-    Each operand gets two more carries: what the stacked values have given its gradient so far, and
-    all that it would be if this step were the last.
+    Each element of an operand gets two more carries: what the stacked values have given its
+    gradient so far, and all that it would be if this step were the last.
     """
     step, (of_lasts, of_stacks) = fusion.step, fusion.step.sorted_out(cotangents)
     known = [var for var in step.roles if var not in step.linear]
     carries = [var for var in known if var in step.nexts]
-    # The sensitivity to each operand of itself, and of the carries that it moves.
+    # The sensitivity to each such element of its own operand, and of the carries that it moves.
     movers = {var: step.inputs_of([var]) for var in step.nexts if var in step.linear}
+    directions = [(var, k) for var in unknown for k in range(var.elements)]
     sensitivities = [
         (by, of)
-        for by in unknown
-        for of in dict.fromkeys([by, *(var for var in movers if by in movers[var])])
+        for by in directions
+        for of in dict.fromkeys([by[0], *(var for var in movers if by[0] in movers[var])])
     ]
+    if (count := sum(of.elements for _, of in sensitivities)) > limits.MOST_SENSITIVITIES:
+        raise ValueError(
+            f"jaxops.fuse: the gradient of this while_loop would carry {count} sensitivities. "
+            "Use a scan with a fixed number of steps, or jax.jvp."
+        )
 
     def forward(xs: Any, now: Any, lasts: Any, stacks: Any, sums: Any, _: Any) -> tuple[Any, Any]:
         given, last = dict(zip(known, xs, strict=True)), dict(zip(of_lasts, lasts, strict=True))
         moved, summed, ended = [], [], []
-        for var, total in zip(unknown, sums, strict=True):
+        for direction, total in zip(directions, sums, strict=True):
             pairs = zip(sensitivities, now, strict=True)
-            tangents = {of: _narrowed(x, of) for (by, of), x in pairs if by is var}
+            tangents = {of: _narrowed(x, of) for (by, of), x in pairs if by is direction}
             own = [of for of in tangents if of in step.nexts]
             pushed = _pushed(
                 step, given, tangents, [*map(step.nexts.__getitem__, own), *step.stacked]
@@ -85,21 +93,21 @@ def gradients(
             moved += [cast(x, F64) for x in pushed[: len(own)]]
             summed.append(_plus_products(total, zip(stacks, pushed[len(own) :], strict=True)))
             ending = ((last[of], x) for of, x in zip(own, pushed, strict=False) if of in last)
-            ended.append(cast(_plus_products(summed[-1], ending), register(var.aval.dtype)))
+            ended.append(
+                cast(_plus_products(summed[-1], ending), register(direction[0].aval.dtype))
+            )
         nexts = flat.compute([step.nexts[var] for var in carries], given)
         goes_on = step.goes_on and flat.compute([step.goes_on], given)[0]
         return [*nexts, *moved, *summed, *ended], goes_on
 
-    wide = ShapedArray((), F64)
     linear = (
-        [wide] * len(sensitivities),
+        [ShapedArray(of.aval.shape, F64) for _, of in sensitivities],
         avals(of_lasts),
         avals(step.stacked),
-        [wide] * len(unknown),
+        [ShapedArray((), F64)] * len(directions),
+        [ShapedArray((), register(var.aval.dtype)) for var, _ in directions],
     )
-    (own, now, lasts, stacks, sums, ends), (nexts, goes_on) = traced(
-        forward, avals(known), *linear, widened(unknown)
-    )
+    (own, now, lasts, stacks, sums, ends), (nexts, goes_on) = traced(forward, avals(known), *linear)
     new, sensitivity = (
         dict(zip(known, own, strict=True)),
         dict(zip(sensitivities, now, strict=True)),
@@ -120,16 +128,15 @@ def gradients(
     )
 
     operands = {new[var]: values[var] for var in known}
-    operands |= {
-        sensitivity[by, of]: fusion.filled(sensitivity[by, of], by is of)
-        for by, of in sensitivities
-    }
+    for ((by, k), of), var in sensitivity.items():
+        operands[var] = fusion.filled(var, np.arange(of.elements) == k if by is of else 0)
     operands |= zip([*lasts, *stacks], [*of_lasts.values(), *of_stacks], strict=True)
     operands |= {var: fusion.filled(var) for var in (*sums, *ends)}
-    for var, end in zip(unknown, ends, strict=True):
+    for (var, k), end in zip(directions, ends, strict=True):
         if step.goes_on and var in of_lasts:  # It may take no step.
-            operands[end] = cast(of_lasts[var], end.aval.dtype)
-    return replace(fusion, step=forwards)(operands)
+            operands[end] = cast(lax.index_in_dim(of_lasts[var], k, -1), end.aval.dtype)
+    terms, last = replace(fusion, step=forwards)(operands), len(fusion.space.shape) - 1
+    return [lax.concatenate([terms[k] for k in each], last) for each in spans(sizes(unknown))]
 
 
 def _narrowed(sensitivity: Array, of: Var) -> Array:
@@ -139,4 +146,4 @@ def _narrowed(sensitivity: Array, of: Var) -> Array:
 
 def _plus_products(total: Array, pairs: Iterable[tuple[Array, Array]]) -> Array:
     terms = (lax.mul(cast(g, F64), cast(sensitivity, F64)) for g, sensitivity in pairs)
-    return functools.reduce(lax.add, terms, total)
+    return functools.reduce(lax.add, (lax.reduce_sum(x, range(x.ndim)) for x in terms), total)

@@ -1,7 +1,7 @@
 """Launches a graph as one kernel."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from jaxops.cuda.program import Program
 from jaxops.cuda.reduce import plan_reduce
 from jaxops.cuda.rows import RowProgram, long_rows, plan_rows
 from jaxops.cuda.source import source
-from jaxops.ir.domain import Domain, Shape, shape_along
+from jaxops.ir.domain import Domain, Shape
 from jaxops.ir.graph import Graph
 from jaxops.ir.printer import show
 from jaxops.ir.types import MASKS, register
@@ -31,6 +31,7 @@ class Call(NamedTuple):
     results: list[jax.ShapeDtypeStruct]  # The kernel's outputs, and then its scratch space.
     read: Sequence[View] = ()
     written: Sequence[View] = ()
+    finish: Callable[[Sequence[jax.Array]], list[jax.Array]] = list  # XLA's work on the outputs.
 
 
 def plan(graph: Graph, layout: Layout, device: Device) -> Plan:
@@ -65,15 +66,14 @@ def describe_plan(name: str, program: Program, chosen: Plan) -> Call:
 
 
 def _describe_loop(name: str, program: LoopProgram, device: Device) -> Call:
-    shape = functools.partial(program.loop.time.shape, program.layout.extents)
-    operands = [
-        jax.ShapeDtypeStruct(shape_along(shape(role), load.dims), load.dtype)
-        for role, load in program.operands
-    ]
-    results = [jax.ShapeDtypeStruct(shape(each.kind), dtype) for each, dtype in program.results]
-    chosen = plan_loop(program, device)
+    chosen, operands, results = (
+        plan_loop(program, device),
+        program.arrays_read,
+        program.arrays_written,
+    )
     attributes = _attributes(name, program, chosen, [*operands, *results])
-    return Call(chosen, attributes, results, [PLAIN] * len(operands), [PLAIN] * len(results))
+    views = [PLAIN] * len(operands), [PLAIN] * len(results)
+    return Call(chosen, attributes, results, *views, program.totals)
 
 
 def _attributes(
@@ -101,7 +101,7 @@ def launch(
         prefetch: Whether the kernel starts to compile at once, while JAX and XLA work on the rest
             of the program.
     """
-    record.require_to_run([graph.loop.body if graph.loop else graph], device)
+    record.require_to_run([graph], device)
     chosen, attributes, *_ = describe(name, graph, device, domain)
     if prefetch:
         runtime.prefetch(attributes, device)
@@ -114,7 +114,7 @@ def launch(
 def _custom_call(
     name: str, graph: Graph, device: Device, domain: Domain, overwrites: Any, *operands: jax.Array
 ) -> list[jax.Array]:
-    _, attributes, results, read, written = describe(name, graph, device, domain)
+    _, attributes, results, read, written, finish = describe(name, graph, device, domain)
     # In these layouts, the transposes that XLA has beside the call move nothing.
     values = record.call(
         attributes,
@@ -132,7 +132,9 @@ def _custom_call(
     # looks through bitcasts, so that holds for a result of any type. Only a mask is safe, since no
     # user sees one, and a scan's kernels may write theirs straight into its stack.
     masks = {write.store for write in graph.writes if write.dtype in MASKS}
-    return [y if j in masks else jax.lax.optimization_barrier(y) for j, y in enumerate(outputs)]
+    return finish(
+        [y if j in masks else jax.lax.optimization_barrier(y) for j, y in enumerate(outputs)]
+    )
 
 
 def _with_margins(array: jax.Array, view: View, space: Shape) -> jax.Array:

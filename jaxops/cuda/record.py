@@ -52,7 +52,7 @@ def _words(numbers: Sequence[Any]) -> np.ndarray:
 def require_to_run(graphs: Iterable[Graph], device: Device) -> None:
     """Raises now what would otherwise stop the kernel later, far from the user's code."""
     runtime.require_handlers()
-    for op, args, dtype, _ in (node for graph in graphs for node in graph.nodes):
+    for op, args, dtype, _ in (node for graph in graphs for node in graph.nested()):
         if isinstance(op, Op) and op.snippet:
             runtime.require_to_compile(op.name, trial(op, len(args), register(dtype)), device)
 

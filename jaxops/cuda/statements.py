@@ -1,23 +1,26 @@
 """A graph's scalar operations as C++. Node n is `vn`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from jaxops.ir.graph import Constant, Graph, Iota, Load, Node, Op
 from jaxops.ir.indexing import Gather
+from jaxops.ir.loop import Loop
 from jaxops.ir.types import BOOL, FLOAT8S, FLOATS, RECORD, register, spell
 
 
 class Statements:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, prefix: str = "v") -> None:
+        self.graph, self.prefix = graph, prefix
         self._positive: set[int] = set()
         for n, node in enumerate(graph.nodes):
             if self._is_positive(node):
                 self._positive.add(n)
-        inputs = (n for n, node in enumerate(graph.nodes) if isinstance(node.op, Load | Iota))
+        inputs = (
+            n for n, node in enumerate(graph.nodes) if isinstance(node.op, Load | Iota | Loop)
+        )
         self._varying = graph.descendants([*inputs, *graph.reductions])
 
     def _is_positive(self, node: Node) -> bool:
@@ -30,15 +33,18 @@ class Statements:
         return spell(register(self.graph.nodes[n].dtype))
 
     def statements(self, nodes: Iterable[int]) -> list[str]:
-        """Of those among the nodes that are scalar operations or constants."""
-        computed = (n for n in sorted(nodes) if isinstance(self.graph.nodes[n].op, Op | Constant))
-        return [f"const auto v{n} = {self._expression(n)};" for n in computed]
+        return [line for n in sorted(nodes) for line in self.statement(n)]
+
+    def statement(self, n: int) -> Iterator[str]:
+        """If it is a scalar operation or a constant. The template gives the others."""
+        if isinstance(self.graph.nodes[n].op, Op | Constant):
+            yield f"const auto {self.prefix}{n} = {self._expression(n)};"
 
     def _expression(self, n: int) -> str:
         node = self.graph.nodes[n]
         if not isinstance(node.op, Op):
             return literal(node.constant)
-        names = [f"v{arg}" for arg in node.args]
+        names = [f"{self.prefix}{arg}" for arg in node.args]
         hints = {
             "exact": list(map(self._exact_type, node.args)),
             "constant": [int(arg not in self._varying) for arg in node.args],

@@ -38,10 +38,15 @@ def bind(eqn: JaxprEqn, args: Sequence[Any], run: Run) -> list[Any]:
     if (plain := _with_bodies_run_by(eqn, run)) is not None:
         return flat.bind(plain, args)
     has_ref = any(isinstance(x.aval, jax.ref.AbstractRef) for x in eqn.invars)
-    # A rule that is told of zeros would see numbers in their place.
-    if eqn.primitive.name not in _REBUILT or has_ref or eqn.params.get("symbolic_zeros"):
+    if eqn.primitive.name not in _REBUILT or has_ref:
         notes.of_loops_in(eqn, f"it lies in {flat.label_of(eqn)}, which fuse cannot look into")
         return flat.bind(eqn, args)
+    if eqn.params.get(
+        "symbolic_zeros"
+    ):  # Its rule would see numbers in their place, so that stays.
+        has_loop = any(map(flat.is_loop, flat.nested(eqn)))
+        fused = {"call_jaxpr": _retraced(compat.rule_body(eqn), run)} if has_loop else {}
+        return flat.bind(eqn.replace(params=eqn.params | fused), args)
     with sources.in_place_of(eqn):
         closed, function = _REBUILT[eqn.primitive.name](eqn, run)
         if _has_region(closed.jaxpr):

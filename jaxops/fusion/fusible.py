@@ -333,7 +333,7 @@ class FusibleOps(dict[Equation, FusibleOp]):
 def _place_movement(op: FusibleOp) -> None:
     """Its space is the whole array that it slices or joins."""
     equation, arrays = op.equation, (*op.equation.inputs, *op.equation.outputs)
-    slices.shapes_of(equation)
+    slices.require_elements(equation)
     if op.rule.slices:
         first, *others = op.rule.slices(equation)
         spans = {axis: span for axis, span in enumerate(first.spans) if not span.is_whole}

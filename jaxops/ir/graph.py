@@ -7,7 +7,7 @@ the rank of the space, with extent 1 along the others, unless a view of it says 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, NoReturn
 
@@ -201,9 +201,14 @@ class Graph:
     def loop(self) -> Loop | None:
         return next((node.op for node in self.nodes if isinstance(node.op, Loop)), None)
 
+    def nested(self) -> Iterator[Node]:
+        """Its nodes, and those of its loops' bodies."""
+        for node in self.nodes:
+            yield from node.op.body.nested() if isinstance(node.op, Loop) else [node]
+
     @functools.cached_property
     def ops(self) -> list[Op]:
-        return [node.op for node in self.nodes if isinstance(node.op, Op)]
+        return [node.op for node in self.nested() if isinstance(node.op, Op)]
 
     @functools.cached_property
     def cost(self) -> int:
@@ -304,14 +309,7 @@ class Graph:
         return self.rewritten(lambda *_: None)
 
     def resized(self, space: Shape) -> Graph:
-        def rule(builder: Builder, n: int, args: Sequence[Value]) -> Value | None:
-            op, _, dtype, dims = self.nodes[n]
-            if not isinstance(op, Loop):
-                return None
-            body = op.body.resized(op.time.along(space, 1))
-            return builder.emit(replace(op, body=body), args, dtype, dims)
-
-        return self.rewritten(rule, space)
+        return self.rewritten(lambda *_: None, space)
 
     def subgraph(self, stores: Sequence[Store], given: dict[int, Store]) -> Graph:
         """The part that leads from the given nodes to these stores.

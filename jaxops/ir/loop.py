@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise, starmap
 from typing import TYPE_CHECKING, NamedTuple
 
 from jaxops.ir.domain import Shape, ceil_div
@@ -44,15 +46,49 @@ class Timeline(NamedTuple):
         return space if of in (Yield.STACKED, Role.SCANNED) else self.along(space, 1)
 
 
+def spans(sizes: Sequence[int]) -> list[range]:
+    """The numbers of the elements of small arrays that lie one after another."""
+    return list(starmap(range, pairwise(accumulate(sizes, initial=0))))
+
+
 @dataclass(frozen=True)
 class Loop:
-    """Its arguments are loads, and its results are only stored."""
+    """A thread has a few elements of each *input* of a step, and of each *yield*.
 
-    body: Graph  # Its operands are the arguments at one step, so it has extent 1 along time.
+    In a kernel's graph there is a load for each input, with those elements along the last
+    dimension, and the results are only stored. In another loop's body there is an argument for each
+    element, and a result is one element of a last carry.
+    """
+
+    body: Graph  # It has no space. It loads the elements of the inputs, and stores the yields'.
     time: Timeline
-    roles: tuple[Role, ...]
-    nexts: tuple[int | None, ...]  # For each argument that is a carry, the store that it becomes.
-    goes_on: int | None  # The store that is false when an element stops, if any does.
+    steps: int
+    roles: tuple[Role, ...]  # Of the inputs.
+    nexts: tuple[int | None, ...]  # For each input that is a carry, the yield that it becomes.
+    goes_on: int | None  # The yield that is false when a thread stops, if any does.
+    input_sizes: tuple[int, ...]
+    yield_sizes: tuple[int, ...]
+
+    @property
+    def carries(self) -> dict[int, int]:
+        """For each element of a carry, the store that it becomes."""
+        yields, inputs = (
+            spans(self.yield_sizes),
+            zip(spans(self.input_sizes), self.nexts, strict=True),
+        )
+        return {
+            i: j for own, k in inputs if k is not None for i, j in zip(own, yields[k], strict=True)
+        }
+
+    @property
+    def test(self) -> int | None:
+        """The store that `goes_on` is."""
+        return None if self.goes_on is None else sum(self.yield_sizes[: self.goes_on])
+
+    def size_of(self, result: Result) -> int:
+        return (self.yield_sizes if result.kind is Yield.STACKED else self.input_sizes)[
+            result.source
+        ]
 
 
 @dataclass(frozen=True)
@@ -60,4 +96,5 @@ class Result:
     """Of the loop that is its argument."""
 
     kind: Yield
-    source: int  # The body's store if it is stacked, or else the carry's place among the arguments.
+    source: int  # The yield if it is stacked, or else the carry's place among the inputs.
+    element: int | None = None  # Of that, in another loop's body.

@@ -7,7 +7,7 @@ from string import ascii_lowercase
 from jaxops.ir.domain import Dims, Domain, axes_of
 from jaxops.ir.graph import Graph, Iota, Join, Load, Node, Op, Reduce
 from jaxops.ir.indexing import Gather, Scatter
-from jaxops.ir.loop import Loop, Result
+from jaxops.ir.loop import Loop, Result, spans
 from jaxops.ir.types import RECORD, DType, spell
 from jaxops.ir.views import View
 
@@ -23,7 +23,7 @@ def show(graph: Graph, domain: Domain | None = None) -> str:
         f"store {j}: {_type(x.dtype, x.dims)} = v{x.node}" for j, x in enumerate(graph.stores)
     ]
     body = textwrap.indent("\n".join(lines), "  ")
-    return f"{'graph' if domain is None else 'kernel'} {head}\n{body}"
+    return f"{'graph' if domain is None else 'kernel'} {head}".rstrip() + f"\n{body}"
 
 
 def _names(dims: Dims) -> str:
@@ -58,19 +58,24 @@ def _node(node: Node) -> str:
         case Loop():
             return _loop(op, args)
         case Result():
-            return f"{op.kind.name.lower()} {op.source} of {args[0]}"
+            element = f"[{op.element}]" * (op.element is not None)
+            return f"{op.kind.name.lower()} {op.source}{element} of {args[0]}"
     return str(node.constant)
 
 
 def _loop(loop: Loop, args: list[str]) -> str:
-    time = loop.time
-    parts = (
-        f"{role.name.lower()} {arg}" + f" <- store {store}" * (store is not None)
-        for arg, role, store in zip(args, loop.roles, loop.nexts, strict=True)
+    time, is_inner = loop.time, len(args) > len(loop.roles)
+    given = (
+        [" ".join(args[k] for k in each) for each in spans(loop.input_sizes)] if is_inner else args
     )
-    head = f"loop({', '.join(parts)}) {'back ' * time.reverse}over {_names(1 << time.axis)}"
+    parts = (
+        f"{role.name.lower()} {arg}" + f" x{size}" * (size > 1) + f" <- yield {k}" * (k is not None)
+        for arg, role, size, k in zip(given, loop.roles, loop.input_sizes, loop.nexts, strict=True)
+    )
+    steps = f"{loop.steps} steps{' back' * time.reverse}"
+    head = f"loop({', '.join(parts)}) "
+    head += f"for {steps}" if loop.goes_on is None else f"while yield {loop.goes_on}"
     head += f" in chunks of {time.chunk}" * bool(time.chunk)
-    head += f" while store {loop.goes_on}" * (loop.goes_on is not None)
     return f"{head}\n{textwrap.indent(show(loop.body), '  ')}"
 
 

@@ -50,7 +50,9 @@ ABS = of_lax("abs", "magnitude({0})", **DECIDING)
 LESS = of_lax("lt", "{0} < {1}", **DECIDING)
 EQUAL = Op("eq", "{0} == {1}", jnp.equal, decides=True)
 AND_NOT = Op("", "{0} && !{1}", lambda a, b: a & ~b)
+AND = Op("and", "decltype({0})({0} & {1})", lax.bitwise_and)
 OR = Op("or", "decltype({0})({0} | {1})", jnp.bitwise_or)
+FMA = Op("", "fma({args})", lambda a, b, c: lax.add(lax.mul(a, b), c))
 WHERE = Op("where", "{0} ? {1} : {2}", jnp.where, inexact=False)
 
 SUM = Reducer("sum", "Plus", _keeping_axes(lax.reduce_sum), lax.psum, ADD)
@@ -103,6 +105,10 @@ def bit_cast(dtype: DType, decides: bool = True) -> Op:
     xla = functools.partial(lax.bitcast_convert_type, new_dtype=dtype)
     cuda = f"bit_cast<{spell(dtype)}>({{0}})"
     return Op("bitcast" * decides, cuda, xla, cost=0, decides=decides, inexact=False)
+
+
+def multiply_add(a: Value, b: Value, c: Value) -> Value:
+    return FMA(a, b, c) if a.dtype in FLOATS else ADD(MUL(a, b), c)
 
 
 def convert(value: Value, dtype: DType) -> Value:

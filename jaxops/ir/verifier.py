@@ -36,7 +36,7 @@ def _rules(node: Node, args: list[Node], graph: Graph) -> dict[str, bool]:
     op, along = node.op, union(arg.dims for arg in args)
     rules = {
         "reads nothing that is only stored": not any(
-            isinstance(x.op, Join | Scatter | Result) for x in args
+            isinstance(x.op, Join | Scatter) for x in args
         ),
         "reads a table only by an index": not any(
             graph.nodes[n].is_table for n in node.elementwise_args
@@ -60,10 +60,9 @@ def _rules(node: Node, args: list[Node], graph: Graph) -> dict[str, bool]:
             rules["comes of a loop"] = [type(arg.op) for arg in args] == [Loop]
         case Loop():
             verify(op.body)
-            stores = {*op.nexts, op.goes_on} - {None}
-            rules["takes a load for each role"] = [type(x.op) for x in args] == [Load] * len(
-                op.roles
-            )
-            rules["has a body of one step"] = op.body.space == op.time.along(graph.space, 1)
-            rules["names its body's stores"] = stores <= set(range(len(op.body.stores)))
+            is_loaded = [type(x.op) for x in args] == [Load] * len(op.roles)
+            is_given = not graph.space and len(args) == sum(op.input_sizes)
+            rules["takes a load for each input, or else each element"] = is_loaded or is_given
+            rules["has a body of one thread"] = not op.body.space
+            rules["yields what its body stores"] = sum(op.yield_sizes) == len(op.body.stores)
     return rules

@@ -209,10 +209,14 @@ def needs_x64(eqn: JaxprEqn) -> bool:
     return not _WIDE.isdisjoint(dtypes) and not jax.enable_x64.value
 
 
+def with_types_of(eqn: JaxprEqn) -> contextlib.AbstractContextManager[Any]:
+    return jax.enable_x64(True) if needs_x64(eqn) else contextlib.nullcontext()
+
+
 def bind(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
     """Does what the equation did."""
     primitive = eqn.primitive
-    with in_place_of(eqn), jax.enable_x64(True) if needs_x64(eqn) else contextlib.nullcontext():
+    with in_place_of(eqn), with_types_of(eqn):
         outputs = primitive.bind(*args, **primitive.get_bind_params(eqn.params))
     return list(outputs) if primitive.multiple_results else [outputs]
 

@@ -4,15 +4,11 @@ import functools
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
-from jax import lax
-
 from jaxops.ir import scalar
 from jaxops.ir.domain import Dims, size_along
-from jaxops.ir.graph import Builder, Graph, Load, Op, Reduce, Value
+from jaxops.ir.graph import Builder, Graph, Load, Reduce, Value
 from jaxops.ir.types import BOOL, F32, FLOATS, register
 from jaxops.passes.facts import Facts
-
-FMA = Op("", "fma({args})", lambda a, b, c: lax.add(lax.mul(a, b), c))
 
 
 def linear_nodes(graph: Graph, linear: Collection[int]) -> set[int]:
@@ -126,6 +122,6 @@ def with_multiply_adds(graph: Graph, facts: Facts) -> Graph:
         if node.op is not scalar.ADD or node.dtype not in FLOATS:
             return None
         k = max(products(n), default=None)
-        return None if k is None else FMA(*args[k].args, args[1 - k], dtype=node.dtype)
+        return None if k is None else scalar.FMA(*args[k].args, args[1 - k], dtype=node.dtype)
 
     return graph.rewritten(rule)

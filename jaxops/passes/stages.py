@@ -39,6 +39,9 @@ def split(graph: Graph, shard: Shape, device: Device) -> tuple[Graph, list[Stage
         prepared = pipeline.run(pipeline.Phase.KERNELS, graph, facts)
         return prepared, _stages(prepared, facts.row, facts.merged)
 
+    if graph.loop:
+        arguments = (array_of(graph, graph.nodes.index(load)) for load in graph.loads.values())
+        return graph, [Stage(graph, tuple(arguments), graph.stores, graph.domain)]
     row = rows.row_dims(graph)
     if row and shape_along(shard, row) == shape_along(graph.space, row):
         prepared, stages = staged(Facts(row=row))
@@ -76,9 +79,6 @@ def _stored(graph: Graph, dims: Dims) -> dict[int, Store]:
 
 def _stages(graph: Graph, row: Dims, merged: Dims) -> list[Stage]:
     """A store that equals an operand needs none."""
-    if graph.loop:
-        arguments = (array_of(graph, graph.nodes.index(load)) for load in graph.loads.values())
-        return [Stage(graph, tuple(arguments), graph.stores, graph.domain)]
     large = _large_domains(graph)
     loads = {n for n, node in enumerate(graph.nodes) if isinstance(node.op, Load)}
     # The nodes that kernels make, each with the dimensions of its kernel.

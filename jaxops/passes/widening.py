@@ -23,7 +23,7 @@ def _bounded(x: Array) -> Array:
 
 # A chaotic stretch would overflow even float64, and an infinite value could never decay again.
 # What this leaves is at least 2**292, which still overflows float32 times any cotangent but 0.
-BOUNDED = Op("", "sensitivity::bounded({0}, starts_chunk)", _bounded, "ops/sensitivity.cuh", cost=2)
+BOUNDED = Op("", "sensitivity::bounded({0}, starts_batch)", _bounded, "ops/sensitivity.cuh", cost=2)
 IS_ZERO = Op("", "sensitivity::is_zero({0})", lambda x: x == 0, "ops/sensitivity.cuh")
 
 
@@ -41,6 +41,8 @@ def in_float64(graph: Graph, facts: Facts) -> Graph:
             return BOUNDED(args[0]) if is_carried else scalar.convert(args[0], F64)
         if op is scalar.MUL:
             return _product(*args)
+        if op is scalar.FMA:
+            return scalar.ADD(_product(*args[:2]), _wide(args[2]))
         if op.name == "div":
             return _product(args[0], scalar.divide(F64)(builder.constant(1, F64), _wide(args[1])))
         if op in (scalar.ADD, scalar.SUB) and args[1].node.constant == 0:

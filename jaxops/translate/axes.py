@@ -18,7 +18,7 @@ from jaxops.jaxpr import compat, flat
 from jaxops.jaxpr.flat import Equation, Var
 from jaxops.translate import limits
 from jaxops.translate.expansions import contraction, picking
-from jaxops.translate.slices import Finder
+from jaxops.translate.slices import Finder, require_elements
 
 
 class SubAxis:
@@ -176,6 +176,7 @@ def of_broadcast(equation: Equation, arrays: Sequence[Placing]) -> Placing:
 
 
 def of_slices(find: Finder, equation: Equation, arrays: Sequence[Placing]) -> Placing:
+    require_elements(equation)
     for each in (found := find(equation)):
         part = list(arrays[each.part])
         if each.dropped is not None:

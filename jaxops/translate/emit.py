@@ -34,14 +34,12 @@ class Site(NamedTuple):
 
     Attributes:
         arrays: The placings of its operands, and then of its results.
-        keeps_terms: Whether a sum over a broadcast is left to the caller, as a loop's steps do.
     """
 
     builder: Builder
     equation: Equation
     arrays: Sequence[Placing]
     domain: Placing
-    keeps_terms: bool
 
     def shape(self, k: int) -> Shape:
         return unrolled_shape(self.arrays[k])
@@ -67,7 +65,9 @@ def taken(find: Finder, site: Site, x: Unrolled) -> list[Unrolled]:
 
 
 def joined(find: Finder, site: Site, *args: Unrolled) -> list[Unrolled]:
-    whole = np.broadcast_to(args[-1].flat[:1], site.shape(-1)).copy()  # A pad's value.
+    whole = np.empty(site.shape(-1), object)
+    if site.equation.name == "pad":
+        whole[...] = args[-1]
     for each in find(site.equation):
         index = _index(each, whole)
         whole[index] = args[each.part].reshape(whole[index].shape)
@@ -177,7 +177,7 @@ def reduced(reducer: Reducer, site: Site, x: Unrolled, axes: Axes) -> Unrolled:
         over = [x for x in along if x.dimension is not None and term.dims >> x.dimension & 1]
         value = term.builder.reduce(reducer, dims_of(x.dimension or 0 for x in over), term)
         repeats = prod(part.extent for part in along if part not in over)
-        if reducer not in (scalar.SUM, scalar.PRODUCT) or site.keeps_terms or repeats == 1:
+        if reducer not in (scalar.SUM, scalar.PRODUCT) or repeats == 1:
             return value
         if reducer is scalar.PRODUCT:
             raise UnsupportedError("it multiplies along a broadcast")

@@ -92,8 +92,6 @@ def require_whole(arrays: Sequence[Placing]) -> None:
 
 
 def _index(site: Site, index: Unrolled) -> Value:
-    if site.keeps_terms:
-        raise UnsupportedError(f"no kernel has {site.equation.name} in a loop")
     require_whole(site.arrays)
     return np.broadcast_to(index, site.shape(INDEX)).flat[described(site.equation).component]
 
@@ -128,7 +126,7 @@ def gather(site: Site, table: Unrolled, indices: Unrolled) -> list[Unrolled]:
     if params["mode"] == _MODE.FILL_OR_DROP:
         length = site.arrays[TABLE][described(site.equation).axis].extent
         fill = value.constant(np.asarray(params["fill_value"]).astype(value.dtype))
-        value = scalar.WHERE(_is_outside(index, length), fill, value, dtype=value.dtype)
+        value = scalar.WHERE(is_outside(index, length), fill, value, dtype=value.dtype)
     return [arranged([value], [1] * len(site.domain))]
 
 
@@ -144,7 +142,7 @@ def _gathered(table: Value, index: Value) -> Value:
     return value._replace(dtype=table.dtype)
 
 
-def _is_outside(index: Value, length: int) -> Value:
+def is_outside(index: Value, length: int) -> Value:
     last = index.constant(min(length - 1, np.iinfo(index.dtype).max))
     below, above = (
         scalar.LESS(*x, dtype=BOOL) for x in [(index, index.constant(0)), (last, index)]

@@ -1,28 +1,44 @@
-"""A fusion of a loop. Its space has one more dimension than an array in the body: time."""
+"""A fusion of a loop.
+
+Its space has time, the body's parallel axes, and a last dimension of extent 1. Along that one an
+array has a thread's own elements.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
+from math import prod
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
 
-from jaxops.ir.domain import Axes, Dims, long_dims
-from jaxops.ir.graph import Builder, Graph, Load, UnsupportedError, Value
-from jaxops.ir.loop import Loop, Result, Role, Timeline, Yield
-from jaxops.ir.types import RECORD, Type, register
+from jaxops.cuda.loop import sharing
+from jaxops.ir import scalar
+from jaxops.ir.domain import Axes, dims_of, long_dims
+from jaxops.ir.graph import Builder, Graph, UnsupportedError
+from jaxops.ir.loop import Loop, Result, Role, Timeline, Yield, spans
+from jaxops.ir.types import RECORD, Type
 from jaxops.jaxpr.flat import Var
 from jaxops.lowering import xla
 from jaxops.lowering.fusion import Fusion
-from jaxops.lowering.space import Space, varying_over
+from jaxops.lowering.space import Space
 from jaxops.translate import limits
-from jaxops.translate.step import Step, Wanted, cast
+from jaxops.translate.emit import Unrolled, arranged
+from jaxops.translate.step import Step, Wanted, cast, sizes
+
+SECTOR_BYTES = 32  # The least that memory moves.
+
+
+def fill_sectors(streams: Iterable[Var]) -> bool:
+    """Whether a thread's elements of each step do, so that threads need not lie side by side."""
+    return min((x.elements * x.aval.dtype.itemsize for x in streams), default=0) >= SECTOR_BYTES
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -44,9 +60,12 @@ class LoopFusion(Fusion):
         fusion = replace(fusion, space=fusion.space.on_mesh_of(operands))
         return fusion.primitive.bind(*fusion.space.conform(operands), fusion=fusion)
 
-    def filled(self, var: Var, value: int = 0) -> Array:
-        """An operand that is one number."""
-        return lax.broadcast(cast(value, var.aval.dtype), (1,) * len(self.space.shape))
+    def filled(self, var: Var, value: Any = 0) -> Array:
+        """An operand that is the same for every thread."""
+        shape = (1,) * (len(self.space.shape) - 1) + (var.elements,)
+        return lax.broadcast_in_dim(
+            cast(value, var.aval.dtype), shape, [len(shape) - 1] * np.ndim(value)
+        )
 
     def _pruned(self) -> Self:
         step = self.step.pruned()
@@ -63,13 +82,19 @@ class LoopFusion(Fusion):
 
     @functools.cached_property
     def _loop(self) -> Loop:
+        return self._loop_for(for_xla=False)
+
+    def _loop_for(self, for_xla: bool) -> Loop:
         step, carries = self.step, list(self.step.nexts)
         return Loop(
-            step.graph(self.time.along(self.space.shape, 1)),
+            step.graph(for_xla),
             self.time,
+            self.steps,
             tuple(step.roles.values()),
             tuple(carries.index(var) if var in carries else None for var in step.roles),
             len(step.yields) - 1 if step.goes_on else None,
+            sizes(step.roles),
+            sizes(step.yields),
         )
 
     @property
@@ -81,19 +106,49 @@ class LoopFusion(Fusion):
         ]
 
     def graph(self, operands: Sequence[Any]) -> Graph:
-        if len(self.space.shape) == 1 and not self._has_streams:
+        if len(self.space.shape) == 2 and not self._has_streams:
             raise UnsupportedError("it has only scalars, so it might be part of a reducer")
         if len(self.step.roles) + len(self.step.wanted) > limits.BUFFERS:
             raise UnsupportedError("it would not fit in one kernel")
-        if any(each.summed for each in self.step.wanted):
+        if any(self._has_too_many_terms(each, operands) for each in self.step.wanted):
             raise UnsupportedError("it sums at each step what would be too large to store")
         builder = Builder(self.space.shape)
         loads = [builder.load(i, x.dtype, long_dims(x.shape)) for i, x in enumerate(operands)]
         loop, stores = builder.emit(self._loop, loads, RECORD, builder.every), []
-        for result, (kind, var, _) in zip(self._results, self.step.wanted, strict=True):
+        for result, (kind, var, summed) in zip(self._results, self.step.wanted, strict=True):
             dims, dtype = long_dims(self.time.shape(self.space.shape, kind)), var.aval.dtype
-            stores.append((builder.emit(result, [loop], dtype, dims), dtype, dims))
+            terms = builder.emit(result, [loop], dtype, dims)
+            total = builder.reduce(scalar.SUM, dims_of(summed), terms)
+            stores.append((total, dtype, total.dims))
         return builder.finish(stores)
+
+    def _has_too_many_terms(self, wanted: Wanted, operands: Sequence[Any]) -> bool:
+        """What a kernel leaves of them for XLA to add must not be far more than its own arrays."""
+        if not wanted.summed or any(map(jax.export.is_symbolic_dim, self.space.shape)):
+            return False
+        _, lanes = sharing(self.space.shape, self.time.axis, [dims_of(wanted.summed)])
+        terms = prod(self.space.shape) * wanted.value.elements // lanes
+        stacked = [
+            x.elements
+            for kind, x, summed in self.step.wanted
+            if kind is Yield.STACKED and not summed
+        ]
+        largest = max(
+            prod(self.space.shape) * max(stacked, default=0), *(prod(x.shape) for x in operands)
+        )
+        return terms > max(largest, limits.TERM_BYTES // wanted.value.aval.dtype.itemsize)
+
+    def record(self, operands: Sequence[Unrolled], for_xla: bool) -> list[Unrolled]:
+        """Its outputs, as part of another loop's step."""
+        args = [scalar.rounded(x) for each in operands for x in each.flat]
+        builder = args[0].builder
+        loop = builder.emit(self._loop_for(for_xla), args, RECORD, 0)
+
+        def output(result: Result, var: Var) -> Unrolled:
+            elements = (replace(result, element=k) for k in range(var.elements))
+            return arranged((builder.emit(x, [loop], var.aval.dtype, 0) for x in elements), (1, -1))
+
+        return [output(x, y.value) for x, y in zip(self._results, self.step.wanted, strict=True)]
 
     @property
     def signature(self) -> Hashable:
@@ -116,7 +171,7 @@ class LoopFusion(Fusion):
         def aval(kind: Yield, var: Var, summed: Axes) -> ShapedArray:
             of = Type.of((self.step.nexts[var] if kind is Yield.LAST else var).aval)
             like = self.space.aval(of, summed, operands)
-            return like.update(shape=self.time.shape(like.shape, kind))
+            return like.update(shape=(*self.time.shape(like.shape, kind)[:-1], var.elements))
 
         return [aval(*each) for each in self.step.wanted]
 
@@ -126,9 +181,12 @@ class LoopFusion(Fusion):
         return fusion, [var in fusion.step.roles for var in step.roles]
 
     def batched(self, axis: int, space: Space, operands: Sequence[Array]) -> list[Array]:
-        """A batch outside a lone sequence goes inside it, so that threads read side by side."""
-        time, last = self.time.axis, len(self.space.shape)
-        if axis <= time and self._has_streams and long_dims(self.space.shape) >> time <= 1:
+        """A batch goes before a thread's own elements. One outside a lone sequence goes inside it,
+        if threads must read side by side."""
+        step, time, last = self.step, self.time.axis, len(self.space.shape) - 1
+        is_alone = axis <= time and long_dims(self.space.shape) >> time <= 1
+        streams = *step.in_role(Role.SCANNED, Role.RESUMED), *step.stacked
+        if axis > last or (is_alone and self._has_streams and not fill_sectors(streams)):
             space = self.space.insert(last, space.shape[axis], space.partitions[axis])
             outputs = self.batched(last, space, [jnp.moveaxis(x, axis, last) for x in operands])
             return [jnp.moveaxis(y, last, axis) for y in outputs]
@@ -172,66 +230,24 @@ class LoopFusion(Fusion):
     def by_xla(self, operands: Sequence[Array]) -> list[Array]:
         if self.time.chunk:
             return self.without_chunks(*operands)
-        return run(self.step, self.space, self.time, operands)
+        loop, last = self._loop_for(for_xla=True), len(self.space.shape) - 1
+        space = self.space._replace(shape=self.time.along(self.space.shape, 1))
+        elements = [y for x in operands for y in lax.split(x, [1] * x.shape[last], last)]
+        wanted = list(zip(self._results, self.step.wanted, strict=True))
+        stacked = [
+            (j, each.summed)
+            for result, each in wanted
+            if each.kind is Yield.STACKED
+            for j in spans(loop.yield_sizes)[result.source]
+        ]
+        dims = [long_dims(x.shape) for x in elements]
+        lasts, stacks = xla.run_loop(loop, space, elements, dims, operands[0], stacked)
+        in_turn, whole = iter(stacks), space.placed(-1, [jax.typeof(operands[0])])
 
+        def parts(result: Result) -> list[Array]:
+            if result.kind is Yield.STACKED:
+                return [next(in_turn) for _ in range(loop.size_of(result))]
+            own = spans(loop.input_sizes)[result.source]
+            return [jnp.broadcast_to(lasts[i], **whole) for i in own]
 
-def run(step: Step, whole: Space, time: Timeline, operands: Sequence[Array]) -> list[Array]:
-    """Nothing is saved or resumed."""
-    space, like = whole._replace(shape=time.along(whole.shape, 1)), jax.typeof(operands[0])
-    graph = _narrowed(
-        step, step.graph(space.shape, for_xla=True), [long_dims(x.shape) for x in operands]
-    )
-    values, scanned = dict(zip(step.roles, operands, strict=True)), step.in_role(Role.SCANNED)
-    stacked, count = [x for x in step.wanted if x.kind is Yield.STACKED], len(step.nexts)
-
-    def spread(x: Array, dims: Dims = -1) -> Array:
-        x = jnp.broadcast_to(x.astype(x.dtype), **space.placed(dims, [like]))
-        return varying_over(x, like.manual_axis_type.varying)
-
-    def yields(carries: list[Array], xs: Sequence[Array] = ()) -> list[Array]:
-        given = values | dict(zip([*step.nexts, *scanned], [*carries, *xs], strict=True))
-        results = xla.evaluate(graph, space, list(given.values()))
-        return [spread(y, store.dims) for y, store in zip(results, graph.stores, strict=True)]
-
-    def scanning(carries: list[Array], xs: list[Array]) -> tuple[list[Array], list[Array]]:
-        results, ys = yields(carries, [lax.expand_dims(x, [time.axis]) for x in xs]), []
-        for y, (_, _, summed) in zip(map(spread, results[count:]), stacked, strict=True):
-            total = y.sum(summed, register(y.dtype), keepdims=True).astype(y.dtype) if summed else y
-            ys.append(lax.squeeze(total, [time.axis]))
-        return results[:count], ys
-
-    def stopping(carries: list[Array]) -> list[Array]:
-        *nexts, goes_on = yields(carries)
-        pairs = zip(nexts, carries, strict=True)
-        return [jnp.where(goes_on, *each) for each in pairs] if graph.stores[-1].dims else nexts
-
-    first = [spread(values[var], x.dims) for var, x in zip(step.nexts, graph.stores, strict=False)]
-    ys: list[Array] = []
-    if step.goes_on:
-        last = lax.while_loop(lambda carries: yields(carries)[-1].any(), stopping, first)
-    else:
-        xs = [jnp.moveaxis(values[var], time.axis, 0) for var in scanned]
-        last, ys = lax.scan(scanning, first, xs, whole.shape[time.axis], time.reverse)
-    lasts, stacks = dict(zip(step.nexts, last, strict=True)), iter(ys)
-    return [
-        spread(lasts[var]) if kind is Yield.LAST else jnp.moveaxis(next(stacks), 0, time.axis)
-        for kind, var, _ in step.wanted
-    ]
-
-
-def _narrowed(step: Step, graph: Graph, dims: Sequence[Dims]) -> Graph:
-    """Each value varies only as it must. A counter, say, is not worked out for each element."""
-
-    def rule(builder: Builder, n: int, _: Sequence[Value]) -> Value | None:
-        op, _args, dtype, _dims = graph.nodes[n]
-        return builder.load(op.operand, dtype, dims[op.operand]) if isinstance(op, Load) else None
-
-    graph = graph.rewritten(rule)
-    made, wider = [graph.nodes[store.node].dims for store in graph.stores], list(dims)
-    for j, i in enumerate(map(list(step.roles).index, step.nexts)):
-        wider[i] = made[j] = (dims[i] | made[j] | made[-1] * bool(step.goes_on)) & graph.every
-    if wider != list(dims):
-        return _narrowed(step, graph, wider)
-    return replace(
-        graph, stores=tuple(x._replace(dims=d) for x, d in zip(graph.stores, made, strict=True))
-    )
+        return [lax.concatenate(parts(result), last) for result, _ in wanted]

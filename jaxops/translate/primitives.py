@@ -273,7 +273,7 @@ RULES: dict[str, Rule] = {
     "gt": _test(of_lax("gt", "{0} > {1}", **DECIDING)),
     "ge": _test(arithmetic.AT_LEAST),
     "is_finite": _test(of_lax("is_finite", "is_finite({0})", **DECIDING)),
-    "and": _elementwise(Op("and", "decltype({0})({0} & {1})", lax.bitwise_and), _ANY),
+    "and": _elementwise(scalar.AND, _ANY),
     "or": _elementwise(scalar.OR, _ANY),
     "xor": _elementwise(Op("xor", "decltype({0})({0} ^ {1})", lax.bitwise_xor), _ANY),
     "not": _elementwise(Op("not", "invert({0})", lax.bitwise_not), _ANY),

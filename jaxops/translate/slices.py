@@ -87,14 +87,16 @@ def side_by_side(whole: int, equation: Equation) -> list[Slice]:
 
 
 def shapes_of(equation: Equation) -> list[Shape]:
-    shapes = [var.aval.shape for var in (*equation.inputs, *equation.outputs)]
-    if not all(isinstance(n, int) and n for shape in shapes for n in shape):
+    return [var.aval.shape for var in (*equation.inputs, *equation.outputs)]
+
+
+def require_elements(equation: Equation) -> None:
+    if not all(isinstance(n, int) and n for shape in shapes_of(equation) for n in shape):
         raise UnsupportedError(f"no kernel has a {equation.name} of an empty or symbolic shape")
-    return shapes
 
 
 def _spans(whole: Shape, part: Shape, starts: Any, strides: Any = None) -> tuple[Span, ...]:
     each = zip(whole, part, starts, [1] * len(whole) if strides is None else strides, strict=True)
     return tuple(
-        Span(n, m, int(start), int(stride) if m > 1 else 1) for n, m, start, stride in each
+        Span(n, m, int(start), int(stride) if m != 1 else 1) for n, m, start, stride in each
     )

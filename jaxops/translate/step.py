@@ -1,10 +1,4 @@
-"""One step of a loop, as a function of one element.
-
-Its inputs and outputs are scalars. Between them lie the user's own equations, on the user's shapes,
-since a custom rule cannot be traced again on others. All of them are elementwise, so a graph takes
-no notice of shapes: a broadcast is its operand, and so is the sum that its transpose makes. That
-sum is left until after the loop.
-"""
+"""One step of a loop, as a function of one thread's small arrays."""
 
 from __future__ import annotations
 
@@ -14,45 +8,20 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
-from jax.interpreters import ad
+from jax.extend.core import JaxprEqn
 
-from jaxops.ir.domain import Axes, Shape
-from jaxops.ir.graph import Graph, Op, UnsupportedError
-from jaxops.ir.loop import Role, Yield
+from jaxops.ir.domain import Axes
+from jaxops.ir.graph import Graph
+from jaxops.ir.loop import Role, Yield, spans
 from jaxops.ir.types import DType, register
 from jaxops.jaxpr import flat
-from jaxops.jaxpr.flat import Equation, Var
+from jaxops.jaxpr.flat import Var
 from jaxops.passes import pipeline
 from jaxops.passes.facts import Facts
-from jaxops.translate import emit
-from jaxops.translate.emit import Site, Unrolled
-from jaxops.translate.operator import OperatorFusion
 from jaxops.translate.region import bind_forwards
-from jaxops.translate.translate import emit_equation, translate
-
-# Stands for the same element in an array of another shape or sharding. It is never lowered.
-ALIKE = Primitive("jaxops_alike")
-ALIKE.def_abstract_eval(lambda x, *, aval: aval)
-ad.defjvp(ALIKE, lambda t, x, *, aval: alike(t, aval.to_tangent_aval()))
-ad.primitive_transposes[ALIKE] = lambda g, x, *, aval: [
-    None if isinstance(g, ad.Zero) else alike(g, x.aval.to_tangent_aval())
-]
-
-
-def alike(x: Any, aval: Any) -> Array:
-    return ALIKE.bind(x, aval=aval)
-
-
-def element_of(aval: Any) -> ShapedArray:
-    return ShapedArray((), aval.dtype, weak_type=aval.weak_type)
-
-
-def as_element(x: Any) -> Array:
-    return alike(x, element_of(jax.typeof(x)))
+from jaxops.translate.small.graph import graph_of
 
 
 def cast(x: Any, dtype: DType) -> Array:
@@ -65,9 +34,9 @@ def cast(x: Any, dtype: DType) -> Array:
 def traced(
     function: Callable[..., Any], *groups: Iterable[Any], body_of: Any = flat.jit_body
 ) -> tuple[list[list[Var]], Any]:
-    """It takes a list of elements for each group of abstract values. Returns those inputs, and its
+    """It takes a list of arrays for each group of abstract values. Returns those inputs, and its
     results with a `Var` for each array."""
-    elements = [list(map(element_of, group)) for group in groups]
+    elements = [[ShapedArray(x.shape, x.dtype, x.weak_type) for x in group] for group in groups]
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*elements)
     inputs, outputs, _ = flat.flatten(closed, body_of)
     return jax.tree.unflatten(jax.tree.structure((elements, shapes)), [*inputs, *outputs])
@@ -79,13 +48,17 @@ def avals(variables: Iterable[Var]) -> list[Any]:
 
 def widened(variables: Iterable[Var]) -> list[Any]:
     """Their abstract values in at least 32 bits."""
-    return [ShapedArray((), register(var.aval.dtype)) for var in variables]
+    return [ShapedArray(var.aval.shape, register(var.aval.dtype)) for var in variables]
+
+
+def sizes(variables: Iterable[Var]) -> tuple[int, ...]:
+    return tuple(var.elements for var in variables)
 
 
 class Wanted(NamedTuple):
     kind: Yield
     value: Var  # Unless it is stacked, the carry's input.
-    summed: Axes = ()  # Of the space, at each step. Only XLA's loop does that.
+    summed: Axes = ()  # Of the space, at each step.
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,13 +121,14 @@ class Step:
                 pending += filter(None, [self.nexts.get(var)])
         return reached.intersection(self.roles)
 
-    def graph(self, space: Shape, for_xla: bool = False) -> Graph:
-        """It loads each input and stores each yield. XLA's may hold what no kernel has."""
+    def graph(self, for_xla: bool = False) -> Graph:
+        """It loads each element of each input, and stores those of each yield. XLA's may hold what
+        no kernel has."""
         (inputs,), yields = self._without_rules
-        body = flat.Flat(inputs, yields, flat.needed(yields))
-        graph = translate(body, space, emit_step=_emit_for_xla if for_xla else _emit)
+        graph = graph_of(flat.Flat(inputs, yields, flat.needed(yields)), for_xla)
+        elements = dict(zip(self.roles, spans(sizes(self.roles)), strict=True))
         linear, sensitivities = (
-            [i for i, var in enumerate(self.roles) if var in each]
+            {k for var in each for k in elements.get(var, ())}
             for each in (self.linear | self.sensitivities, self.sensitivities)
         )
         facts = Facts(linear, sensitivities, is_step=True)
@@ -182,39 +156,12 @@ class Step:
     @functools.cached_property
     def _without_rules(self) -> tuple[list[list[Var]], list[Var]]:
         def function(xs: list[Array]) -> list[Array]:
-            return flat.compute(self.yields, dict(zip(self.roles, xs, strict=True)), bind_forwards)
+            return flat.compute(self.yields, dict(zip(self.roles, xs, strict=True)), _bind_plainly)
 
         with jax.enable_x64(True):
             return traced(function, avals(self.roles), body_of=flat.any_body)
 
 
-def _emit(site: Site, *args: Unrolled) -> Sequence[Unrolled]:
-    """The second is what JAX makes of a sum over a broadcast along a manual mesh axis."""
-    is_same = site.equation.name in (ALIKE.name, "psum_invariant")
-    return args if is_same else emit_equation(site, *args)
-
-
-def _emit_for_xla(site: Site, *args: Unrolled) -> Sequence[Unrolled]:
-    """A higher derivative has the operations that XLA's definitions are made of."""
-    equation = site.equation
-    if isinstance(fusion := equation.params.get("fusion"), OperatorFusion):
-        eqn = equation.eqn.replace(params={"fusion": fusion.for_xla})
-        site = site._replace(equation=replace(equation, eqn=eqn))
-    try:
-        return _emit(site, *args)
-    except UnsupportedError:
-        return emit.each_index(
-            lambda *xs: [
-                Op(equation.name, "", functools.partial(_by_xla, equation, j))(
-                    *xs, dtype=y.aval.dtype
-                )
-                for j, y in enumerate(equation.outputs)
-            ],
-            *args,
-        )
-
-
-def _by_xla(equation: Equation, j: int, *xs: Array) -> Array:
-    pairs = zip(jnp.broadcast_arrays(*xs), equation.inputs, strict=True)
-    y = flat.bind(equation.eqn, [x.astype(var.aval.dtype) for x, var in pairs])[j]
-    return y.astype(register(y.dtype))
+def _bind_plainly(eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
+    fusion = eqn.params.get("fusion")
+    return fusion.without_rules(*args) if fusion else bind_forwards(eqn, args)

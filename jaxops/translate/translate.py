@@ -1,4 +1,4 @@
-"""From equations to a graph. Regions, the steps of loops and a user's derivatives share it."""
+"""From equations to a graph. Regions and a user's derivatives share it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from jaxops.jaxpr.flat import Equation, Flat, Var
 from jaxops.lowering.fusion import Masks
 from jaxops.translate import emit, indexing
 from jaxops.translate.axes import finest, fresh, order_of, unrolled_shape
-from jaxops.translate.emit import Emitter, Site, Unrolled
+from jaxops.translate.emit import Site, Unrolled
 from jaxops.translate.inference import Placement, distinct
 from jaxops.translate.primitives import Kind, is_a, rule_of
 
@@ -38,14 +38,11 @@ def translate(
     read: Masks = (),
     written: Masks = (),
     is_transposed: bool = False,
-    emit_step: Emitter | None = None,
 ) -> Graph:
     """The inputs and the outputs have the rank of the space.
 
     Args:
         is_transposed: Whether an array that the body transposes lies in memory in that order.
-        emit_step: What takes the place of `emit_equation`, if the body is the step of a loop. Each
-            input and output is then one element of an array that fills the space.
     """
     for var in (*body.inputs, *body.outputs, *(x for each in body.equations for x in each.outputs)):
         check_type(var.aval)
@@ -56,7 +53,7 @@ def translate(
         """The value in the space, its dimensions, and a view for each of its unrolled indices."""
         var, windows = placement.inside[array]
         shape = unrolled_shape(placement.of(var))
-        dims = builder.every & (-1 if emit_step else long_dims(var.aval.shape))
+        dims = builder.every & long_dims(var.aval.shape)
         for d, axis in enumerate(placement.of(var)):
             if any(part.is_indexed for part in finest([axis])):
                 return var, dims, [View.of_table(d, axis.extent)], shape
@@ -84,8 +81,8 @@ def translate(
         if (domain := placement.domains.get(each)) is None:  # It moves a repeated number.
             outputs = [outputs[0]] * len(each.outputs)
         else:
-            site = Site(builder, each, placement.arrays[each], domain, keeps_terms=bool(emit_step))
-            outputs = (emit_step or emit_equation)(site, *outputs)
+            site = Site(builder, each, placement.arrays[each], domain)
+            outputs = emit_equation(site, *outputs)
         for var, made in zip(each.outputs, outputs, strict=True):
             values[var] = made if var in placement.varying else emit.arranged([made.flat[0]])
 
@@ -118,9 +115,9 @@ def emit_equation(site: Site, *args: Unrolled) -> Sequence[Unrolled]:
 def graph_of(equation: Equation, points: Var) -> Graph:
     """What it does at one of these points, alone. That tells its cost, and whether it can fuse."""
     builder = Builder(())
-    domain = fresh(points.aval.shape if is_a(equation, Kind.REDUCTION) else ())
+    domain = fresh((1,) * points.aval.ndim * is_a(equation, Kind.REDUCTION))
     loads = (builder.load(i, var.aval.dtype, 0) for i, var in enumerate(equation.inputs))
-    site = Site(builder, equation, (), domain, keeps_terms=True)
+    site = Site(builder, equation, (), domain)
     outputs = emit_equation(site, *(emit.arranged([x]) for x in loads))
     return builder.finish([(y.flat[0], y.flat[0].dtype, 0) for y in outputs])
 

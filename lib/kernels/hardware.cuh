@@ -143,6 +143,8 @@ JAXOPS_FN u32 load_with_line(const u32* from) {
   return word;
 }
 
+JAXOPS_FN void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+
 JAXOPS_FN f32 from_f16(u16 bits) {
   f32 x;
   asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));

@@ -1,38 +1,22 @@
-// The kernel for loops whose step is elementwise. A thread takes one vector through every step, and
-// keeps its carries in registers. It goes a chunk of steps at a time, and loads a chunk ahead.
+// The kernel for loops. A thread takes a vector of scalar states, or one state of small arrays,
+// through every step, and keeps its carries in registers. It goes a batch of steps at a time, and
+// loads a batch ahead.
 //
 // Besides the members in operand.cuh, the Spec has:
 //   kTime            the dimension that counts the steps. A loop that stops by itself has one
-//   kSteps, kChunk   how many there are, in all and in a chunk. Chunks start at multiples of it
+//   kSteps, kBatch   how many there are, in all and in a batch. Batches start at multiples of it
+//   kChunk           how many lie between two saved carries. If that is more than a batch, the
+//                    carries that are resumed wait in shared memory, and a batch is one step
 //   kReverse         whether the loop starts at the last
 //   kResumedReverse  the same for its resumed carries, which may go the other way
+//   kAhead           how many steps early it has L2 fetch what it scans, or 0
+//   kSharingDims     the innermost, along which kLanes threads add up their terms at each step
 //   Yields           what body() gives. GoesOn is the one that is false when to stop, or else void
 #pragma once
 
-#include "kernels/operand.cuh"
+#include "kernels/loop_operand.cuh"
 
 namespace jaxops {
-
-// jaxops/ir/loop.py describes these.
-enum class Role { kFixed, kScanned, kCarried, kResumed };
-enum class Kind { kLast, kStacked, kSaved };
-
-template <int Number, class V>
-struct Yield {
-  using Value = V;
-};
-
-template <class In, Role R, class Yielded = void>
-struct InRole : In {
-  static constexpr Role kRole = R;
-  using Next = Yielded;
-};
-
-template <class Out, Kind K, class YieldOrCarry>
-struct OfKind : Out {
-  static constexpr Kind kKind = K;
-  using Source = YieldOrCarry;
-};
 
 template <class Spec, class = typename Spec::Inputs, class = typename Spec::Yields,
           class = typename Spec::Outputs>
@@ -41,23 +25,28 @@ struct Loop;
 template <class Spec, class... Inputs, class... Yields, class... Outputs>
 struct Loop<Spec, List<Inputs...>, List<Yields...>, List<Outputs...>> {
   using Index = typename Spec::Index;
-  static constexpr int kWidth = Spec::kWidth, kChunk = Spec::kChunk;
+  static constexpr int kWidth = Spec::kWidth, kBatch = Spec::kBatch, kChunk = Spec::kChunk;
+  static constexpr int kLanes = Spec::kLanes;
   static constexpr Index kSteps = Spec::kSteps, kChunks = (kSteps - 1) / kChunk + 1;
   static constexpr Dims kTime = 1ull << Spec::kTime, kAll = Box<Spec>::kAll;
   static constexpr Dims kOuter = kTime - 1, kInner = kAll & ~kTime & ~kOuter;
+  static constexpr bool kResumes = ((Inputs::kRole == Role::kResumed) || ...);
 
   struct Geometry {
     Box<Spec> space;
   };
 
+  template <class In>
+  using Elements = Array<typename In::Value, kWidth * In::kSize>;
   template <int Steps>
-  using Values = Registers<Held<Inputs, Array<typename Inputs::Value, kWidth>, Steps>...>;
-  using Chunk = Registers<Held<Inputs, Loaded<Spec, Inputs>, kChunk>...>;
-  using Yielded = Results<1, kWidth, Yields...>;
+  using Values = Registers<Held<Inputs, Elements<Inputs>, Steps>...>;
+  using Batch = Registers<Held<Inputs, Fetched<Spec, Inputs>, kBatch>...>;
+  using Yielded = Registers<Held<Yields, Elements<Yields>, 1>...>;
 
   void* const* buffers;
   const Geometry& geometry;
   typename Box<Spec>::Point point;
+  bool is_real = true;  // Or else it only fills up its group of lanes.
   Values<1> now;
 
   JAXOPS_FN Loop(void* const* buffers, const Geometry& geometry)
@@ -78,50 +67,53 @@ struct Loop<Spec, List<Inputs...>, List<Yields...>, List<Outputs...>> {
   }
 
   template <class In>
-  JAXOPS_FN Loaded<Spec, In> load(Index at, Index rise = 0) const {
-    if constexpr (Access<Spec, In::kAlong>::kContiguous) {
-      return In::template load<kWidth>(buffers, at, rise);
-    } else {
-      return Loaded<Spec, In>::filled(In::template load<1>(buffers, at, rise)[0]);
-    }
+  JAXOPS_FN auto load(Index time, Index length, int later = 0) const {
+    const Index at = offset<In::kAlong>(time, length);
+    return fetched<Spec, In>(buffers, at, later * stride<In::kAlong>());
   }
 
-  template <class In, Role Only, class Fetched>
-  JAXOPS_FN void set(const Fetched& fetched) {
+  template <class In, Role Only, class From>
+  JAXOPS_FN void set(const From& from) {
     if constexpr (In::kRole == Only) {
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) now.template of<In>()[0][i] = fetched[i];
+      for (int i = 0; i < kWidth * In::kSize; ++i) now.template of<In>()[0][i] = from[i];
     }
   }
 
-  template <class In>
-  JAXOPS_FN void start() {
-    if constexpr (In::kRole == Role::kFixed || In::kRole == Role::kCarried) {
-      set<In, In::kRole>(load<In>(offset<In::kAlong>(0, 1)));
-    }
+  template <class In, Role Only>
+  JAXOPS_FN void start(Index time = 0, Index length = 1) {
+    if constexpr (In::kRole == Only) set<In, Only>(load<In>(time, length));
   }
 
   template <class In, int Steps>
-  JAXOPS_FN void fetch(Chunk& chunk, Index number) const {
-    if constexpr (In::kRole == Role::kResumed) {
-      chunk.template of<In>()[0] = load<In>(offset<In::kAlong>(number, kChunks));
+  JAXOPS_FN void fetch(Batch& batch, Index number) const {
+    if constexpr (In::kRole == Role::kResumed && kChunk == kBatch) {
+      batch.template of<In>()[0] = load<In>(number, kChunks);
     } else if constexpr (In::kRole == Role::kScanned) {
-      const Index first = offset<In::kAlong>(number * kChunk, kSteps);
 #pragma unroll
       for (int t = 0; t < Steps; ++t) {
-        chunk.template of<In>()[t] = load<In>(first, t * stride<In::kAlong>());
+        batch.template of<In>()[t] = load<In>(number * kBatch, kSteps, t);
       }
     }
   }
 
+  // A short batch is over before the next has come from memory, unless other threads hide that.
+  template <class In>
+  JAXOPS_FN void prefetch(Index time) const {
+    if constexpr (In::kRole == Role::kScanned && Spec::kAhead > 0) {
+      const Index then = Spec::kReverse ? time - Spec::kAhead : time + Spec::kAhead;
+      if (then < kSteps) In::prefetch(buffers, offset<In::kAlong>(then, kSteps));
+    }
+  }
+
   // The compiler drops the work for whatever the caller leaves unread.
-  JAXOPS_FN Yielded step(bool starts_chunk = false) {
+  JAXOPS_FN Yielded step(bool starts_batch = false) {
     FastPath unused;
-    Yielded yielded;
+    Yielded yielded = {};
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
-      Spec::template body<false>(unused, starts_chunk, now.template of<Inputs>()[0][i]...,
-                                 yielded.template of<Yields>()[0][i]...);
+      Spec::template body<false>(unused, starts_batch, &now.template of<Inputs>()[0][i]...,
+                                 &yielded.template of<Yields>()[0][i]...);
     }
     return yielded;
   }
@@ -130,83 +122,157 @@ struct Loop<Spec, List<Inputs...>, List<Yields...>, List<Outputs...>> {
   JAXOPS_FN void advance(Yielded& yielded) {
     if constexpr (In::kRole == Only) {
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) {
+      for (int i = 0; i < kWidth * In::kSize; ++i) {
         const auto next = yielded.template of<typename In::Next>()[0][i];
         now.template of<In>()[0][i] = convert<typename In::Element>(next);
       }
     }
   }
 
+  // With those that are not real.
+  JAXOPS_FN Index sharers() const {
+    return (geometry.space.template size<Spec::kSharingDims>() + kLanes - 1) / kLanes * kLanes;
+  }
+
+  JAXOPS_FN Index threads() const {
+    return geometry.space.template size<kAll & ~kTime & ~Spec::kSharingDims>() * sharers();
+  }
+
+  static JAXOPS_FN Index thread() { return Index(blockIdx.x) * Spec::kThreads + threadIdx.x; }
+
   template <class Out, Kind Only, class From>
   JAXOPS_FN void store(From& from, Index time, Index length, int later = 0) const {
     if constexpr (Out::kKind == Only) {
-      constexpr Dims kAlong = Only == Kind::kLast ? kAll & ~kTime : kAll;
-      Out::store(buffers, offset<kAlong>(time, length), from.template of<typename Out::Source>()[0],
-                 later * stride<kAlong>());
+      const auto& elements = from.template of<typename Out::Source>()[0];
+      if constexpr (Out::kShared) {
+        const Index group = (time + later) * (threads() / kLanes) + thread() / kLanes;
+        Out::template store_totals<kLanes>(buffers, group, elements, is_real, thread() < threads());
+      } else if (is_real) {
+        constexpr Dims kAlong = Only == Kind::kLast ? kAll & ~kTime : kAll;
+        Out::store_own(buffers, offset<kAlong>(time, length), elements, later * stride<kAlong>());
+      }
     }
   }
 
-  // What the resumed carries are at each of the chunk's steps.
+  JAXOPS_FN void replay_step(Batch& batch, int t) {
+    (set<Inputs, Role::kScanned>(batch.template of<Inputs>()[t]), ...);
+    Yielded yielded = step();
+    (advance<Inputs, Role::kResumed>(yielded), ...);
+  }
+
+  // What the resumed carries are at each step of a chunk that is one batch.
   template <int Steps>
-  JAXOPS_FN Values<kChunk> replayed(Chunk& chunk) {
-    Values<kChunk> past;
-    (set<Inputs, Role::kResumed>(chunk.template of<Inputs>()[0]), ...);
+  JAXOPS_FN Values<kBatch> replayed(Batch& batch) {
+    Values<kBatch> past;
+    (set<Inputs, Role::kResumed>(batch.template of<Inputs>()[0]), ...);
 #pragma unroll
     for (int k = 0; k < Steps; ++k) {
       const int t = Spec::kResumedReverse ? Steps - 1 - k : k;
-      (set<Inputs, Role::kScanned>(chunk.template of<Inputs>()[t]), ...);
       ((past.template of<Inputs>()[t] = now.template of<Inputs>()[0]), ...);
-      Yielded yielded = step();
-      (advance<Inputs, Role::kResumed>(yielded), ...);
+      replay_step(batch, t);
     }
     return past;
   }
 
+  // Moves a resumed carry to or from its place for one step of a longer chunk.
+  template <class In, bool Keeps>
+  JAXOPS_FN void exchange(Index time) {
+    if constexpr (In::kRole == Role::kResumed) {
+#pragma unroll
+      for (int i = 0; i < In::kSize; ++i) {
+        auto &kept = past<In>(time % kChunk, i), &own = now.template of<In>()[0][i];
+        Keeps ? kept = own : own = kept;
+      }
+    }
+  }
+
+  template <class In>
+  static JAXOPS_FN auto& past(int t, int i) {
+    __shared__ typename In::Value all[kChunk][In::kSize][Spec::kThreads];
+    return all[t][i][threadIdx.x];
+  }
+
+  JAXOPS_FN void replay(Index chunk) {
+    const Index first = chunk * kChunk, count = first + kChunk < kSteps ? kChunk : kSteps - first;
+    (start<Inputs, Role::kResumed>(chunk, kChunks), ...);
+    walk<1, Spec::kResumedReverse>(first, count, [&](Batch batch, Index time) {
+      (exchange<Inputs, true>(time), ...);
+      replay_step(batch, 0);
+    });
+  }
+
   template <int Steps>
-  JAXOPS_FN void run_chunk(Chunk chunk, Index number) {
-    (store<Outputs, Kind::kSaved>(now, number, kChunks), ...);
-    Values<kChunk> past;
-    if constexpr (((Inputs::kRole == Role::kResumed) || ...)) past = replayed<Steps>(chunk);
+  JAXOPS_FN void run_batch(Batch batch, Index number) {
+    const Index time = number * kBatch, end = time + Steps;
+    if (kChunk == kBatch ||
+        (Spec::kReverse ? end % kChunk == 0 || end == kSteps : time % kChunk == 0)) {
+      (store<Outputs, Kind::kSaved>(now, time / kChunk, kChunks), ...);
+      if constexpr (kResumes && kChunk > kBatch) replay(time / kChunk);
+    }
+    Values<kBatch> past;
+    if constexpr (kResumes && kChunk == kBatch) past = replayed<Steps>(batch);
 #pragma unroll
     for (int k = 0; k < Steps; ++k) {
       const int t = Spec::kReverse ? Steps - 1 - k : k;
-      (set<Inputs, Role::kScanned>(chunk.template of<Inputs>()[t]), ...);
-      (set<Inputs, Role::kResumed>(past.template of<Inputs>()[t]), ...);
+      (prefetch<Inputs>(time + t), ...);
+      (set<Inputs, Role::kScanned>(batch.template of<Inputs>()[t]), ...);
+      if constexpr (kChunk == kBatch) {
+        (set<Inputs, Role::kResumed>(past.template of<Inputs>()[t]), ...);
+      } else {
+        (exchange<Inputs, false>(time), ...);
+      }
       Yielded yielded = step(k == 0);
-      (store<Outputs, Kind::kStacked>(yielded, number * kChunk, kSteps, t), ...);
+      (store<Outputs, Kind::kStacked>(yielded, time, kSteps, t), ...);
       (advance<Inputs, Role::kCarried>(yielded), ...);
     }
   }
 
-  // `count` chunks of so many steps each, from the `first`-th on.
-  template <int Steps>
-  JAXOPS_FN void run_chunks(Index first, Index count) {
-    const auto nth = [=](Index n) { return first + (Spec::kReverse ? count - 1 - n : n); };
-    Chunk ahead = {};
-    if (count) (fetch<Inputs, Steps>(ahead, nth(0)), ...);
+  // Visits `count` batches of so many steps each, from the `first`-th on.
+  template <int Steps, bool Reverse, class Visit>
+  JAXOPS_FN void walk(Index first, Index count, Visit visit) {
+    const auto nth = [=](Index n) { return first + (Reverse ? count - 1 - n : n); };
+    Batch ahead = {};
+    (fetch<Inputs, Steps>(ahead, nth(0)), ...);
 #pragma unroll 1
     for (Index n = 0; n < count; ++n) {
-      const Chunk chunk = ahead;
+      const Batch batch = ahead;
       if (n + 1 < count) (fetch<Inputs, Steps>(ahead, nth(n + 1)), ...);
-      run_chunk<Steps>(chunk, nth(n));
+      visit(batch, nth(n));
     }
   }
 
+  template <int Steps>
+  JAXOPS_FN void run_batches(Index first, Index count) {
+    walk<Steps, Spec::kReverse>(first, count,
+                                [&](Batch batch, Index n) { run_batch<Steps>(batch, n); });
+  }
+
   JAXOPS_FN void run() {
-    const Index first = (Index(blockIdx.x) * Spec::kThreads + threadIdx.x) * kWidth;
-    if (first >= geometry.space.template size<kAll & ~kTime>()) return;
+    Index first = thread() * kWidth;
+    if constexpr (kLanes > 1) {
+      const Index real = geometry.space.template size<Spec::kSharingDims>();
+      is_real = first < threads() && first % sharers() < real;
+      first = is_real ? first / sharers() * real + first % sharers() : 0;
+    } else if (first >= threads()) {
+      return;
+    }
     point = geometry.space.template point<kAll & ~kTime>(first);
     now = {};
-    (start<Inputs>(), ...);
+    (start<Inputs, Role::kFixed>(), ...);
+    (start<Inputs, Role::kCarried>(), ...);
 
     if constexpr (kSame<typename Spec::GoesOn, void>) {
-      constexpr Index kWhole = kSteps / kChunk, kRest = kSteps % kChunk;
-      if constexpr (kRest && Spec::kReverse) run_chunks<kRest>(kWhole, 1);
-      if constexpr (kWhole) run_chunks<kChunk>(0, kWhole);
-      if constexpr (kRest && !Spec::kReverse) run_chunks<kRest>(kWhole, 1);
+      constexpr Index kWhole = kSteps / kBatch, kRest = kSteps % kBatch;
+      if constexpr (kRest && Spec::kReverse) run_batches<kRest>(kWhole, 1);
+      if constexpr (kWhole) run_batches<kBatch>(0, kWhole);
+      if constexpr (kRest && !Spec::kReverse) run_batches<kRest>(kWhole, 1);
     } else {
       static_assert(kWidth == 1);
-      while (step().template of<typename Spec::GoesOn>()[0][0]) run_chunk<1>({}, 0);
+      while (true) {
+        Yielded yielded = step(true);
+        if (!yielded.template of<typename Spec::GoesOn>()[0][0]) break;
+        (advance<Inputs, Role::kCarried>(yielded), ...);
+      }
     }
     (store<Outputs, Kind::kLast>(now, 0, 1), ...);
   }

@@ -105,6 +105,7 @@ template <int Buffer, class T, Dims Along>
 struct Input {
   using Element = T;
   using Value = Register<T>;
+  static constexpr int kBuffer = Buffer;
   static constexpr bool kInMemory = true;
   static constexpr Dims kAlong = Along;
 

@@ -13,10 +13,10 @@ JAXOPS_FN bool is_zero(f64 x) {
   return !((u32(bits >> 32) & 0x7fffffff) | u32(bits));
 }
 
-// Doing this at every step would add a third to the work. Once a chunk is enough unless a
+// Doing this at every step would add a third to the work. Once a batch is enough unless a
 // sensitivity grows by over 2**37 at each of its 16 steps.
-JAXOPS_FN f64 bounded(f64 x, bool starts_chunk) {
-  while (starts_chunk && fabs(x) >= 0x1p420 && is_finite(x)) x *= 0x1p-128;
+JAXOPS_FN f64 bounded(f64 x, bool starts_batch) {
+  while (starts_batch && fabs(x) >= 0x1p420 && is_finite(x)) x *= 0x1p-128;
   return x;
 }
 

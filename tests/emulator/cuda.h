@@ -315,6 +315,7 @@ F once(F x) {
 }
 inline void pin(float&) {}
 inline void issue_loads() {}
+inline void prefetch(const void* at) { (void)*static_cast<const volatile char*>(at); }
 template <class Word>
 void forget(Word&) {}
 

@@ -154,7 +154,7 @@ def test_each_device_loops_over_its_own_elements(kind, fn, emulated_cpu):
         compiled = jit(with_gradients(fused)).lower(*args).compile()
     calls = hlo.compiled_calls(compiled)
     assert sorted(call.name for call in calls) == STEP
-    assert {call.results[0].shape[-2:] for call in calls} == {(2, 3)}
+    assert {call.results[0].shape[-3:] for call in calls} == {(2, 3, 1)}
     assert set(hlo.collectives(compiled)) == {"all-reduce"}
     assert_close(*jax.device_get((compiled(*args), expected)), 1e-4)
 

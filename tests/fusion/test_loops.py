@@ -264,29 +264,37 @@ def _normalising(x):
 _normalising.defvjp(lambda x: (x, None), lambda _, g: (g / jnp.linalg.norm(g),))
 
 REFUSED = {
-    "no kernel has dot_general": lambda h, now: h @ jnp.outer(now, now) / 9,
-    "reduce_sum is not elementwise": lambda h, now: h - (h * now).mean(),
-    "rev is not elementwise": lambda h, now: h[::-1] * now,
-    "two different axes": lambda h, now: h.T * now,
-    "rule of _normalising is not elementwise": lambda h, now: _normalising(h) * now,
-    "rule of _clipping is not linear": lambda h, now: _clipping(h) * now,
-    "rule of _decaying is not linear": lambda h, now: h * _decaying(now),
+    "dot_general works across an axis of 200": lambda h, now: h @ jnp.outer(now, now) / 999,
+    "reduce_sum works across": lambda h, now: h - (h * now).mean(),
+    "rev works across": lambda h, now: h[::-1] * now,
+    "transpose works across": lambda h, now: h.T * now,
     "a long branch": lambda h, now: lax.cond(
         jnp.array(True), lambda: jnp.sin(jnp.cos(jnp.sin(jnp.cos(h)))), lambda: h
     ),
+    "a loop in a branch": lambda h, now: lax.cond(
+        now[0] > 1, lambda: lax.while_loop(lambda h: h[0, 0] > 9, jnp.sin, h), lambda: h
+    ),
+}
+WITHOUT_GRADIENT = {
+    "rule of _normalising is not elementwise": lambda h, now: _normalising(h) * now,
+    "rule of _clipping is not linear": lambda h, now: _clipping(h) * now,
+    "rule of _decaying is not linear": lambda h, now: h * _decaying(now),
 }
 
 
-@pytest.mark.parametrize("reason", REFUSED)
+@pytest.mark.parametrize("reason", REFUSED | WITHOUT_GRADIENT)
 def test_any_other_loop_stays_with_xla_and_explain_says_why(reason):
     def fn(h, x):
-        return lax.scan(lambda h, now: (REFUSED[reason](h, now), None), h, x)[0]
+        return lax.scan(lambda h, now: ((REFUSED | WITHOUT_GRADIENT)[reason](h, now), None), h, x)[
+            0
+        ]
 
-    args = uniform(3, 3), uniform(4, 3)
+    args = uniform(200, 200), uniform(4, 200)
     report = jaxops.explain(jaxops.fuse(fn), *args)
-    (left,) = report.left_to_xla
+    left = report.left_to_xla[0]
     assert not report.forward and left.operations == ("scan",) and reason in left.reason
     assert_same(fn, *args, fuses=False)
+    assert hlo.kernels(jaxops.fuse(fn), *args) == STEP[: reason in WITHOUT_GRADIENT]
 
 
 def test_a_backward_rule_sees_each_steps_cotangent_even_of_what_does_not_change():

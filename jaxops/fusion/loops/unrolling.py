@@ -26,6 +26,11 @@ def straight_body(eqn: JaxprEqn) -> Any:
         return unfused_body(eqn)
     if eqn.params["length"] * sum(1 for _ in flat.nested(eqn)) > limits.OPERATIONS:
         return None
+    return as_straight_code(eqn)
+
+
+def as_straight_code(eqn: JaxprEqn) -> Any:
+    """The jaxpr of a scan's steps, or None if that would have other types."""
     with sources.in_place_of(eqn):
         closed = jax.make_jaxpr(lambda *xs: _steps(eqn, *xs))(*(x.aval for x in eqn.invars))
     return closed if closed.out_avals == [y.aval for y in eqn.outvars] else None

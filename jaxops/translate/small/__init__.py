@@ -1,0 +1,1 @@
+"""Arrays whose every axis is unrolled, as those of a loop's step are."""
