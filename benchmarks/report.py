@@ -75,7 +75,10 @@ _TUNED_ON, _HELD_OUT = {"suite": "models|first-steps|model-accuracy"}, {"suite":
 _MODELS = {"{name}": _TUNED_ON, "{name}, held out": _HELD_OUT}
 _WITH_MEAN = {"{name}": _TUNED_ON, "Geometric mean": _TUNED_ON} | _MODELS
 _NORMS = {name: {"name": f"{name}, .*"} for name in ("RMSNorm", "LayerNorm", "Softmax")}
-_SIZES = {f"`2**{n}` elements": {"name": f".*, {2**n} elements, .*"} for n in (0, 10, 22)}
+_SIZES, _SIMULATED_SIZES = (
+    {f"`2**{n}` elements": {"name": f".*, {2**n} elements, .*"} for n in (0, 10, most)}
+    for most in (22, 20)
+)
 _INDEXED_WIDTHS = {f"Width {n}": {"name": f"width {n},.*"} for n in WIDTHS}
 _MAIN = {"14 workloads": {"name": "(?!linspace|.* split).*", "dtype": "float32|bfloat16"}}
 _STEPS = {"{name}": {"mode": "step", "dtype": "|".join(_FLOATS)}}
@@ -106,6 +109,8 @@ _WIDTHS = _where(
 _LOOP_GAIN = Column("Lead", _GAIN, "**{:.3g}**")
 _PROGRAMS = [Column("Step (µs)", _TIME, WHOLE), Column("Lead", _GAIN, BOLD)]
 _PROGRAMS += _values(("fuse-jnp", "xla"), "temporary_bytes", 2**20, ", temporary memory (MiB)")
+_SIMULATIONS = [Column("Time (µs)", _TIME, WHOLE), _LOOP_GAIN]
+_SIMULATIONS += [column._replace(summary=max) for column in _PROGRAMS[2:]]
 _LOOPS = _where(Column("Forward (µs)", _TIME, WHOLE), _LOOP_GAIN, mode="forward")
 _LOOPS += _where(Column("Step (µs)", _TIME, WHOLE), _LOOP_GAIN, Column(_STEP, _FUSED), mode="step")
 _LENGTHS = [
@@ -146,6 +151,9 @@ TABLES = [
     Table("index-sizes", "Worst step over the floor", _INDEXED_WIDTHS, _SKEWS),
     Table("loops", "Loop", _NAMES, _LOOPS),
     Table("loop-sizes", "Least lead", _SIZES, _LENGTHS),
+    Table("simulations", "Simulation", _NAMES | {"Mean, or the most": {}}, _SIMULATIONS),
+    Table("held-out-simulations", "Held-out simulation", _NAMES, _SIMULATIONS[:2]),
+    Table("simulation-sizes", "Least lead, with vectors", _SIMULATED_SIZES, _LENGTHS),
     Table("operators", _STEP, _MAIN, _MEANS),
     Table("operators|residuals", _STEP, _STEPS, _OPERATORS),
     Table("operators", "Time (µs)", _OTHERS, [_FLOOR, *_values(("jaxops", *PEERS), "time_us")]),

@@ -87,6 +87,7 @@ SUITES: dict[str, Callable[[int], Jobs]] = {
     "index-sizes": lambda _: _jobs(indexing.of_every_size(), FUSED[:1], job.WALL_TIME),
     "loops": lambda _: _loops([*loops.LOOPS, loops.ASSOCIATIVE]),
     "simulations": lambda _: _jobs(simulations.SIMULATIONS, FUSED, job.WALL_TIME),
+    "simulation-sizes": lambda _: _jobs(simulations.of_every_size(), FUSED, job.WALL_TIME),
     "loop-sizes": lambda _: _loops(loops.of_every_size()),
     "attention": lambda _: _attention("attention"),
     "held-out-attention": lambda _: _attention("held_out_attention"),

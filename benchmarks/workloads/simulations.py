@@ -1,6 +1,8 @@
 """Loops with small vectors, random numbers and other loops inside, as their users write them."""
 
+from collections.abc import Iterator
 from functools import partial
+from itertools import product
 from typing import Any
 
 import jax
@@ -27,15 +29,14 @@ def lorenz(_: Any, point: Array, rho: Array) -> Array:
     return jnp.stack([10 * (y - x), x * (rho - z) - y, x * y - 8 / 3 * z])
 
 
-@jax.vmap
-def runge_kutta(start: Array, rho: Array) -> Array:
-    def step(_: Array, point: Array, h: float = 0.002) -> Array:
+def runge_kutta(starts: Array, rhos: Array, steps: int = 500) -> Array:
+    def step(point: Array, rho: Array, h: float = min(1 / steps, 0.002)) -> Array:
         slopes = [lorenz(0, point, rho)]
         for share in 0.5, 0.5, 1:
             slopes.append(lorenz(0, point + share * h * slopes[-1], rho))
         return point + h / 6 * (slopes[0] + 2 * slopes[1] + 2 * slopes[2] + slopes[3])
 
-    return lax.fori_loop(0, 500, step, start)
+    return lax.fori_loop(0, steps, lambda _, points: jax.vmap(step)(points, rhos), starts)
 
 
 @jax.vmap
@@ -180,3 +181,15 @@ SIMULATIONS = [
     ),
     simulation("Kalman filter", kalman_filter, (normal(2**14, 1000),), (normal(2**14),)),
 ]
+
+
+def of_every_size() -> Iterator[Workload]:
+    """With the gradient, unless XLA's would take many seconds."""
+    for size, steps in product((1, 2**10, 2**20), (2, 100, 10**5)):
+        name, array = f"{size} elements, {steps} steps", partial(normal, gradient=steps <= 100)
+        if size * steps < 2**30:
+            yield simulation(
+                f"Kalman, {name}", kalman_filter, (array(size, steps),), (array(size),)
+            )
+        solving = partial(runge_kutta, steps=steps)
+        yield simulation(f"Runge-Kutta, {name}", solving, (array(size, 3), array(size)))

@@ -67,7 +67,7 @@ def _renamed(before: Step, after: Step) -> frozenset[Var]:
 def _chunk_in_registers(step: Step) -> int | None:
     """If the backward pass has enough of them for one that is worth having."""
     streams = sum(sizes([*step.in_role(Role.SCANNED), *step.stacked]))
-    cost = (1 + limits.BACKWARD_COST) * step.graph(for_xla=True).cost
+    cost = (1 + limits.BACKWARD_COST) * step.cost
     chunk = batch_for(cost, 2 * streams + sum(sizes(step.nexts)))
     return chunk if chunk >= SHORTEST_CHUNK else None
 

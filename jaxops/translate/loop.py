@@ -7,7 +7,7 @@ array has a thread's own elements.
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from math import prod
@@ -32,13 +32,6 @@ from jaxops.lowering.space import Space
 from jaxops.translate import limits
 from jaxops.translate.emit import Unrolled, arranged
 from jaxops.translate.step import Step, Wanted, cast, sizes
-
-SECTOR_BYTES = 32  # The least that memory moves.
-
-
-def fill_sectors(streams: Iterable[Var]) -> bool:
-    """Whether a thread's elements of each step do, so that threads need not lie side by side."""
-    return min((x.elements * x.aval.dtype.itemsize for x in streams), default=0) >= SECTOR_BYTES
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -185,8 +178,7 @@ class LoopFusion(Fusion):
         if threads must read side by side."""
         step, time, last = self.step, self.time.axis, len(self.space.shape) - 1
         is_alone = axis <= time and long_dims(self.space.shape) >> time <= 1
-        streams = *step.in_role(Role.SCANNED, Role.RESUMED), *step.stacked
-        if axis > last or (is_alone and self._has_streams and not fill_sectors(streams)):
+        if axis > last or (is_alone and self._has_streams and not step.may_have_time_last):
             space = self.space.insert(last, space.shape[axis], space.partitions[axis])
             outputs = self.batched(last, space, [jnp.moveaxis(x, axis, last) for x in operands])
             return [jnp.moveaxis(y, last, axis) for y in outputs]

@@ -23,6 +23,10 @@ from jaxops.passes.facts import Facts
 from jaxops.translate.region import bind_forwards
 from jaxops.translate.small.graph import graph_of
 
+SECTOR_BYTES = 32
+# Instructions. A multiprocessor issues four in each of the 32 cycles that a warp's sectors take.
+HIDES_SECTORS = 128
+
 
 def cast(x: Any, dtype: DType) -> Array:
     """Even to 64 bits with x64 off. That setting must be left as it is for a user's rules, so the
@@ -120,6 +124,18 @@ class Step:
                 pending += var.producer.inputs if var.producer else []
                 pending += filter(None, [self.nexts.get(var)])
         return reached.intersection(self.roles)
+
+    @functools.cached_property
+    def cost(self) -> int:
+        return self.graph(for_xla=True).cost
+
+    @property
+    def may_have_time_last(self) -> bool:
+        """Whether threads need not read and write side by side. A warp then takes a sector for
+        each thread, which is slow unless they fill it, or unless arithmetic hides that."""
+        streams = *self.in_role(Role.SCANNED), *self.stacked
+        narrow = sum(x.elements * x.aval.dtype.itemsize < SECTOR_BYTES for x in streams)
+        return self.cost >= HIDES_SECTORS * narrow
 
     def graph(self, for_xla: bool = False) -> Graph:
         """It loads each element of each input, and stores those of each yield. XLA's may hold what

@@ -8,7 +8,7 @@ import jaxops
 
 
 def _length(v, slope):
-    """Any slope but 1 shows whether the rule is kept. JAX's own scan drops it at the second order."""
+    """A slope other than 1 shows that the rule is kept. JAX's scan drops it at the second order."""
     length = jax.custom_jvp(lambda v: jnp.sqrt(v @ v))
     length.defjvps(lambda t, length, v: slope * (v @ t) / length)
     return length(v)

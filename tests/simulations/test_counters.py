@@ -36,6 +36,7 @@ def _own_counter(x):
 
 FUSED = {
     "a read": _folding(lambda x, t: x[t]),
+    "the same twice": _folding(lambda x, t: x[t] / x[t].sum()),
     "from the end": _folding(lambda x, t: x[-t - 1]),
     "neighbours": _folding(lambda x, t: x[t - 1] * x[t + 1, 2], 1, N - 1),
     "every other": _folding(lambda x, t: jnp.exp(x)[2 * t + 1], 0, N // 2),

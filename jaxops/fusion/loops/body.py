@@ -1,6 +1,6 @@
 """The body of a `scan` or a `while` equation, on the user's own shapes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -78,6 +78,7 @@ class OutermostBody(Body):
         self.parts: dict[Var, tuple[Var, Callable[[Array], Array]]] = {}
         self.buffers: dict[int, tuple[Var, Callable[[Array, Array], Array]]] = {}
         self.orders: dict[Var, Sequence[int]] = {}
+        self._scanned: dict[Hashable, Var] = {}
         self.roles = {var: role for var, role in self.roles.items() if role is not Role.FIXED}
         # A backward rule must see each step's cotangent.
         self._changing = set(self.roles)
@@ -106,7 +107,12 @@ class OutermostBody(Body):
                 )
 
     def _scan(self, read: Equation, track: counters.Track) -> None:
+        """A second read of the same window is a copy of the first."""
         (var,) = read.outputs
+        if (first := self._scanned.setdefault((read.inputs[0], track, var.aval), var)) is not var:
+            copy = read.eqn.replace(primitive=lax.copy_p, params={}, invars=[*read.eqn.outvars])
+            read.eqn, read.inputs = copy, [first]
+            return
         self.roles[var], self.orders[var] = Role.SCANNED, track.order(var)
         self.parts[var] = read.inputs[0], partial(track.read_all, like=var)
 

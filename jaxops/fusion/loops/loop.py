@@ -26,7 +26,7 @@ from jaxops.jaxpr.flat import Equation, Var
 from jaxops.lowering.space import Space, partitions_of, varying_over
 from jaxops.translate import limits
 from jaxops.translate.axes import Placing, SubAxis, finest, looped, order_of
-from jaxops.translate.loop import LoopFusion, fill_sectors
+from jaxops.translate.loop import LoopFusion
 from jaxops.translate.placed import reshaped
 from jaxops.translate.primitives import Kind, is_a
 from jaxops.translate.region import as_dead_code
@@ -203,10 +203,9 @@ class FusedLoop:
             is_turned = reader and is_a(reader, Kind.TRANSPOSE) and reader.inputs == [outer]
             if reader and is_turned and kind is Yield.STACKED and var not in body.orders:
                 orders.append((var, order_of(reader)))
-        may_be_last = fill_sectors([*step.in_role(Role.SCANNED), *step.stacked])
         for var, order in orders:
             found = looped(self._placing(var, True)[axis] for axis in order)
-            if set(found) == set(own) and (may_be_last or found[-1] is not self._time):
+            if set(found) == set(own) and (found[-1] is not self._time or step.may_have_time_last):
                 return found
         return own
 
