@@ -39,6 +39,14 @@ def test_tone_curve_recovers_every_parameter_within_one_percent(tmp_path):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_ecosystems_rates_are_recovered_with_and_without_fuse(tmp_path):
+    picture = tmp_path / "rates.png"
+    output = run("ecosystems.py", picture, "--systems", "32", needs=["matplotlib", "optax"])
+    errors = re.findall(r"off by ([\d.]+)%", output)
+    assert len(errors) == 2 and max(map(float, errors)) < 1
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
 def test_digits_reaches_95_percent_on_held_out_images():
     output = run("digits.py", needs=["flax", "optax", "sklearn"])
     (accuracy,) = re.findall(r"Test accuracy.*: ([\d.]+)%", output)

@@ -19,7 +19,7 @@ from jaxops.translate.step import Step, Wanted, avals, cast, traced, widened
 def gradients(
     fusion: LoopFusion, values: dict[Var, Any], unknown: Sequence[Var], cotangents: Sequence[Array]
 ) -> Sequence[Array]:
-    """Those of fixed operands add up in new carries, and come as each thread's term."""
+    """Those of fixed operands add up in new carries. A scalar's comes as each thread's term."""
     step = fusion.step
     known = [var for var in step.roles if var not in step.linear]
     linear = [var for var in step.roles if var in step.linear]
@@ -51,7 +51,7 @@ def gradients(
         | dict.fromkeys(stacks, Role.SCANNED),
         dict(zip((new[var] for var in (*resumed, *carries, *fixed)), nexts, strict=True)),
         [
-            Wanted(Yield.LAST, new[var])
+            Wanted(Yield.LAST, new[var], _shared_along(fusion, values[var]) * (var.elements > 1))
             if var in new
             else Wanted(Yield.STACKED, each, _shared_along(fusion, values[var]))
             for var, each in zip(unknown, pulled, strict=True)
@@ -68,6 +68,6 @@ def gradients(
     return replace(fusion, step=back, time=time)(operands)
 
 
-def _shared_along(fusion: LoopFusion, scanned: Any) -> Axes:
-    broadcast = fusion.space.broadcast_axes(scanned.aval.shape[:-1])
+def _shared_along(fusion: LoopFusion, operand: Any) -> Axes:
+    broadcast = fusion.space.broadcast_axes(operand.aval.shape[:-1])
     return tuple(axis for axis in broadcast if axis != fusion.time.axis)

@@ -11,7 +11,7 @@ from jax.interpreters import ad
 
 from jaxops.autodiff import adjoint, sensitivities
 from jaxops.autodiff.jvp import linearised, moving_among, replacing, zero_tangent
-from jaxops.cuda.loop import SHORTEST_CHUNK, batch_for, chunk_in_shared_memory
+from jaxops.cuda.loop.plan import SHORTEST_CHUNK, batch_for, chunk_in_shared_memory
 from jaxops.ir.loop import Role, Yield
 from jaxops.ir.types import DIFFERENTIABLE, register
 from jaxops.jaxpr import flat
@@ -42,9 +42,8 @@ def _jvp(primals: Any, tangents: Any, *, fusion: LoopFusion) -> tuple[Any, Any]:
     forward = replace(step, wanted=step.wanted[: -len(moved)], linear=_renamed(fusion.step, step))
     pushing = replace(step, wanted=step.wanted[-len(moved) :]).pruned()
     primal_carries = [var for var in pushing.nexts if var not in pushing.linear]
-    chunk = _chunk_in_registers(fusion.step)
-    saved = [] if sensitivities.are_best(pushing, is_costly=not chunk) else primal_carries
-    chunk = chunk or chunk_in_shared_memory([(var.elements, var.aval.dtype) for var in saved])
+    saved = [] if sensitivities.are_best(pushing) else primal_carries
+    chunk = _chunk(fusion.step, saved)
     time = fusion.time._replace(chunk=chunk, resumed_reverse=fusion.time.reverse)
 
     saving = replace(forward, wanted=[*forward.wanted, *(Wanted(Yield.SAVED, x) for x in saved)])
@@ -64,12 +63,14 @@ def _renamed(before: Step, after: Step) -> frozenset[Var]:
     return frozenset(new for old, new in pairs if old in before.linear)
 
 
-def _chunk_in_registers(step: Step) -> int | None:
-    """If the backward pass has enough of them for one that is worth having."""
+def _chunk(step: Step, saved: Sequence[Var]) -> int:
+    """One that the backward pass has the registers for, or else the shared memory."""
     streams = sum(sizes([*step.in_role(Role.SCANNED), *step.stacked]))
     cost = (1 + limits.BACKWARD_COST) * step.cost
     chunk = batch_for(cost, 2 * streams + sum(sizes(step.nexts)))
-    return chunk if chunk >= SHORTEST_CHUNK else None
+    if chunk >= SHORTEST_CHUNK:
+        return chunk
+    return chunk_in_shared_memory((var.elements, var.aval.dtype) for var in saved)
 
 
 def _with_tangents(step: Step, moving: Sequence[int]) -> tuple[Step, dict[int, Var], list[int]]:

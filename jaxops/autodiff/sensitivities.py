@@ -23,15 +23,13 @@ from jaxops.translate.region import bind_forwards
 from jaxops.translate.step import Step, Wanted, avals, cast, sizes, traced
 
 
-def are_best(step: Step, is_costly: bool) -> bool:
+def are_best(step: Step) -> bool:
     """Whether they are the way to transpose this step of tangents. They need a wider type than
-    their cotangents, and float64 has none. They take each step once where the adjoint takes it
-    twice, which matters more than its scanned inputs if it `is_costly`."""
+    their cotangents, and float64 has none."""
     count = len(step.linear) * len(step.linear.intersection(step.nexts))
     is_wide = any(var.aval.dtype == F64 for var in step.linear - step.sensitivities)
-    scans = any(var in step.linear or not is_costly for var in step.in_role(Role.SCANNED))
     are_many = count > limits.SENSITIVITIES or max(sizes(step.linear)) > 1
-    return bool(step.goes_on) or not (are_many or is_wide or scans)
+    return bool(step.goes_on) or not (are_many or is_wide or step.in_role(Role.SCANNED))
 
 
 def _pushed(

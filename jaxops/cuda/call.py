@@ -11,7 +11,9 @@ import jax.numpy as jnp
 from jaxops.cuda import record, runtime
 from jaxops.cuda.device import Device
 from jaxops.cuda.layout import Layout
-from jaxops.cuda.loop import LoopProgram, plan_loop
+from jaxops.cuda.loop.arrays import Arrays
+from jaxops.cuda.loop.plan import Planner
+from jaxops.cuda.loop.program import LoopProgram
 from jaxops.cuda.map import plan_map
 from jaxops.cuda.plan import Plan
 from jaxops.cuda.program import Program
@@ -43,7 +45,7 @@ def plan(graph: Graph, layout: Layout, device: Device) -> Plan:
 def describe(name: str, graph: Graph, device: Device, domain: Domain) -> Call:
     """The domain chooses the template."""
     if domain.sequential:
-        return _describe_loop(name, LoopProgram(graph), device)
+        return _describe_loop(name, Arrays(graph), device)
     layout = Layout.of(graph)
     if row := domain.row or long_rows(graph, layout):
         program = RowProgram(graph, layout, row)
@@ -65,15 +67,17 @@ def describe_plan(name: str, program: Program, chosen: Plan) -> Call:
     return Call(chosen, attributes, results, graph.views_read, [write.view for write in stored])
 
 
-def _describe_loop(name: str, program: LoopProgram, device: Device) -> Call:
-    chosen, operands, results = (
-        plan_loop(program, device),
-        program.arrays_read,
-        program.arrays_written,
+def _describe_loop(name: str, arrays: Arrays, device: Device) -> Call:
+    planner = Planner(arrays)
+    program = LoopProgram(arrays, planner.gathered)
+    chosen = planner.plan(program.layout, device)
+    operands, results = (
+        list(map(arrays.read, arrays.operands)),
+        list(map(arrays.written, arrays.outputs)),
     )
     attributes = _attributes(name, program, chosen, [*operands, *results])
     views = [PLAIN] * len(operands), [PLAIN] * len(results)
-    return Call(chosen, attributes, results, *views, program.totals)
+    return Call(chosen, attributes, results, *views, arrays.totals)
 
 
 def _attributes(

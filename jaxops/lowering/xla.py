@@ -96,12 +96,9 @@ def run_loop(
         given = {**dict(enumerate(operands)), -1: like, **now}
         return [spread(y, j) for j, y in enumerate(evaluate(graph, space, given))]
 
-    def total(y: Array, axes: Axes) -> Array:
-        return y.sum(axes, register(y.dtype), keepdims=True).astype(y.dtype) if axes else y
-
     def scanning(now: dict[int, Array], xs: dict[int, Array]) -> tuple[Any, list[Array]]:
         made = stores(now | {i: lax.expand_dims(x, [time.axis]) for i, x in xs.items()})
-        ys = [lax.squeeze(total(spread(made[j]), axes), [time.axis]) for j, axes in stacked]
+        ys = [lax.squeeze(summed(spread(made[j]), axes), [time.axis]) for j, axes in stacked]
         return {i: made[j] for i, j in carries.items()}, ys
 
     first = {i: spread(operands[i], j) for i, j in carries.items()}
@@ -118,6 +115,11 @@ def run_loop(
         }
 
     return lax.while_loop(lambda now: stores(now)[test].any(), stopping, first), []
+
+
+def summed(terms: Array, axes: Axes) -> Array:
+    wide = register(terms.dtype)
+    return terms.sum(axes, wide, keepdims=True).astype(terms.dtype) if axes else terms
 
 
 def _spread(loop: Loop, space: Shape, dims: Sequence[Dims]) -> Graph:

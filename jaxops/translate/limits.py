@@ -7,7 +7,7 @@ LOADS = 12
 UNROLLED = 8  # Of one array. A kernel repeats its work for each.
 
 # A loop's body gains so much more that it may be larger.
-STEP_COST = 6000
+STEP_COST = 4000  # With its gradient, a lone thread's step then takes as long as XLA's launches.
 STATE = 160  # The numbers that a thread's step reads: its carries, and its part of each operand.
 STEP_VALUE = 1024  # The numbers of one value in between, which need not all be live at once.
 STRAIGHT_STEPS, STRAIGHT_OPERATIONS = 32, 400  # Of a scan in the body that is written out.

@@ -19,7 +19,7 @@ import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
 
-from jaxops.cuda.loop import sharing
+from jaxops.cuda.loop.arrays import Sharing
 from jaxops.ir import scalar
 from jaxops.ir.domain import Axes, dims_of, long_dims
 from jaxops.ir.graph import Builder, Graph, UnsupportedError
@@ -103,7 +103,7 @@ class LoopFusion(Fusion):
             raise UnsupportedError("it has only scalars, so it might be part of a reducer")
         if len(self.step.roles) + len(self.step.wanted) > limits.BUFFERS:
             raise UnsupportedError("it would not fit in one kernel")
-        if any(self._has_too_many_terms(each, operands) for each in self.step.wanted):
+        if self._has_too_many_terms(operands):
             raise UnsupportedError("it sums at each step what would be too large to store")
         builder = Builder(self.space.shape)
         loads = [builder.load(i, x.dtype, long_dims(x.shape)) for i, x in enumerate(operands)]
@@ -115,21 +115,19 @@ class LoopFusion(Fusion):
             stores.append((total, dtype, total.dims))
         return builder.finish(stores)
 
-    def _has_too_many_terms(self, wanted: Wanted, operands: Sequence[Any]) -> bool:
-        """What a kernel leaves of them for XLA to add must not be far more than its own arrays."""
-        if not wanted.summed or any(map(jax.export.is_symbolic_dim, self.space.shape)):
+    def _has_too_many_terms(self, operands: Sequence[Any]) -> bool:
+        """What a kernel leaves of a sum for XLA to add must not be far more than its own arrays."""
+        space, sums = self.space.shape, [dims_of(each.summed) for each in self.step.wanted]
+        if any(map(jax.export.is_symbolic_dim, space)):
             return False
-        _, lanes = sharing(self.space.shape, self.time.axis, [dims_of(wanted.summed)])
-        terms = prod(self.space.shape) * wanted.value.elements // lanes
-        stacked = [
-            x.elements
-            for kind, x, summed in self.step.wanted
-            if kind is Yield.STACKED and not summed
-        ]
-        largest = max(
-            prod(self.space.shape) * max(stacked, default=0), *(prod(x.shape) for x in operands)
-        )
-        return terms > max(largest, limits.TERM_BYTES // wanted.value.aval.dtype.itemsize)
+        sharing, terms, arrays = Sharing.of(space, self.time.axis, sums), [0], [0]
+        for summed, (kind, var, _) in zip(sums, self.step.wanted, strict=True):
+            size = prod(self.time.shape(space, kind)) * var.elements * var.aval.dtype.itemsize
+            (terms if summed else arrays).append(
+                size // sharing.lanes if sharing.serves(summed) else size
+            )
+        arrays += [prod(x.shape) * x.dtype.itemsize for x in operands]
+        return max(terms) > max(*arrays, limits.TERM_BYTES)
 
     def record(self, operands: Sequence[Unrolled], for_xla: bool) -> list[Unrolled]:
         """Its outputs, as part of another loop's step."""
@@ -236,10 +234,10 @@ class LoopFusion(Fusion):
         lasts, stacks = xla.run_loop(loop, space, elements, dims, operands[0], stacked)
         in_turn, whole = iter(stacks), space.placed(-1, [jax.typeof(operands[0])])
 
-        def parts(result: Result) -> list[Array]:
+        def parts(result: Result, summed: Axes) -> list[Array]:
             if result.kind is Yield.STACKED:
                 return [next(in_turn) for _ in range(loop.size_of(result))]
             own = spans(loop.input_sizes)[result.source]
-            return [jnp.broadcast_to(lasts[i], **whole) for i in own]
+            return [xla.summed(jnp.broadcast_to(lasts[i], **whole), summed) for i in own]
 
-        return [lax.concatenate(parts(result), last) for result, _ in wanted]
+        return [lax.concatenate(parts(result, each.summed), last) for result, each in wanted]

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
+from jaxops.cuda.tiling import SECTOR
 from jaxops.ir.domain import Axes
 from jaxops.ir.graph import Graph
 from jaxops.ir.loop import Role, Yield, spans
@@ -23,7 +24,6 @@ from jaxops.passes.facts import Facts
 from jaxops.translate.region import bind_forwards
 from jaxops.translate.small.graph import graph_of
 
-SECTOR_BYTES = 32
 # Instructions. A multiprocessor issues four in each of the 32 cycles that a warp's sectors take.
 HIDES_SECTORS = 128
 
@@ -62,7 +62,7 @@ def sizes(variables: Iterable[Var]) -> tuple[int, ...]:
 class Wanted(NamedTuple):
     kind: Yield
     value: Var  # Unless it is stacked, the carry's input.
-    summed: Axes = ()  # Of the space, at each step.
+    summed: Axes = ()  # Of the space.
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,7 +134,7 @@ class Step:
         """Whether threads need not read and write side by side. A warp then takes a sector for
         each thread, which is slow unless they fill it, or unless arithmetic hides that."""
         streams = *self.in_role(Role.SCANNED), *self.stacked
-        narrow = sum(x.elements * x.aval.dtype.itemsize < SECTOR_BYTES for x in streams)
+        narrow = sum(x.elements * x.aval.dtype.itemsize < SECTOR for x in streams)
         return self.cost >= HIDES_SECTORS * narrow
 
     def graph(self, for_xla: bool = False) -> Graph:

@@ -46,7 +46,7 @@ struct Loop<Spec, List<Inputs...>, List<Yields...>, List<Outputs...>> {
   void* const* buffers;
   const Geometry& geometry;
   typename Box<Spec>::Point point;
-  bool is_real = true;  // Or else it only fills up its group of lanes.
+  bool is_real = true;  // Or else it only fills up its block or its group of lanes.
   Values<1> now;
 
   JAXOPS_FN Loop(void* const* buffers, const Geometry& geometry)
@@ -144,11 +144,20 @@ struct Loop<Spec, List<Inputs...>, List<Yields...>, List<Outputs...>> {
   JAXOPS_FN void store(From& from, Index time, Index length, int later = 0) const {
     if constexpr (Out::kKind == Only) {
       const auto& elements = from.template of<typename Out::Source>()[0];
-      if constexpr (Out::kShared) {
+      constexpr Dims kAlong = Only == Kind::kLast ? kAll & ~kTime : kAll;
+      if constexpr (Out::kGathered > 0) {
+        constexpr Index kRun = Out::kGathered;
+        const Index own = time + later, first = own / kRun * kRun;
+        const Index end = first + kRun < length ? first + kRun : length;
+        Out::template keep<Spec::kThreads>(own - first, elements);
+        if (Spec::kReverse ? own == first : own + 1 == end) {
+          const Index at = offset<kAlong>(first, length);
+          Out::template store_kept<Spec::kThreads>(buffers, at, end - first, is_real);
+        }
+      } else if constexpr (Out::kShared) {
         const Index group = (time + later) * (threads() / kLanes) + thread() / kLanes;
         Out::template store_totals<kLanes>(buffers, group, elements, is_real, thread() < threads());
       } else if (is_real) {
-        constexpr Dims kAlong = Only == Kind::kLast ? kAll & ~kTime : kAll;
         Out::store_own(buffers, offset<kAlong>(time, length), elements, later * stride<kAlong>());
       }
     }
@@ -249,7 +258,7 @@ struct Loop<Spec, List<Inputs...>, List<Yields...>, List<Outputs...>> {
 
   JAXOPS_FN void run() {
     Index first = thread() * kWidth;
-    if constexpr (kLanes > 1) {
+    if constexpr (kLanes > 1 || ((Outputs::kGathered > 0) || ...)) {
       const Index real = geometry.space.template size<Spec::kSharingDims>();
       is_real = first < threads() && first % sharers() < real;
       first = is_real ? first / sharers() * real + first % sharers() : 0;
@@ -268,9 +277,8 @@ struct Loop<Spec, List<Inputs...>, List<Yields...>, List<Outputs...>> {
       if constexpr (kRest && !Spec::kReverse) run_batches<kRest>(kWhole, 1);
     } else {
       static_assert(kWidth == 1);
-      while (true) {
-        Yielded yielded = step(true);
-        if (!yielded.template of<typename Spec::GoesOn>()[0][0]) break;
+      using Test = typename Spec::GoesOn;
+      for (Yielded yielded = step(true); yielded.template of<Test>()[0][0]; yielded = step(true)) {
         (advance<Inputs, Role::kCarried>(yielded), ...);
       }
     }

@@ -9,6 +9,8 @@ namespace jaxops {
 enum class Role { kFixed, kScanned, kCarried, kResumed };
 enum class Kind { kLast, kStacked, kSaved };
 
+constexpr int kSectorBytes = 32;
+
 template <int Number, class V, int Size>
 struct Yield {
   using Value = V;
@@ -24,7 +26,7 @@ struct Vectors {
   JAXOPS_FN Register<T> operator[](int i) const { return vector[i / kEach][i % kEach]; }
 };
 
-template <class In, Role R, int Size, class Yielded = void>
+template <class In, Role R, int Size, class Yielded>
 struct InRole : In {
   static constexpr Role kRole = R;
   static constexpr int kSize = Size;
@@ -34,7 +36,7 @@ struct InRole : In {
   static JAXOPS_FN void prefetch(void* const* buffers, Index offset) {
     using One = Vector<typename In::Element, 1>;
 #pragma unroll
-    for (int i = 0; i < Size; i += 32 / One::kBytes) {
+    for (int i = 0; i < Size; i += kSectorBytes / One::kBytes) {
       hardware::prefetch(One::address(buffers[In::kBuffer], offset * Size + i));
     }
   }
@@ -62,10 +64,12 @@ JAXOPS_FN Fetched<Spec, In> fetched(void* const* buffers, Index offset, Index ri
 }
 
 // If it is `Shared`, a point is a group of lanes at one step, and has the sums of their terms.
-template <class Out, Kind K, class YieldOrCarry, bool Shared>
+// With `Gathered` steps, those wait in shared memory, and a warp stores them in long runs.
+template <class Out, Kind K, class YieldOrCarry, bool Shared, int Gathered>
 struct OfKind : Out {
   static constexpr Kind kKind = K;
   static constexpr bool kShared = Shared;
+  static constexpr int kGathered = Gathered;
   using Source = YieldOrCarry;
   using V = typename Out::Value;
   static constexpr int kSize = Source::kSize;
@@ -81,6 +85,35 @@ struct OfKind : Out {
       for (int k = 0; k < kEach; ++k) vector[k] = elements[i + k];
       Out::store(buffers, offset * kSize, vector, rise * kSize + i);
     }
+  }
+
+  // An odd length keeps the threads' rows in different banks.
+  template <int Threads>
+  static JAXOPS_FN auto& waiting() {
+    __shared__ V all[Threads][Gathered * kSize | 1];
+    return all;
+  }
+
+  template <int Threads>
+  static JAXOPS_FN void keep(int step, const Array<V, kSize>& elements) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) waiting<Threads>()[threadIdx.x][step * kSize + i] = elements[i];
+  }
+
+  // Each thread has kept so many steps, for the points from its `offset` on.
+  template <int Threads, class Index>
+  static JAXOPS_FN void store_kept(void* const* buffers, Index offset, int steps, bool is_real) {
+    constexpr u32 kRun = Gathered * kSize;
+    constexpr Index kNowhere = ~Index(0);
+    __syncthreads();
+#pragma unroll 4
+    for (u32 n = threadIdx.x % 32; n < 32 * kRun; n += 32) {
+      const u32 apart = (threadIdx.x ^ n / kRun) % 32, i = n % kRun;
+      const Index at = __shfl_xor_sync(~0u, is_real ? offset : kNowhere, apart);
+      const Array<V, 1> element = {waiting<Threads>()[threadIdx.x ^ apart][i]};
+      if (at != kNowhere && i < steps * kSize) Out::store(buffers, at * kSize + i, element);
+    }
+    __syncthreads();
   }
 
   template <int Lanes, class Index>

@@ -5,15 +5,22 @@ tests/fusion/test_random_programs.py checks their values.
 
 import functools
 from typing import NamedTuple
+from unittest import mock
 
+import jax
 import numpy as np
 
+import jaxops
+from benchmarks.workloads import simulations
 from jaxops.cuda import call
-from jaxops.ir.domain import shape_along
+from jaxops.cuda.loop.arrays import Arrays
 from jaxops.ir.graph import Graph
+from tests import hlo
 from tests.engine.memory import POISON
 from tests.engine.view_kinds import described
 from tests.fusion import programs, vocabulary
+from tests.fusion.checks import uniform, with_gradients
+from tests.simulations.bodies import NESTED, scanned
 
 SEEDS = range(3)
 
@@ -28,11 +35,8 @@ class LoopCase(NamedTuple):
         return self.graph.space
 
     def data(self):
-        loop, loads = self.graph.loop, self.graph.loads.values()
-        shapes = (loop.time.shape(self.space, role) for role in loop.roles)
-        return [
-            np.ones(shape_along(n, x.dims), x.dtype) for n, x in zip(shapes, loads, strict=True)
-        ]
+        arrays = Arrays(self.graph)
+        return [np.ones(x.shape, x.dtype) for x in map(arrays.read, arrays.operands)]
 
     def check(self, outputs):
         for output in outputs:
@@ -46,5 +50,23 @@ def of_program(seed):
     return [LoopCase(x[1], call.describe(*x)) for x in found if x[1].loop]
 
 
+@functools.cache
+def of_small_arrays():
+    """With sums across lanes, gathered stores, carries in shared memory, keys and an inner loop."""
+    x, b, rates = uniform(2, 35, 37), uniform(2, 35, 7), uniform(37, 7)
+    steps = [
+        (with_gradients(jaxops.fuse(simulations.selective_scan)), x, x, b, b, rates),
+        (with_gradients(jaxops.fuse(simulations.kalman_filter)), uniform(37, 35)),
+        (jaxops.fuse(simulations.pendulum_episodes), np.arange(37)),
+        (jaxops.fuse(scanned(NESTED["a long loop"])), uniform(5, 3, 4), uniform(4, 4)),
+    ]
+    with mock.patch.object(call, "describe", wraps=call.describe) as describe:
+        for step in steps:
+            jax.clear_caches()
+            hlo.lower(*step)
+    found = dict.fromkeys(each.args for each in describe.call_args_list)
+    return [LoopCase(x[1], call.describe(*x)) for x in found if x[1].loop]
+
+
 def every():
-    return [case for seed in SEEDS for case in of_program(seed)]
+    return [case for seed in SEEDS for case in of_program(seed)] + of_small_arrays()

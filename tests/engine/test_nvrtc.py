@@ -121,6 +121,12 @@ def test_loops_compile(nvrtc, seed):
         assert_compiles(nvrtc, case.launch, capability, aligned=seed % 2 == 0)
 
 
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_loops_of_small_arrays_compile(nvrtc, capability):
+    for case in loop_kinds.of_small_arrays():
+        assert_compiles(nvrtc, case.launch, capability, aligned=capability > 80)
+
+
 @pytest.mark.parametrize("capability", [80, 89])
 def test_float8_compiles_with_and_without_its_instructions(nvrtc, capability):
     builder = Builder((1000,))

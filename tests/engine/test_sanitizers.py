@@ -42,6 +42,11 @@ def test_the_loops_of_a_random_program_stay_in_bounds(seed, tmp_path):
     check_program(loop_kinds, seed, tmp_path)
 
 
+@pytest.mark.parametrize("number", range(6))
+def test_loops_of_small_arrays_stay_in_bounds(number, tmp_path):
+    standalone.check(loop_kinds.of_small_arrays()[number], tmp_path, aligned=number % 3 > 0)
+
+
 @pytest.mark.parametrize(
     ("case", "right", "wrong", "symptom"),
     [

@@ -37,6 +37,7 @@ SMALL = {
     "reshape and transpose": lambda h, x, w: (h.reshape(2, 2).T * x.reshape(2, 2)).ravel(),
     "one axis twice": lambda h, x, w: (jnp.outer(h, x) + jnp.outer(h, x).T * w).mean(0),
     "a sum of a broadcast": lambda h, x, w: h * jnp.broadcast_to(x[0], (5,)).sum() / 9,
+    "sums of nothing": lambda h, x, w: h * x[:0].prod() + h[:0] @ x[:0] + x[::-1],
     "reductions": lambda h, x, w: jax.nn.softmax(h * x) + h.min() * x.prod() / 9,
     "any and all": lambda h, x, w: jnp.where((x > 1).any() & ~(x > 1).all(), h, x),
     "products": lambda h, x, w: (h @ w @ jnp.outer(x, h) @ w.T) / 99,

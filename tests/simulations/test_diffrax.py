@@ -63,3 +63,13 @@ def test_a_test_of_the_whole_batch_in_jaxs_own_loop_is_kept():
         return lax.while_loop(lambda x: eqxi.unvmap_any(x > 1), lambda x: x / 2, x)
 
     assert_same(jax.vmap(halved), jnp.array([1.0, 8]), under=forward_only, fuses=False)
+
+
+def test_so_is_a_users_own_in_a_loop_of_equinoxs():
+    def step(x):
+        return jnp.where(eqxi.unvmap_any(x > 6), x / 2, x + 1)
+
+    def function(x):
+        return eqxi.while_loop(lambda x: x > 0, step, x, max_steps=5, kind="lax")
+
+    assert_same(jax.vmap(function), jnp.array([1.0, 8]), under=forward_only, fuses=False)

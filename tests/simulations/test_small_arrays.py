@@ -92,6 +92,55 @@ def test_the_gradient_of_a_shared_input_is_summed_across_threads(channels, state
     assert_same(simulations.selective_scan, x, x[::-1], b, b[::-1], rates, tolerance=2e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [6, 32])
+def test_inputs_may_be_shared_along_different_axes(rows):
+    def function(h, *xs):
+        return lax.scan(lambda h, now: (jnp.sin(h * now[0] + now[1] * now[2]), None), h, xs)[0]
+
+    args = uniform(rows, 8), uniform(20, high=1), uniform(20, 8), uniform(20, rows, 1)
+    assert_same(function, *args[:3], args[1], tolerance=1e-4)
+    assert_same(function, *args, tolerance=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("size", "batch", "reverse"), [(1, 40, False), (2, 33, True), (7, 70, False), (20, 32, True)]
+)
+@pytest.mark.parametrize("is_time_last", [False, True])
+def test_a_warp_gathers_narrow_stores(size, batch, reverse, is_time_last):
+    def step(h, now):
+        for _ in range(-(-5 // size)):  # Enough work for time to stay last.
+            h = jnp.sin(h[..., ::-1]) / 2 + now
+        return h, h
+
+    def function(x):
+        return lax.scan(step, x[0], x, reverse=reverse)
+
+    function = jax.vmap(function, 0 if is_time_last else 1, (0, 0 if is_time_last else 1))
+    x = uniform(batch, 37, size) if is_time_last else uniform(37, batch, size)
+    is_gathered = re.search(
+        r"::kStacked, Yield<[^>]*>, 0, [1-9]", hlo.lower(jaxops.fuse(function), x).as_text()
+    )
+    assert bool(is_gathered) == (is_time_last or size > 2)
+    assert_same(function, x, tolerance=1e-4)
+
+
+@pytest.mark.slow
+def test_carries_that_meet_only_in_an_outer_product_keep_their_own_axes():
+    def step(state, _):
+        (a, b), (whole,) = state, jnp.split(state[0], 1)
+        return (jnp.sin(whole), jnp.cos(b)), a[:, None] * b
+
+    assert_same(lambda *state: lax.scan(step, state, length=3), uniform(5), uniform(5, seed=1))
+
+
+def test_a_shared_matrix_gets_no_term_from_each_thread():
+    fused = jaxops.fuse(lambda h, w: lax.fori_loop(0, 4, lambda _, h: jnp.tanh(h @ w), h))
+    calls = hlo.calls(hlo.lower(with_gradients(fused), abstract(2**20, 11), abstract(11, 11)))
+    assert max(x.size for call in calls for x in call.results) == 2**20 * 11
+
+
 def test_those_terms_are_not_stored_and_nor_is_each_state():
     workload = simulations.SIMULATIONS[0]
     arrays = [abstract(*x.shape) for x in workload.operands]
@@ -124,7 +173,7 @@ def test_a_random_simulation_has_jaxs_values_and_derivatives(seed):
 
 
 def test_the_random_simulations_use_everything():
-    used = set().union(*(drawn.program(seed, "float32")[2] for seed in range(16)))
+    used = set().union(*(drawn.program(seed, "float32")[2] for seed in range(17)))
     assert used >= {*drawn.BODIES, *drawn.DRAWS, "a long loop"}
 
 

@@ -1,4 +1,4 @@
-"""Which axes of a loop's body are unrolled, and all that keeps the body out of a kernel.
+"""Which axes of a loop's body are unrolled, and which of its equations no kernel has.
 
 An axis along which elements meet or move is unrolled: one thread holds all of it. Any other is
 *parallel*, and threads share it out.
@@ -6,26 +6,21 @@ An axis along which elements meet or move is unrolled: one thread holds all of i
 
 from __future__ import annotations
 
-import contextlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from math import prod
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
-
-import jax
-from jax.extend.core import JaxprEqn
 
 from jaxops.fusion.fusible import FusibleOps
 from jaxops.fusion.loops import equinox, rules
-from jaxops.fusion.loops.body import Body
+from jaxops.fusion.loops.body import Body, is_choice
 from jaxops.fusion.loops.expansions import flatten
+from jaxops.fusion.loops.obstacles import Obstacles, require_steps
 from jaxops.ir.domain import Shape
 from jaxops.ir.graph import UnsupportedError
 from jaxops.ir.loop import Role
-from jaxops.jaxpr import compat, flat, sources
+from jaxops.jaxpr import compat, flat
 from jaxops.jaxpr.flat import Equation, Flat, Var
 from jaxops.lowering.fusion import Implementation
-from jaxops.lowering.space import partitions_of
 from jaxops.translate import limits
 from jaxops.translate.axes import SubAxis, finest, looped, of_custom_rule, unify, unrolled_shape
 from jaxops.translate.inference import Inference
@@ -36,29 +31,6 @@ from jaxops.translate.translate import check_type
 
 # These change only a type, or nothing.
 IDENTITIES = "reshard", "pvary", "name"
-
-
-def is_choice(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name == "cond" and not eqn.params.get("branches_platforms")
-
-
-class Obstacles(dict[str, str]):
-    """Each reason, with the first line that it holds of."""
-
-    def add(self, reason: object, equation: Equation | None = None) -> None:
-        self.setdefault(
-            str(reason), f", at {sources.source_line(equation.eqn)}" if equation else ""
-        )
-
-    @contextlib.contextmanager
-    def noting(self, equation: Equation | None = None) -> Iterator[None]:
-        try:
-            yield
-        except UnsupportedError as reason:
-            self.add(reason, equation)
-
-    def __str__(self) -> str:
-        return "; ".join(reason + place for reason, place in self.items())
 
 
 class _Place(NamedTuple):
@@ -83,6 +55,8 @@ class BodyAxes(Inference):
         to_derivatives: To those of its derivatives alone.
         inner: What each equation holds: a loop's body, the branches, or a rule's function.
         implementations: Those of the operators in it.
+        mixed: The unrolled axes, each with an equation that makes it so.
+        costs: Of the equations, for one element.
     """
 
     def __init__(self) -> None:
@@ -90,22 +64,23 @@ class BodyAxes(Inference):
         self.obstacles, self.to_derivatives = Obstacles(), Obstacles()
         self.inner: dict[Equation, Any] = {}
         self.implementations: set[Implementation] = set()
-        self._mixed: list[tuple[SubAxis, Equation | None]] = []
-        self._costs: dict[Equation, int] = {}  # Of one element.
+        self.mixed: list[tuple[SubAxis, Equation | None]] = []
+        self.costs: dict[Equation, int] = {}
 
     def add_outermost(self, body: Body) -> None:
         self._add_body(body, _Place(self.obstacles))
         for var, placing in self.placings.items():
             self._unroll([x for x, n in Counter(looped(placing)).items() if n > 1], var.producer)
-        self._check_sizes(body)
         # Results of one kind share a kernel, even if they never meet.
-        results = [self.dimensions(var) for _, var, _ in body.results]
-        last_alike = {tuple(x.extent for x in each): each for each in results}
-        for each in results:
-            if set(finest(each)).isdisjoint(
-                finest(other := last_alike[tuple(x.extent for x in each)])
-            ):
-                unify(each, other)
+        last_alike = {
+            tuple(x.extent for x in self.dimensions(var)): var for _, var, _ in body.results
+        }
+        for _, var, _ in body.results:
+            own = self.dimensions(var)
+            other = self.dimensions(last_alike[tuple(x.extent for x in own)])
+            spans = (set(looped(placing)) for placing in self.placings.values())
+            if own != other and all(x.isdisjoint(own) or x.isdisjoint(other) for x in spans):
+                unify(own, other)
 
     def shape(self, var: Var) -> Shape:
         """Of one thread's part of it."""
@@ -145,7 +120,7 @@ class BodyAxes(Inference):
     def _add(self, equations: Sequence[Equation], place: _Place) -> None:
         ops = FusibleOps(list(filter(_is_tried_alone, equations)))
         self.implementations.update(*(op.implementations for op in ops.values()))
-        self._costs |= {equation: op.cost for equation, op in ops.items()}
+        self.costs |= {equation: op.cost for equation, op in ops.items()}
         for equation in equations:
             with place.obstacles.noting(equation):
                 if equation in ops.refusals:
@@ -163,7 +138,7 @@ class BodyAxes(Inference):
         name, variables = equation.name, (*equation.inputs, *equation.outputs)
         if name in IDENTITIES or (name == "psum_invariant" and place.keeps_terms):
             return self.unify(equation.inputs, equation.outputs)
-        if name in equinox.OVER_THE_BATCH and place.is_equinoxs:
+        if place.is_equinoxs and equinox.is_of_one_element(equation.eqn):
             return None
         mixed = list(small_rule_of(equation).mixes(equation, list(map(self.of, variables))))
         if not (place.keeps_terms and name == "reduce_sum"):
@@ -215,56 +190,7 @@ class BodyAxes(Inference):
     def _unroll(self, axes: Iterable[SubAxis], equation: Equation | None) -> None:
         for part in finest(axes):
             part.is_unrolled = True
-            self._mixed.append((part, equation))
-
-    def _check_sizes(self, body: Body) -> None:
-        long = [(x.extent, by) for x, by in self._mixed if not _at_most(x.extent, limits.STATE)]
-        for extent, equation in long:
-            mixer = equation.label if equation else "it"
-            self.obstacles.add(f"{mixer} works across an axis of {extent}", equation)
-        if long:
-            return
-        if (state := sum(prod(self.shape(var)) for var in body.roles)) > limits.STATE:
-            self.obstacles.add(f"a thread would hold {state} numbers, and may hold {limits.STATE}")
-        for var, placing in self.placings.items():
-            if prod(self.shape(var)) > limits.STEP_VALUE:
-                self.obstacles.add("a value in it would not fit in the registers", var.producer)
-            sharded = (
-                axis for axis, names in zip(placing, partitions_of(var.aval), strict=True) if names
-            )
-            if any(part.is_unrolled for part in finest(sharded)):
-                self.obstacles.add("it works across a sharded axis", var.producer)
-        for each in body, *(x for x in self.inner.values() if isinstance(x, Body)):
-            if each.goes_on and prod(self.shape(each.goes_on)) > 1:
-                self.obstacles.add("it works across elements that stop on their own", each.equation)
-            if any(0 in self.shape(var) for var in (*each.roles, *each.yields)):
-                self.obstacles.add("it has an empty array", each.equation)
-        for choice in (x for x in self.inner if is_choice(x.eqn)):
-            if (
-                sum(costs := list(map(self._cost, self.inner[choice]))) - min(costs)
-                > limits.UNTAKEN_COST
-            ):
-                self.obstacles.add("it has a long branch, which only XLA can skip", choice)
-
-    def _cost(self, called: Flat | list[Flat]) -> int:
-        if isinstance(called, list):
-            return sum(map(self._cost, called))
-        return sum(
-            self._cost(self.inner[x])
-            if x in self.inner
-            else self._costs.get(x, 0) * prod(self.shape(x.outputs[0]))
-            for x in called.equations
-        )
-
-
-def require_steps(loop: Equation, fewest: int) -> None:
-    steps = loop.params.get("length", fewest)
-    if not _at_most(steps, 2**31 - 1) or steps < fewest:
-        raise UnsupportedError(f"it has {steps} steps")
-
-
-def _at_most(extent: Any, limit: int) -> bool:
-    return not jax.export.is_symbolic_dim(extent) and extent <= limit
+            self.mixed.append((part, equation))
 
 
 def _is_tried_alone(equation: Equation) -> bool:

@@ -69,7 +69,8 @@ class OutermostBody(Body):
 
     Attributes:
         parts: The inputs that are parts of an array, each with that and the way to take it.
-        buffers: By their numbers, the results that are a stack put into an array. Likewise.
+        buffers: By their numbers, the results that are a stack put into an array, each with that
+            array and the way to put it there.
         orders: For the stacks of either kind, the order in which that array has their axes.
     """
 
@@ -157,6 +158,10 @@ class OutermostBody(Body):
             else:
                 fixed.append(var)
         return fixed
+
+
+def is_choice(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name == "cond" and not eqn.params.get("branches_platforms")
 
 
 def _is_index(var: Var) -> bool:

@@ -44,6 +44,10 @@ class Track(NamedTuple):
     def _at(self, place: int) -> list[int]:
         return [place if axis == self.axis else k for axis, k in enumerate(self.corner)]
 
+    @property
+    def _frame(self) -> tuple[object, ...]:
+        return self._at(0), self.sizes, self.axis
+
     def _end(self, place: int) -> list[int]:
         return np.add(self._at(place), self.sizes).tolist()
 
@@ -76,11 +80,7 @@ class Track(NamedTuple):
     def lag_behind(self, writes: Track, reverse: bool) -> int | None:
         """How many steps earlier what it reads was written: 0 if it never was."""
         own, written = (x.places[:: -1 if reverse else 1] for x in (self, writes))
-        is_alike = (self._at(0), *self[1:3], own.step) == (
-            writes._at(0),
-            *writes[1:3],
-            written.step,
-        )
+        is_alike = self._frame == writes._frame and own.step == written.step
         lag = (written[0] - own[0]) * written.step
         return max(lag, 0) if is_alike and lag <= min(limits.UNROLLED, len(own)) else None
 

@@ -16,8 +16,8 @@ from jax.extend.core import JaxprEqn
 from jaxops.autodiff.jvp import replacing
 from jaxops.autodiff.loops import LOOP
 from jaxops.fusion.loops import equinox, rules
-from jaxops.fusion.loops.axes import IDENTITIES, BodyAxes, is_choice
-from jaxops.fusion.loops.body import Body
+from jaxops.fusion.loops.axes import IDENTITIES, BodyAxes
+from jaxops.fusion.loops.body import Body, is_choice
 from jaxops.ir.loop import Timeline, Yield
 from jaxops.ir.types import DIFFERENTIABLE, U32
 from jaxops.jaxpr import compat, flat
@@ -96,6 +96,8 @@ class Elements:
             elif name in _OF_OPERAND:
                 pairs = zip(value, self.axes.of(equation.inputs[0]), strict=True)
                 params[name] = tuple(1 if looped([axis]) else n for n, axis in pairs)
+            elif name == "sizes":
+                params[name] = tuple(self.axes.shape(y)[params["axis"]] for y in equation.outputs)
             elif name in ("sharding", "out_sharding"):
                 params[name] = None
             elif name == "fusion":

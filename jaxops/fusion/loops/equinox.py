@@ -5,6 +5,7 @@ element that is. So every element gets what it would alone, and may as well stop
 """
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -19,12 +20,24 @@ OVER_THE_BATCH: dict[str, Callable[..., Any]] = {
 }
 # These differ from JAX's own operations only in how they are transformed.
 _MARKERS = "select_if_vmap", "maybe_set", "vprim", "nonbatchable"
+_PASSING_ON = re.compile(r"/jax/_src/|/equinox/_unvmap\.py")
 
 
 def is_its_loop(eqn: JaxprEqn) -> bool:
     test = eqn.params["cond_jaxpr"].eqns if eqn.primitive.name == "while" else ()
     marks = (x.params.get("msg", "") for x in test if x.primitive.name == "nonbatchable")
     return any("equinox.internal.while_loop" in each for each in marks)
+
+
+def is_of_one_element(eqn: JaxprEqn) -> bool:
+    """Whether it is such a reduction of the libraries' own, which only saves work. A user's may be
+    meant to couple the elements."""
+    traceback = eqn.source_info.traceback
+    if eqn.primitive.name not in OVER_THE_BATCH or not traceback:
+        return False
+    files = (frame.file_name for frame in traceback.frames)
+    caller = next((x for x in files if not _PASSING_ON.search(x)), "")
+    return "/equinox/" in caller or "/diffrax/" in caller
 
 
 def definition_of(eqn: JaxprEqn) -> Callable[..., Any] | None:

@@ -15,9 +15,10 @@ from jaxops.autodiff.jvp import replacing
 from jaxops.autodiff.loops import LOOP
 from jaxops.fusion import bodies, notes
 from jaxops.fusion.loops import equinox
-from jaxops.fusion.loops.axes import BodyAxes, require_steps
+from jaxops.fusion.loops.axes import BodyAxes
 from jaxops.fusion.loops.body import OutermostBody
 from jaxops.fusion.loops.elements import Elements
+from jaxops.fusion.loops.obstacles import require_steps, to_threads
 from jaxops.ir.graph import UnsupportedError
 from jaxops.ir.loop import Role, Timeline, Yield
 from jaxops.ir.types import DIFFERENTIABLE
@@ -45,6 +46,8 @@ class FusedLoop:
         self._time, self._axes = SubAxis(equation.params.get("length", 1)), BodyAxes()
         self._axes.add_outermost(self._body)
         obstacles = self._axes.obstacles
+        for reason, place in to_threads(self._body, self._axes):
+            obstacles.add(reason, place)
         if equation.is_ordered:
             obstacles.add("its body has a side effect")
         if not self._body.roles:

@@ -24,6 +24,8 @@ from jaxops.translate.small import keys
 from jaxops.translate.small.rules import small_rule_of
 from jaxops.translate.translate import check_type
 
+_OF_NOTHING = {"dot_general": 0, "reduce_sum": 0, "reduce_or": 0, "reduce_prod": 1, "reduce_and": 1}
+
 
 def graph_of(body: Flat, for_xla: bool) -> Graph:
     """It has no space. It loads each element of each input in turn, and stores the outputs' so.
@@ -45,7 +47,13 @@ def graph_of(body: Flat, for_xla: bool) -> Graph:
         for var in (x for x in each.outputs if not keys.is_key(x.aval)):
             check_type(var.aval)
         outputs: Sequence[Unrolled] = [np.empty(x.aval.shape, object) for x in each.outputs]
-        if any(x.elements for x in each.outputs):
+        if each.name in _OF_NOTHING and not each.inputs[0].elements:
+            outputs = [
+                emit.arranged(
+                    [builder.constant(_OF_NOTHING[each.name], each.outputs[0].aval.dtype)]
+                )
+            ]
+        elif any(x.elements for x in each.outputs):
             outputs = _emit(builder, each, list(map(value_of, each.inputs)), for_xla)
         for var, made in zip(each.outputs, outputs, strict=True):
             values[var] = np.broadcast_to(made, var.aval.shape)

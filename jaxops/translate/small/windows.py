@@ -93,7 +93,8 @@ def _entries(numbers: Any, indices: Unrolled) -> Iterator[tuple[Shape, Starts]]:
 
 
 def _window_of(numbers: Any, points: Unrolled, at: Any) -> Unrolled:
-    return np.moveaxis(points, numbers[0], range(-len(numbers[0]), 0))[*at, ...]
+    axes, *_ = numbers
+    return np.moveaxis(points, axes, range(-len(axes), 0))[*at, ...]
 
 
 def gather(site: Site, x: Unrolled, indices: Unrolled) -> list[Unrolled]:
@@ -115,8 +116,9 @@ def scatter(
     combine: Combine, site: Site, x: Unrolled, indices: Unrolled, updates: Unrolled
 ) -> list[Unrolled]:
     numbers, x = site.equation.params["dimension_numbers"], x.copy()
+    _, dropped, _, batches, _ = numbers
     for at, starts in _entries(numbers, indices):
-        update = np.expand_dims(_window_of(numbers, updates, at), (*numbers[1], *numbers[3]))
+        update = np.expand_dims(_window_of(numbers, updates, at), (*dropped, *batches))
         _write(x, starts, update, combine, site.equation.params["mode"] == _MODE.CLIP)
     return [x]
 

@@ -22,7 +22,7 @@ class StepStatements(Statements):
     def lines(self, stop: str) -> list[str]:
         """It takes no step after its test has failed, since a loop in that might never end."""
         every = set(range(len(self.graph.nodes)))
-        if (test := self._loop.test) is None:
+        if (test := self._loop.test) is None or not (stop == "break" or self.graph.loop):
             return self.statements(every)
         first = self.graph.ancestors([self.graph.stores[test].node])
         check = f"if (!{self.stored(test)}) {stop};"

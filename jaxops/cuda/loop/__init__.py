@@ -1,0 +1,1 @@
+"""The planner and the emitter for lib/kernels/loop.cuh."""

@@ -1,0 +1,100 @@
+"""A loop's operands and results, and the sums that its kernel leaves for XLA to finish."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops.cuda.layout import WARP, power_of_two
+from jaxops.ir.domain import Dims, Shape, axes_of, ceil_div, long_dims, shape_along, size_along
+from jaxops.ir.graph import Graph, Reduce
+from jaxops.ir.loop import Result, Role, Yield
+from jaxops.ir.types import DType, register
+
+FEWEST_LANES = 4
+
+
+class Sharing(NamedTuple):
+    """The innermost dimensions, along which so many lanes of a warp add up their terms."""
+
+    dims: Dims = 0
+    lanes: int = 1
+
+    @classmethod
+    def of(cls, space: Shape, time: int, sums: Iterable[Dims]) -> "Sharing":
+        """Those that all these sums run over, but for any that lacks the very innermost."""
+        parallel, dims = axes_of(long_dims(space) & ~(1 << time)), 0
+        own = [each for each in sums if parallel and each >> parallel[-1] & 1]
+        for d in reversed(parallel if own else ()):
+            if not all(each >> d & 1 for each in own):
+                break
+            dims |= 1 << d
+        lanes = min(power_of_two(2 * size_along(space, dims) - 1), WARP)
+        return cls(dims, lanes) if lanes >= FEWEST_LANES else cls()
+
+    def serves(self, summed: Dims) -> bool:
+        return bool(self.dims) and not self.dims & ~summed
+
+
+class Operand(NamedTuple):
+    role: Role
+    dtype: DType
+    dims: Dims
+    size: int
+
+
+class Output(NamedTuple):
+    kind: Yield
+    source: int
+    dtype: DType
+    size: int
+    summed: Dims
+
+
+class Arrays:
+    """Of a graph that is one loop."""
+
+    def __init__(self, whole: Graph) -> None:
+        assert whole.loop
+        self.loop, self.space = whole.loop, whole.space
+        given = zip(self.loop.roles, whole.loads.values(), self.loop.input_sizes, strict=True)
+        self.operands = [Operand(role, x.dtype, x.dims, size) for role, x, size in given]
+        self.outputs = [self._output(whole, n, dtype) for n, dtype, _ in whole.stores]
+        self.sharing = Sharing.of(
+            whole.space, self.loop.time.axis, (x.summed for x in self.outputs)
+        )
+
+    def _output(self, whole: Graph, n: int, dtype: DType) -> Output:
+        op, args, _, _ = whole.nodes[n]
+        result, summed = (whole.nodes[args[0]].op, op.over) if isinstance(op, Reduce) else (op, 0)
+        assert isinstance(result, Result)
+        return Output(result.kind, result.source, dtype, self.loop.size_of(result), summed)
+
+    def _shape(self, of: Role | Yield, dims: Dims, size: int) -> Shape:
+        return *shape_along(self.loop.time.shape(self.space, of), dims)[:-1], size
+
+    def read(self, operand: Operand) -> jax.ShapeDtypeStruct:
+        role, dtype, dims, size = operand
+        return jax.ShapeDtypeStruct(self._shape(role, dims, size), dtype)
+
+    def written(self, output: Output) -> jax.ShapeDtypeStruct:
+        """The totals of lanes have time first, and their groups in place of the last dimension."""
+        shape, (dims, lanes) = self._shape(output.kind, -1, output.size), self.sharing
+        if not self.sharing.serves(output.summed):
+            return jax.ShapeDtypeStruct(shape, output.dtype)
+        others = list(shape_along(shape, ~dims))
+        others[axes_of(dims)[-1]] = ceil_div(size_along(shape, dims), lanes)
+        return jax.ShapeDtypeStruct(
+            (others.pop(self.loop.time.axis), *others), register(output.dtype)
+        )
+
+    def totals(self, written: Sequence[Array]) -> list[Array]:
+        def total(array: Array, output: Output) -> Array:
+            if self.sharing.serves(output.summed):
+                array = jnp.moveaxis(array, 0, self.loop.time.axis)
+            axes, wide = axes_of(output.summed), register(output.dtype)
+            return array.sum(axes, wide, keepdims=True).astype(output.dtype) if axes else array
+
+        return list(map(total, written, self.outputs))
