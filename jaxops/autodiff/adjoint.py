@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.interpreters import ad
 
 from jaxops.ir.domain import Axes
-from jaxops.ir.loop import Role, Yield
+from jaxops.ir.loop import NO_MARGINS, Role, Yield
 from jaxops.jaxpr import flat
 from jaxops.jaxpr.flat import Var
 from jaxops.translate.loop import LoopFusion
@@ -53,10 +53,16 @@ def gradients(
         [
             Wanted(Yield.LAST, new[var], _shared_along(fusion, values[var]) * (var.elements > 1))
             if var in new
-            else Wanted(Yield.STACKED, each, _shared_along(fusion, values[var]))
+            else Wanted(
+                Yield.STACKED,
+                each,
+                _shared_along(fusion, values[var]),
+                step.margins.get(var, NO_MARGINS),
+            )
             for var, each in zip(unknown, pulled, strict=True)
         ],
         linear=frozenset([*seeds, *stacks, *sums]),
+        margins=step.margins_as(new) | step.margins_of_stacks(stacks),
     )
 
     of_lasts, of_stacks = step.sorted_out(cotangents)

@@ -96,12 +96,13 @@ def _with_tangents(step: Step, moving: Sequence[int]) -> tuple[Step, dict[int, V
             aval = new[i].aval
             nexts[new[i]] = pushed.get(j) or Var(aval, value=np.zeros(aval.shape, aval.dtype))
     wanted, tangents = [], {}
-    for k, (kind, var, summed) in enumerate(step.wanted):
+    for k, each in enumerate(step.wanted):
+        kind, var, *_ = each
         number = (yields if kind is Yield.STACKED else inputs).index(var)
         value, tangent = (both.outputs, pushed) if kind is Yield.STACKED else (both.inputs, new)
-        wanted.append(Wanted(kind, value[number], summed))
+        wanted.append(each._replace(value=value[number]))
         if number in tangent:
-            tangents[k] = Wanted(kind, tangent[number], summed)
+            tangents[k] = each._replace(value=tangent[number])
     forwards = [i for i, var in enumerate(inputs) if var in step.sensitivities]
     roles = [*step.roles.values(), *(step.roles[inputs[i]] for i in new)]
     joint = Step(
@@ -111,6 +112,8 @@ def _with_tangents(step: Step, moving: Sequence[int]) -> tuple[Step, dict[int, V
         step.goes_on and both.outputs[len(yields) - 1],
         frozenset(new.values()),
         frozenset([*(both.inputs[i] for i in forwards), *(new[i] for i in forwards if i in new)]),
+        step.margins_as(dict(zip(inputs, both.inputs, strict=False)))
+        | step.margins_as({inputs[i]: var for i, var in new.items()}),
     )
     return joint, new, list(tangents)
 

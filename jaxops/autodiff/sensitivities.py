@@ -120,6 +120,7 @@ def gradients(
         dict(zip([*(new[var] for var in carries), *moving, *sums, *ends], nexts, strict=True)),
         [Wanted(Yield.LAST, var) for var in ends],
         goes_on,
+        margins=step.margins_of_stacks(stacks),
         sensitivities=frozenset(
             [*now, *lasts, *stacks, *sums, *(new[x] for x in known if x in step.sensitivities)]
         ),

@@ -77,7 +77,7 @@ def _describe_loop(name: str, arrays: Arrays, device: Device) -> Call:
     )
     attributes = _attributes(name, program, chosen, [*operands, *results])
     views = [PLAIN] * len(operands), [PLAIN] * len(results)
-    return Call(chosen, attributes, results, *views, arrays.totals)
+    return Call(chosen, attributes, results, *views, arrays.finished)
 
 
 def _attributes(

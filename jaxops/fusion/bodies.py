@@ -41,9 +41,7 @@ def bind(eqn: JaxprEqn, args: Sequence[Any], run: Run) -> list[Any]:
     if eqn.primitive.name not in _REBUILT or has_ref:
         notes.of_loops_in(eqn, f"it lies in {flat.label_of(eqn)}, which fuse cannot look into")
         return flat.bind(eqn, args)
-    if eqn.params.get(
-        "symbolic_zeros"
-    ):  # Its rule would see numbers in their place, so that stays.
+    if eqn.params.get("symbolic_zeros"):  # A rebuilt rule would see numbers in their place.
         has_loop = any(map(flat.is_loop, flat.nested(eqn)))
         fused = {"call_jaxpr": _retraced(compat.rule_body(eqn), run)} if has_loop else {}
         return flat.bind(eqn.replace(params=eqn.params | fused), args)

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise, starmap
 from typing import TYPE_CHECKING, NamedTuple
 
+from jax import Array, lax
+
 from jaxops.ir.domain import Shape, ceil_div
 
 if TYPE_CHECKING:
@@ -31,6 +33,27 @@ class Yield(enum.Enum):
     SAVED = enum.auto()  # A carry at the start of each chunk of steps.
 
 
+class Margins(NamedTuple):
+    """An array is so much longer along time than its loop."""
+
+    before: int = 0
+    after: int = 0
+
+    def cropped(self, array: Array, axis: int) -> Array:
+        return (
+            lax.slice_in_dim(array, self.before, array.shape[axis] - self.after, axis=axis)
+            if any(self)
+            else array
+        )
+
+    def padded(self, array: Array, axis: int) -> Array:
+        widths = [(*self, 0) if d == axis else (0, 0, 0) for d in range(array.ndim)]
+        return lax.pad(array, lax.full_like(array, 0, shape=()), widths) if any(self) else array
+
+
+NO_MARGINS = Margins()
+
+
 class Timeline(NamedTuple):
     axis: int  # Of the space.
     reverse: bool = False
@@ -40,10 +63,11 @@ class Timeline(NamedTuple):
     def along(self, space: Shape, length: int) -> Shape:
         return *space[: self.axis], length, *space[self.axis + 1 :]
 
-    def shape(self, space: Shape, of: Yield | Role) -> Shape:
+    def shape(self, space: Shape, of: Yield | Role, margins: Margins = NO_MARGINS) -> Shape:
         if of in (Yield.SAVED, Role.RESUMED):
             return self.along(space, ceil_div(space[self.axis], self.chunk))
-        return space if of in (Yield.STACKED, Role.SCANNED) else self.along(space, 1)
+        is_stack = of in (Yield.STACKED, Role.SCANNED)
+        return self.along(space, space[self.axis] + sum(margins) if is_stack else 1)
 
 
 def spans(sizes: Sequence[int]) -> list[range]:
@@ -68,6 +92,7 @@ class Loop:
     goes_on: int | None  # The yield that is false when a thread stops, if any does.
     input_sizes: tuple[int, ...]
     yield_sizes: tuple[int, ...]
+    margins: tuple[Margins, ...]  # Of the inputs.
 
     @property
     def carries(self) -> dict[int, int]:
@@ -97,4 +122,5 @@ class Result:
 
     kind: Yield
     source: int  # The yield if it is stacked, or else the carry's place among the inputs.
+    margins: Margins = NO_MARGINS
     element: int | None = None  # Of that, in another loop's body.

@@ -2,20 +2,18 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops.ir.domain import Axes, Dims, Shape, axes_of, union
-from jaxops.ir.graph import Builder, Graph, Iota, Join, Load, Node, Op, Reduce, Value
+from jaxops.ir.domain import Shape, axes_of
+from jaxops.ir.graph import Graph, Iota, Join, Load, Node, Op, Reduce
 from jaxops.ir.indexing import Gather
-from jaxops.ir.loop import Loop, Result, Role, spans
 from jaxops.ir.types import register
 from jaxops.ir.views import View
-from jaxops.lowering.space import Space, varying_over
+from jaxops.lowering.space import Space
 
 
 def evaluate(
@@ -43,12 +41,6 @@ def evaluate(
                     value = _gathered(graph.view_of(node.args[0]), *args)
                 case Join():
                     value = None
-                case Loop():
-                    along = [graph.nodes[arg].dims for arg in node.args]
-                    value = run_loop(node.op, space, args, along, like=next(iter(arrays)))[0]
-                case Result(_, source, element):
-                    loop: Any = graph.nodes[node.args[0]].op
-                    value = args[0][spans(loop.input_sizes)[source][element or 0]].astype(dtype)
                 case Iota():
                     (axis,) = axes_of(node.dims)
                     value = lax.broadcasted_iota(dtype, dimension=axis, **placed(node.dims))
@@ -65,84 +57,6 @@ def evaluate(
             part = jnp.broadcast_to(values[n], **placed(dims))
             parts[store][view] = part.astype(register(dtype)).astype(dtype)
         return list(map(_joined, parts))
-
-
-def run_loop(
-    loop: Loop,
-    space: Space,
-    operands: Sequence[Array],
-    dims: Sequence[Dims],
-    like: Array,
-    stacked: Sequence[tuple[int, Axes]] = (),
-) -> tuple[dict[int, Array], list[Array]]:
-    """The last carries by their elements' numbers, and these stores of each step, summed over those
-    axes. Nothing is saved or resumed.
-
-    Args:
-        space: That of one step.
-        operands, dims: For each element of each input, its array and where that varies.
-        like: An array whose mesh they have.
-    """
-    graph, carries, time = _spread(loop, space.shape, dims), loop.carries, loop.time
-    inputs, aval = zip(loop.roles, spans(loop.input_sizes), strict=True), jax.typeof(like)
-    scanned = [i for role, elements in inputs if role is Role.SCANNED for i in elements]
-
-    def spread(x: Any, store: int | None = None) -> Array:
-        dtype, along = (x.dtype, -1) if store is None else graph.stores[store][1:]
-        x = jnp.broadcast_to(lax.convert_element_type(x, dtype), **space.placed(along, [aval]))
-        return varying_over(x, aval.manual_axis_type.varying)
-
-    def stores(now: dict[int, Array]) -> list[Array]:
-        given = {**dict(enumerate(operands)), -1: like, **now}
-        return [spread(y, j) for j, y in enumerate(evaluate(graph, space, given))]
-
-    def scanning(now: dict[int, Array], xs: dict[int, Array]) -> tuple[Any, list[Array]]:
-        made = stores(now | {i: lax.expand_dims(x, [time.axis]) for i, x in xs.items()})
-        ys = [lax.squeeze(summed(spread(made[j]), axes), [time.axis]) for j, axes in stacked]
-        return {i: made[j] for i, j in carries.items()}, ys
-
-    first = {i: spread(operands[i], j) for i, j in carries.items()}
-    if (test := loop.test) is None:
-        xs = {i: jnp.moveaxis(operands[i], time.axis, 0) for i in scanned}
-        last, ys = lax.scan(scanning, first, xs, loop.steps, time.reverse)
-        return last, [jnp.moveaxis(y, 0, time.axis) for y in ys]
-
-    def stopping(now: dict[int, Array]) -> dict[int, Array]:
-        made, stops_alone = stores(now), graph.stores[test].dims
-        return {
-            i: jnp.where(made[test], made[j], now[i]) if stops_alone else made[j]
-            for i, j in carries.items()
-        }
-
-    return lax.while_loop(lambda now: stores(now)[test].any(), stopping, first), []
-
-
-def summed(terms: Array, axes: Axes) -> Array:
-    wide = register(terms.dtype)
-    return terms.sum(axes, wide, keepdims=True).astype(terms.dtype) if axes else terms
-
-
-def _spread(loop: Loop, space: Shape, dims: Sequence[Dims]) -> Graph:
-    """Its body, in which each value varies only as it must. A counter, say, is not worked out for
-    each element."""
-    body, carries = loop.body, loop.carries
-
-    def rule(builder: Builder, n: int, args: Sequence[Value]) -> Value | None:
-        op, _, dtype, _ = body.nodes[n]
-        if isinstance(op, Loop | Result):
-            return builder.emit(op, args, dtype, union(x.dims for x in args))
-        return builder.load(op.operand, dtype, dims[op.operand]) if isinstance(op, Load) else None
-
-    graph = body.rewritten(rule, space)
-    made, wider = [graph.nodes[store.node].dims for store in graph.stores], list(dims)
-    for i, j in carries.items():
-        wider[i] = made[j] = (
-            dims[i] | made[j] | (loop.test is not None and made[loop.test])
-        ) & graph.every
-    if wider != list(dims):
-        return _spread(loop, space, wider)
-    stores = (store._replace(dims=each) for store, each in zip(graph.stores, made, strict=True))
-    return replace(graph, stores=tuple(stores))
 
 
 def through(view: View, array: Array, space: Shape) -> Array:

@@ -6,6 +6,7 @@ from functools import partial
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import Primitive
 
 from jaxops.ir import scalar
 from jaxops.ir.graph import Op, UnsupportedError, Value
@@ -69,6 +70,11 @@ def precision(dtype: DType, exponent: int, mantissa: int) -> Op:
     cuda = f"reduce_precision<{spell(dtype)}, {exponent}, {mantissa}>({{0}})"
     xla = partial(_in_own_type, lambda x: lax.reduce_precision(x, exponent, mantissa), dtype)
     return Op("reduce_precision", cuda, xla, BITS, 8, **DECIDING)
+
+
+def in_total_order(primitive: Primitive, operator: str) -> Op:
+    cuda = f"total_order({{0}}) {operator} total_order({{1}})"
+    return Op(primitive.name, cuda, primitive.bind, BITS, 5, **DECIDING)
 
 
 def select(which: Value, chosen: Value, *others: Value) -> Value:

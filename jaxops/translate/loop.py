@@ -23,13 +23,12 @@ from jaxops.cuda.loop.arrays import Sharing
 from jaxops.ir import scalar
 from jaxops.ir.domain import Axes, dims_of, long_dims
 from jaxops.ir.graph import Builder, Graph, UnsupportedError
-from jaxops.ir.loop import Loop, Result, Role, Timeline, Yield, spans
+from jaxops.ir.loop import NO_MARGINS, Loop, Margins, Result, Role, Timeline, Yield
 from jaxops.ir.types import RECORD, Type
 from jaxops.jaxpr.flat import Var
-from jaxops.lowering import xla
 from jaxops.lowering.fusion import Fusion
 from jaxops.lowering.space import Space
-from jaxops.translate import limits
+from jaxops.translate import limits, stepping
 from jaxops.translate.emit import Unrolled, arranged
 from jaxops.translate.step import Step, Wanted, cast, sizes
 
@@ -62,7 +61,7 @@ class LoopFusion(Fusion):
 
     def _pruned(self) -> Self:
         step = self.step.pruned()
-        saves = step.in_role(Role.RESUMED) or any(kind is Yield.SAVED for kind, _, _ in step.wanted)
+        saves = step.in_role(Role.RESUMED) or any(kind is Yield.SAVED for kind, *_ in step.wanted)
         return replace(self, step=step, time=self.time if saves else self.time._replace(chunk=0))
 
     @property
@@ -75,12 +74,9 @@ class LoopFusion(Fusion):
 
     @functools.cached_property
     def _loop(self) -> Loop:
-        return self._loop_for(for_xla=False)
-
-    def _loop_for(self, for_xla: bool) -> Loop:
         step, carries = self.step, list(self.step.nexts)
         return Loop(
-            step.graph(for_xla),
+            step.graph(),
             self.time,
             self.steps,
             tuple(step.roles.values()),
@@ -88,14 +84,15 @@ class LoopFusion(Fusion):
             len(step.yields) - 1 if step.goes_on else None,
             sizes(step.roles),
             sizes(step.yields),
+            tuple(step.margins.get(var, NO_MARGINS) for var in step.roles),
         )
 
     @property
     def _results(self) -> list[Result]:
         inputs, yields = list(self.step.roles), self.step.yields
         return [
-            Result(kind, (yields if kind is Yield.STACKED else inputs).index(var))
-            for kind, var, _ in self.step.wanted
+            Result(kind, (yields if kind is Yield.STACKED else inputs).index(var), margins)
+            for kind, var, _, margins in self.step.wanted
         ]
 
     def graph(self, operands: Sequence[Any]) -> Graph:
@@ -108,7 +105,7 @@ class LoopFusion(Fusion):
         builder = Builder(self.space.shape)
         loads = [builder.load(i, x.dtype, long_dims(x.shape)) for i, x in enumerate(operands)]
         loop, stores = builder.emit(self._loop, loads, RECORD, builder.every), []
-        for result, (kind, var, summed) in zip(self._results, self.step.wanted, strict=True):
+        for result, (kind, var, summed, _) in zip(self._results, self.step.wanted, strict=True):
             dims, dtype = long_dims(self.time.shape(self.space.shape, kind)), var.aval.dtype
             terms = builder.emit(result, [loop], dtype, dims)
             total = builder.reduce(scalar.SUM, dims_of(summed), terms)
@@ -121,7 +118,7 @@ class LoopFusion(Fusion):
         if any(map(jax.export.is_symbolic_dim, space)):
             return False
         sharing, terms, arrays = Sharing.of(space, self.time.axis, sums), [0], [0]
-        for summed, (kind, var, _) in zip(sums, self.step.wanted, strict=True):
+        for summed, (kind, var, *_) in zip(sums, self.step.wanted, strict=True):
             size = prod(self.time.shape(space, kind)) * var.elements * var.aval.dtype.itemsize
             (terms if summed else arrays).append(
                 size // sharing.lanes if sharing.serves(summed) else size
@@ -129,11 +126,11 @@ class LoopFusion(Fusion):
         arrays += [prod(x.shape) * x.dtype.itemsize for x in operands]
         return max(terms) > max(*arrays, limits.TERM_BYTES)
 
-    def record(self, operands: Sequence[Unrolled], for_xla: bool) -> list[Unrolled]:
+    def record(self, operands: Sequence[Unrolled]) -> list[Unrolled]:
         """Its outputs, as part of another loop's step."""
         args = [scalar.rounded(x) for each in operands for x in each.flat]
         builder = args[0].builder
-        loop = builder.emit(self._loop_for(for_xla), args, RECORD, 0)
+        loop = builder.emit(self._loop, args, RECORD, 0)
 
         def output(result: Result, var: Var) -> Unrolled:
             elements = (replace(result, element=k) for k in range(var.elements))
@@ -144,7 +141,10 @@ class LoopFusion(Fusion):
     @property
     def signature(self) -> Hashable:
         step = self.step
-        types = (*(x.aval for x in step.nexts.values()), *((x.aval, n) for _, x, n in step.wanted))
+        types = (
+            *(x.aval for x in step.nexts.values()),
+            *((x.aval, n) for _, x, n, _ in step.wanted),
+        )
         try:
             loop = self._loop, *self._results
             return self.primitive, self.implementation, self.space, loop, types
@@ -159,10 +159,12 @@ class LoopFusion(Fusion):
         return (self.primal or self)._loop.body
 
     def outputs(self, operands: Sequence[ShapedArray]) -> list[ShapedArray]:
-        def aval(kind: Yield, var: Var, summed: Axes) -> ShapedArray:
+        def aval(kind: Yield, var: Var, summed: Axes, margins: Margins) -> ShapedArray:
             of = Type.of((self.step.nexts[var] if kind is Yield.LAST else var).aval)
             like = self.space.aval(of, summed, operands)
-            return like.update(shape=(*self.time.shape(like.shape, kind)[:-1], var.elements))
+            return like.update(
+                shape=(*self.time.shape(like.shape, kind, margins)[:-1], var.elements)
+            )
 
         return [aval(*each) for each in self.step.wanted]
 
@@ -215,29 +217,21 @@ class LoopFusion(Fusion):
         ]
         plain = replace(self, step=replace(step, wanted=wanted))
         outputs = zip(plain(values), step.wanted, strict=True)
-        return [saved(y) if kind is Yield.SAVED else y for y, (kind, _, _) in outputs]
+        return [saved(y) if kind is Yield.SAVED else y for y, (kind, *_) in outputs]
+
+    def without_margins(self, *operands: Array) -> list[Array]:
+        step, axis = self.step, self.time.axis
+        wanted = [each._replace(margins=NO_MARGINS) for each in step.wanted]
+        plain = replace(self, step=replace(step, wanted=wanted, margins={}))
+        values = {
+            var: step.margins.get(var, NO_MARGINS).cropped(x, axis)
+            for var, x in zip(step.roles, operands, strict=True)
+        }
+        return [x.margins.padded(y, axis) for x, y in zip(step.wanted, plain(values), strict=True)]
 
     def by_xla(self, operands: Sequence[Array]) -> list[Array]:
+        if self.step.has_margins:
+            return self.without_margins(*operands)
         if self.time.chunk:
             return self.without_chunks(*operands)
-        loop, last = self._loop_for(for_xla=True), len(self.space.shape) - 1
-        space = self.space._replace(shape=self.time.along(self.space.shape, 1))
-        elements = [y for x in operands for y in lax.split(x, [1] * x.shape[last], last)]
-        wanted = list(zip(self._results, self.step.wanted, strict=True))
-        stacked = [
-            (j, each.summed)
-            for result, each in wanted
-            if each.kind is Yield.STACKED
-            for j in spans(loop.yield_sizes)[result.source]
-        ]
-        dims = [long_dims(x.shape) for x in elements]
-        lasts, stacks = xla.run_loop(loop, space, elements, dims, operands[0], stacked)
-        in_turn, whole = iter(stacks), space.placed(-1, [jax.typeof(operands[0])])
-
-        def parts(result: Result, summed: Axes) -> list[Array]:
-            if result.kind is Yield.STACKED:
-                return [next(in_turn) for _ in range(loop.size_of(result))]
-            own = spans(loop.input_sizes)[result.source]
-            return [xla.summed(jnp.broadcast_to(lasts[i], **whole), summed) for i in own]
-
-        return [lax.concatenate(parts(result, each.summed), last) for result, each in wanted]
+        return stepping.run(self.step, self.space.shape, self.time, operands)

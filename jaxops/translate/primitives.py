@@ -272,6 +272,8 @@ RULES: dict[str, Rule] = {
     "le": _test(of_lax("le", "{0} <= {1}", **DECIDING)),
     "gt": _test(of_lax("gt", "{0} > {1}", **DECIDING)),
     "ge": _test(arithmetic.AT_LEAST),
+    "le_to": _test(arithmetic.in_total_order(lax.le_to_p, "<=")),
+    "lt_to": _test(arithmetic.in_total_order(lax.lt_to_p, "<")),
     "is_finite": _test(of_lax("is_finite", "is_finite({0})", **DECIDING)),
     "and": _elementwise(scalar.AND, _ANY),
     "or": _elementwise(scalar.OR, _ANY),

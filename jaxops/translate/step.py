@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +15,7 @@ from jax.extend.core import JaxprEqn
 from jaxops.cuda.tiling import SECTOR
 from jaxops.ir.domain import Axes
 from jaxops.ir.graph import Graph
-from jaxops.ir.loop import Role, Yield, spans
+from jaxops.ir.loop import NO_MARGINS, Margins, Role, Yield, spans
 from jaxops.ir.types import DType, register
 from jaxops.jaxpr import flat
 from jaxops.jaxpr.flat import Var
@@ -63,6 +63,7 @@ class Wanted(NamedTuple):
     kind: Yield
     value: Var  # Unless it is stacked, the carry's input.
     summed: Axes = ()  # Of the space.
+    margins: Margins = NO_MARGINS  # Of zeros, around a stack.
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +75,7 @@ class Step:
         goes_on: Whether the element takes this step, if it stops by itself.
         linear: The inputs that are tangents or cotangents.
         sensitivities: Those that go forwards in place of an adjoint, and the cotangents they meet.
+        margins: What lies around the part of a scanned input's array that is read.
     """
 
     roles: dict[Var, Role]
@@ -82,23 +84,36 @@ class Step:
     goes_on: Var | None = None
     linear: frozenset[Var] = frozenset()
     sensitivities: frozenset[Var] = frozenset()
+    margins: Mapping[Var, Margins] = field(default_factory=dict)
 
     def in_role(self, *roles: Role) -> list[Var]:
         return [var for var, role in self.roles.items() if role in roles]
 
     @property
     def stacked(self) -> list[Var]:
-        return [value for kind, value, _ in self.wanted if kind is Yield.STACKED]
+        return [value for kind, value, *_ in self.wanted if kind is Yield.STACKED]
 
     @property
     def yields(self) -> list[Var]:
         return [*self.nexts.values(), *self.stacked, *filter(None, [self.goes_on])]
 
+    @property
+    def has_margins(self) -> bool:
+        return any(map(any, [*self.margins.values(), *(x.margins for x in self.wanted)]))
+
+    def margins_as(self, new: Mapping[Var, Var]) -> dict[Var, Margins]:
+        """Those of the inputs that have these in their place."""
+        return {new[var]: each for var, each in self.margins.items() if var in new}
+
+    def margins_of_stacks(self, cotangents: Sequence[Var]) -> dict[Var, Margins]:
+        stacks = (each.margins for each in self.wanted if each.kind is Yield.STACKED)
+        return dict(zip(cotangents, stacks, strict=True))
+
     def sorted_out(self, arrays: Sequence[Array]) -> tuple[dict[Var, Array], list[Array]]:
         """From one for each thing that is wanted, to those of last carries and those of stacks."""
         pairs = list(zip(self.wanted, arrays, strict=True))
-        lasts = {var: x for (kind, var, _), x in pairs if kind is Yield.LAST}
-        return lasts, [x for (kind, _, _), x in pairs if kind is Yield.STACKED]
+        lasts = {var: x for (kind, var, *_), x in pairs if kind is Yield.LAST}
+        return lasts, [x for (kind, *_), x in pairs if kind is Yield.STACKED]
 
     @property
     def is_constant(self) -> bool:
@@ -113,6 +128,7 @@ class Step:
             roles={var: role for var, role in self.roles.items() if var in live},
             nexts={var: value for var, value in self.nexts.items() if var in live},
             linear=self.linear & live,
+            margins={var: each for var, each in self.margins.items() if var in live},
         )
 
     def inputs_of(self, targets: Iterable[Var]) -> set[Var]:
@@ -140,8 +156,7 @@ class Step:
     def graph(self, for_xla: bool = False) -> Graph:
         """It loads each element of each input, and stores those of each yield. XLA's may hold what
         no kernel has."""
-        (inputs,), yields = self._without_rules
-        graph = graph_of(flat.Flat(inputs, yields, flat.needed(yields)), for_xla)
+        graph = graph_of(self.body, for_xla)
         elements = dict(zip(self.roles, spans(sizes(self.roles)), strict=True))
         linear, sensitivities = (
             {k for var in each for k in elements.get(var, ())}
@@ -151,7 +166,7 @@ class Step:
         return pipeline.run(pipeline.Phase.ARITHMETIC, graph, facts)
 
     def without_rules(self) -> Step:
-        (inputs,), yields = self._without_rules
+        inputs, yields, _ = self.body
         read, made = (
             dict(zip(*x, strict=True)) for x in [(self.roles, inputs), (self.yields, yields)]
         )
@@ -163,19 +178,21 @@ class Step:
                 for x in self.wanted
             ],
             self.goes_on and made[self.goes_on],
-            *(
-                frozenset(read[x] for x in each if x in read)
-                for each in (self.linear, self.sensitivities)
-            ),
+            frozenset(read[x] for x in self.linear if x in read),
+            frozenset(read[x] for x in self.sensitivities if x in read),
+            self.margins_as(read),
         )
 
     @functools.cached_property
-    def _without_rules(self) -> tuple[list[list[Var]], list[Var]]:
+    def body(self) -> flat.Flat:
+        """From the inputs to the yields, without custom rules."""
+
         def function(xs: list[Array]) -> list[Array]:
             return flat.compute(self.yields, dict(zip(self.roles, xs, strict=True)), _bind_plainly)
 
         with jax.enable_x64(True):
-            return traced(function, avals(self.roles), body_of=flat.any_body)
+            (inputs,), yields = traced(function, avals(self.roles), body_of=flat.any_body)
+        return flat.Flat(inputs, yields, flat.needed(yields))
 
 
 def _bind_plainly(eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:

@@ -15,6 +15,18 @@ JAXOPS_FN T leading_zeros(T a) {
   return __clzll(Unsigned<kBits<T>>(a)) - (64 - kBits<T>);
 }
 
+// What orders -NaN, -inf, ..., -0, 0, ..., inf and NaN.
+template <class T>
+JAXOPS_FN auto total_order(T a) {
+  if constexpr (kFloat<T>) {
+    using Bits = Unsigned<kBits<T>>;
+    const Bits bits = bit_cast<Bits>(a), sign = Bits(1) << (kBits<T> - 1);
+    return bits & sign ? ~bits : bits | sign;
+  } else {
+    return a;
+  }
+}
+
 // The upper half of the whole product.
 template <class T>
 JAXOPS_FN T high_product(T a, T b) {

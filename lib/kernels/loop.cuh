@@ -57,10 +57,11 @@ struct Loop<Spec, List<Inputs...>, List<Yields...>, List<Outputs...>> {
     return Along & kTime ? geometry.space.template size<Along & kInner>() : 0;
   }
 
-  // In an array that has `length` elements along time.
-  template <Dims Along>
+  // In an array that has `length` elements along time, between its margins.
+  template <class Of, Dims Along = Of::kAlong>
   JAXOPS_FN Index offset(Index time, Index length) const {
     const auto& space = geometry.space;
+    time += Index(Of::kBefore), length += Index(Of::kMargins);
     const Index outer = space.template offset<Along & kOuter>(point);
     return (Along & kTime ? outer * length + time : outer) * space.template size<Along & kInner>() +
            space.template offset<Along & kInner>(point);
@@ -68,7 +69,7 @@ struct Loop<Spec, List<Inputs...>, List<Yields...>, List<Outputs...>> {
 
   template <class In>
   JAXOPS_FN auto load(Index time, Index length, int later = 0) const {
-    const Index at = offset<In::kAlong>(time, length);
+    const Index at = offset<In>(time, length);
     return fetched<Spec, In>(buffers, at, later * stride<In::kAlong>());
   }
 
@@ -102,7 +103,7 @@ struct Loop<Spec, List<Inputs...>, List<Yields...>, List<Outputs...>> {
   JAXOPS_FN void prefetch(Index time) const {
     if constexpr (In::kRole == Role::kScanned && Spec::kAhead > 0) {
       const Index then = Spec::kReverse ? time - Spec::kAhead : time + Spec::kAhead;
-      if (then < kSteps) In::prefetch(buffers, offset<In::kAlong>(then, kSteps));
+      if (then < kSteps) In::prefetch(buffers, offset<In>(then, kSteps));
     }
   }
 
@@ -151,14 +152,16 @@ struct Loop<Spec, List<Inputs...>, List<Yields...>, List<Outputs...>> {
         const Index end = first + kRun < length ? first + kRun : length;
         Out::template keep<Spec::kThreads>(own - first, elements);
         if (Spec::kReverse ? own == first : own + 1 == end) {
-          const Index at = offset<kAlong>(first, length);
+          const Index at = offset<Out, kAlong>(first, length);
           Out::template store_kept<Spec::kThreads>(buffers, at, end - first, is_real);
         }
       } else if constexpr (Out::kShared) {
-        const Index group = (time + later) * (threads() / kLanes) + thread() / kLanes;
+        const Index group =
+            (time + later + Index(Out::kBefore)) * (threads() / kLanes) + thread() / kLanes;
         Out::template store_totals<kLanes>(buffers, group, elements, is_real, thread() < threads());
       } else if (is_real) {
-        Out::store_own(buffers, offset<kAlong>(time, length), elements, later * stride<kAlong>());
+        Out::store_own(buffers, offset<Out, kAlong>(time, length), elements,
+                       later * stride<kAlong>());
       }
     }
   }

@@ -11,6 +11,11 @@ enum class Kind { kLast, kStacked, kSaved };
 
 constexpr int kSectorBytes = 32;
 
+template <u64 Before, u64 After>
+struct Margins {
+  static constexpr u64 kBefore = Before, kMargins = Before + After;
+};
+
 template <int Number, class V, int Size>
 struct Yield {
   using Value = V;
@@ -26,8 +31,8 @@ struct Vectors {
   JAXOPS_FN Register<T> operator[](int i) const { return vector[i / kEach][i % kEach]; }
 };
 
-template <class In, Role R, int Size, class Yielded>
-struct InRole : In {
+template <class In, Role R, int Size, class Yielded, class Around>
+struct InRole : In, Around {
   static constexpr Role kRole = R;
   static constexpr int kSize = Size;
   using Next = Yielded;
@@ -65,8 +70,8 @@ JAXOPS_FN Fetched<Spec, In> fetched(void* const* buffers, Index offset, Index ri
 
 // If it is `Shared`, a point is a group of lanes at one step, and has the sums of their terms.
 // With `Gathered` steps, those wait in shared memory, and a warp stores them in long runs.
-template <class Out, Kind K, class YieldOrCarry, bool Shared, int Gathered>
-struct OfKind : Out {
+template <class Out, Kind K, class YieldOrCarry, bool Shared, int Gathered, class Around>
+struct OfKind : Out, Around {
   static constexpr Kind kKind = K;
   static constexpr bool kShared = Shared;
   static constexpr int kGathered = Gathered;

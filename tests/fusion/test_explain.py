@@ -143,7 +143,7 @@ def with_a_rule(symbolic_zeros):
 
 HIDDEN_LOOPS = {
     "no kernel has sort": with_a_rule(False),
-    "it lies in sorting_loop": with_a_rule(True),
+    "kernel has sort": with_a_rule(True),
     "which fuse cannot look into": lambda x: lax.custom_linear_solve(
         lambda y: y, x, lambda _, y: sorting_loop(y), symmetric=True
     ),

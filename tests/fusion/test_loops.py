@@ -267,12 +267,12 @@ REFUSED = {
     "dot_general works across an axis of 200": lambda h, now: h @ jnp.outer(now, now) / 999,
     "reduce_sum works across": lambda h, now: h - (h * now).mean(),
     "rev works across": lambda h, now: h[::-1] * now,
-    "transpose works across": lambda h, now: h.T * now,
+    "it works across an axis of 200": lambda h, now: h.T * now,
     "a long branch": lambda h, now: lax.cond(
         jnp.array(True), lambda: jnp.sin(jnp.cos(jnp.sin(jnp.cos(h)))), lambda: h
     ),
     "a loop in a branch": lambda h, now: lax.cond(
-        now[0] > 1, lambda: lax.while_loop(lambda h: h[0, 0] > 9, jnp.sin, h), lambda: h
+        now[0] > 1, lambda: lax.fori_loop(0, 40, lambda _, h: jnp.sin(h.T), h), lambda: h
     ),
 }
 WITHOUT_GRADIENT = {

@@ -26,5 +26,5 @@ def test_sharded_sequences_send_nothing():
     sharding = NamedSharding(gpu_mesh(batch=2, width=2), P("batch", None, "width"))
     x = array(8, 512, 256, dtype="bfloat16", on=sharding)
     compiled = compile_for_gpu(STEP, x, x, x)
-    assert {call.results[0].shape for call in hlo.compiled_calls(compiled)} == {(4, 512, 128)}
+    assert {call.results[0].shape[:3] for call in hlo.compiled_calls(compiled)} == {(4, 512, 128)}
     assert not hlo.collectives(compiled)

@@ -46,6 +46,11 @@ FUSED = {
     "an update": _storing(lambda x, y, t: lax.dynamic_update_index_in_dim(y, y[t] * x[t], t, 0)),
     "a recurrence": _storing(lambda x, y, t: y.at[t + 1].set(jnp.sin(y[t]) * x[t]), 0, N - 1),
     "two steps back": _storing(lambda x, y, t: y.at[t].set(y[t - 1] / 2 - y[t - 3] / 4 + y[t]), 3),
+    "an addition": _storing(lambda x, y, t: y.at[t].add(jnp.sin(y[t - 1]) / 2), 2, N - 3),
+    "from a shared array": lambda x: _folding(
+        lambda y, t: y[0] * x.T[0, t] + x.sum(1)[t], 2, N - 1
+    )(x[:40].T),
+    "without inputs": _storing(lambda x, y, t: y.at[t].set(jnp.sin(y[t - 1])), 1),
     "backwards": _backwards,
     "its own counter": _own_counter,
 }

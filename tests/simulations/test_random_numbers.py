@@ -20,6 +20,8 @@ DRAWS = {
     "keys": lambda key: random.key_data(random.split(random.clone(key), (2, 3))[1, ::2]),
     "folded": lambda key: random.bits(random.fold_in(key, random.bits(key, (), "uint32"))),
     "seeded": lambda key: random.bits(random.key(random.bits(key, (), "uint32").view("int32"))),
+    "out of range": lambda key: random.key_data(jnp.take(random.split(key), random.bits(key) % 4)),
+    "choice": lambda key: random.choice(key, 4, (2,), p=jnp.array([0.125, 0.5, 0.125, 0.25])),
     "uniform": lambda key: random.uniform(key, (4,)),
     "bernoulli": lambda key: random.bernoulli(key, 0.3, (4,)),
     "randint": lambda key: random.randint(key, (3,), -5, 1000),
@@ -93,6 +95,15 @@ def test_sharded_bits_are_the_same(kind, emulated_cpu):
         assert [call.name for call in hlo.compiled_calls(compiled)] == ["jaxops_loop"]
         assert not hlo.collectives(compiled)
         jax.tree.map(np.testing.assert_array_equal, jax.device_get(compiled(*args)), expected)
+
+
+@pytest.mark.slow
+def test_each_device_may_have_keys_of_its_own(emulated_cpu):
+    def drawn(seeds):
+        return chain(DRAWS["uniform"])(jax.vmap(random.key)(seeds))
+
+    mapped = jax.shard_map(drawn, mesh=meshes.make_mesh(), in_specs=P("rows"), out_specs=P("rows"))
+    assert_same_bits(mapped, jnp.arange(8))
 
 
 @pytest.mark.slow

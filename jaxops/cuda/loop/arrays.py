@@ -1,16 +1,16 @@
-"""A loop's operands and results, and the sums that its kernel leaves for XLA to finish."""
+"""A loop's operands and results, and what its kernel leaves for XLA to finish."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxops.cuda.layout import WARP, power_of_two
 from jaxops.ir.domain import Dims, Shape, axes_of, ceil_div, long_dims, shape_along, size_along
 from jaxops.ir.graph import Graph, Reduce
-from jaxops.ir.loop import Result, Role, Yield
+from jaxops.ir.loop import Margins, Result, Role, Yield
 from jaxops.ir.types import DType, register
 
 FEWEST_LANES = 4
@@ -43,6 +43,7 @@ class Operand(NamedTuple):
     dtype: DType
     dims: Dims
     size: int
+    margins: Margins
 
 
 class Output(NamedTuple):
@@ -51,6 +52,7 @@ class Output(NamedTuple):
     dtype: DType
     size: int
     summed: Dims
+    margins: Margins
 
 
 class Arrays:
@@ -59,8 +61,14 @@ class Arrays:
     def __init__(self, whole: Graph) -> None:
         assert whole.loop
         self.loop, self.space = whole.loop, whole.space
-        given = zip(self.loop.roles, whole.loads.values(), self.loop.input_sizes, strict=True)
-        self.operands = [Operand(role, x.dtype, x.dims, size) for role, x, size in given]
+        given = zip(
+            self.loop.roles,
+            whole.loads.values(),
+            self.loop.input_sizes,
+            self.loop.margins,
+            strict=True,
+        )
+        self.operands = [Operand(role, x.dtype, x.dims, n, ends) for role, x, n, ends in given]
         self.outputs = [self._output(whole, n, dtype) for n, dtype, _ in whole.stores]
         self.sharing = Sharing.of(
             whole.space, self.loop.time.axis, (x.summed for x in self.outputs)
@@ -70,18 +78,23 @@ class Arrays:
         op, args, _, _ = whole.nodes[n]
         result, summed = (whole.nodes[args[0]].op, op.over) if isinstance(op, Reduce) else (op, 0)
         assert isinstance(result, Result)
-        return Output(result.kind, result.source, dtype, self.loop.size_of(result), summed)
+        return Output(
+            result.kind, result.source, dtype, self.loop.size_of(result), summed, result.margins
+        )
 
-    def _shape(self, of: Role | Yield, dims: Dims, size: int) -> Shape:
-        return *shape_along(self.loop.time.shape(self.space, of), dims)[:-1], size
+    def _shape(self, of: Role | Yield, dims: Dims, size: int, margins: Margins) -> Shape:
+        return *shape_along(self.loop.time.shape(self.space, of, margins), dims)[:-1], size
 
     def read(self, operand: Operand) -> jax.ShapeDtypeStruct:
-        role, dtype, dims, size = operand
-        return jax.ShapeDtypeStruct(self._shape(role, dims, size), dtype)
+        role, dtype, dims, size, margins = operand
+        return jax.ShapeDtypeStruct(self._shape(role, dims, size, margins), dtype)
 
     def written(self, output: Output) -> jax.ShapeDtypeStruct:
         """The totals of lanes have time first, and their groups in place of the last dimension."""
-        shape, (dims, lanes) = self._shape(output.kind, -1, output.size), self.sharing
+        shape, (dims, lanes) = (
+            self._shape(output.kind, -1, output.size, output.margins),
+            self.sharing,
+        )
         if not self.sharing.serves(output.summed):
             return jax.ShapeDtypeStruct(shape, output.dtype)
         others = list(shape_along(shape, ~dims))
@@ -90,11 +103,17 @@ class Arrays:
             (others.pop(self.loop.time.axis), *others), register(output.dtype)
         )
 
-    def totals(self, written: Sequence[Array]) -> list[Array]:
-        def total(array: Array, output: Output) -> Array:
-            if self.sharing.serves(output.summed):
-                array = jnp.moveaxis(array, 0, self.loop.time.axis)
-            axes, wide = axes_of(output.summed), register(output.dtype)
-            return array.sum(axes, wide, keepdims=True).astype(output.dtype) if axes else array
+    def finished(self, written: Sequence[Array]) -> list[Array]:
+        return list(map(self._finished, written, self.outputs))
 
-        return list(map(total, written, self.outputs))
+    def _finished(self, array: Array, output: Output) -> Array:
+        """With its sums added up, and zeros in its margins."""
+        time, (before, after) = self.loop.time.axis, output.margins
+        array = jnp.moveaxis(array, 0, time) if self.sharing.serves(output.summed) else array
+        if axes := axes_of(output.summed):
+            array = array.sum(axes, register(output.dtype), keepdims=True).astype(output.dtype)
+        for first, count in (0, before), (before + self.loop.steps, after):
+            if count:
+                zeros = jnp.zeros_like(lax.slice_in_dim(array, 0, count, axis=time))
+                array = lax.dynamic_update_slice_in_dim(array, zeros, first, time)
+        return array

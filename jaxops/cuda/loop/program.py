@@ -7,8 +7,12 @@ from jaxops.cuda.layout import Layout
 from jaxops.cuda.loop.arrays import Arrays
 from jaxops.cuda.loop.step import StepStatements
 from jaxops.cuda.program import Program, function
-from jaxops.ir.loop import Yield, spans
+from jaxops.ir.loop import Margins, Yield, spans
 from jaxops.ir.types import register, spell
+
+
+def _spell(margins: Margins) -> str:
+    return f"Margins<{margins.before}, {margins.after}>"
 
 
 class LoopProgram(Program):
@@ -16,7 +20,8 @@ class LoopProgram(Program):
 
     def __init__(self, arrays: Arrays, gathered: Sequence[int]) -> None:
         self._arrays, loop, space = arrays, arrays.loop, arrays.space
-        longest = prod(space) * max(*loop.input_sizes, *loop.yield_sizes) * 2  # With idle lanes.
+        each = *map(arrays.read, arrays.operands), *map(arrays.written, arrays.outputs)
+        longest = max(2 * prod(space), *(x.size for x in each))  # The first counts idle lanes.
         super().__init__(loop.body, Layout(space, (), (), 4, longest, tuple(range(len(space)))))
 
         self._types = [self.type_of(loop.body.stores[x[0]].node) for x in spans(loop.yield_sizes)]
@@ -25,16 +30,17 @@ class LoopProgram(Program):
             for j, (kind, size) in enumerate(zip(self._types, loop.yield_sizes, strict=True))
         ]
         self.inputs = {}
-        for i, (role, dtype, dims, size) in enumerate(arrays.operands):
+        for i, (role, dtype, dims, size, margins) in enumerate(arrays.operands):
             array = f"Input<{i}, {spell(dtype)}, {dims}>"
             following = "void" if (j := loop.nexts[i]) is None else self._yields[j]
-            self.inputs[i] = f"InRole<{array}, Role::k{role.name.title()}, {size}, {following}>"
+            how = f"{size}, {following}, {_spell(margins)}"
+            self.inputs[i] = f"InRole<{array}, Role::k{role.name.title()}, {how}>"
         self.outputs = []
         for j, (output, steps) in enumerate(zip(arrays.outputs, gathered, strict=True)):
             of = (self._yields if output.kind is Yield.STACKED else self.inputs)[output.source]
             stored = spell(arrays.written(output).dtype)
             array = f"Output<{len(self.inputs) + j}, {stored}, {of}::Value>"
-            how = f"{arrays.sharing.serves(output.summed):d}, {steps}"
+            how = f"{arrays.sharing.serves(output.summed):d}, {steps}, {_spell(output.margins)}"
             self.outputs.append(f"OfKind<{array}, Kind::k{output.kind.name.title()}, {of}, {how}>")
 
     def body(self) -> str:

@@ -73,9 +73,9 @@ class BodyAxes(Inference):
             self._unroll([x for x, n in Counter(looped(placing)).items() if n > 1], var.producer)
         # Results of one kind share a kernel, even if they never meet.
         last_alike = {
-            tuple(x.extent for x in self.dimensions(var)): var for _, var, _ in body.results
+            tuple(x.extent for x in self.dimensions(var)): var for _, var, *_ in body.results
         }
-        for _, var, _ in body.results:
+        for _, var, *_ in body.results:
             own = self.dimensions(var)
             other = self.dimensions(last_alike[tuple(x.extent for x in own)])
             spans = (set(looped(placing)) for placing in self.placings.values())

@@ -12,7 +12,7 @@ from jaxops.fusion.fusible import FusibleOps
 from jaxops.fusion.loops import counters, rules
 from jaxops.fusion.loops.expansions import flatten
 from jaxops.fusion.loops.unrolling import unstacked
-from jaxops.ir.loop import Role, Yield
+from jaxops.ir.loop import Margins, Role, Yield
 from jaxops.ir.types import BOOL, INTEGERS
 from jaxops.jaxpr import flat
 from jaxops.jaxpr.flat import Equation, Var
@@ -29,10 +29,11 @@ class Body:
         arguments: One for each of the equation's operands.
         roles: Of what a step reads.
         results: One for each of the equation's.
+        margins: Around the part of a scanned array that is read.
     """
 
     def __init__(self, equation: Equation) -> None:
-        self.equation = equation
+        self.equation, self.margins = equation, dict[Var, Margins]()
         self.goes_on: Var | None = None
         if equation.name == "scan":
             self.arguments, outputs, _ = flatten(equation.params["jaxpr"])
@@ -48,7 +49,7 @@ class Body:
 
     def is_unchanged(self, j: int) -> bool:
         """Whether this result is a carry that is only passed on."""
-        kind, carry, _ = self.results[j]
+        kind, carry, *_ = self.results[j]
         value = self.nexts[carry] if kind is Yield.LAST else None
         while value and value.producer and value.producer.eqn.primitive is lax.copy_p:
             value = value.producer.inputs[0]
@@ -56,7 +57,7 @@ class Body:
 
     @property
     def yields(self) -> list[Var]:
-        stacked = (var for kind, var, _ in self.results if kind is Yield.STACKED)
+        stacked = (var for kind, var, *_ in self.results if kind is Yield.STACKED)
         return [*self.nexts.values(), *stacked, *filter(None, [self.goes_on])]
 
     @property
@@ -115,7 +116,8 @@ class OutermostBody(Body):
             read.eqn, read.inputs = copy, [first]
             return
         self.roles[var], self.orders[var] = Role.SCANNED, track.order(var)
-        self.parts[var] = read.inputs[0], partial(track.read_all, like=var)
+        margins = self.margins[var] = track.margins(read.inputs[0])
+        self.parts[var] = read.inputs[0], partial(track.read_all, like=var, margins=margins)
 
     def _stack(
         self, j: int, update: Var, writes: counters.Track, reads: dict[Equation, Any]
@@ -126,7 +128,8 @@ class OutermostBody(Body):
         if len(lags) < len(reads) or None in lags.values():
             return
         del self.nexts[carry], self.roles[carry]
-        self.results[j], self.buffers[j] = Wanted(Yield.STACKED, update), (carry, writes.write_all)
+        self.results[j] = Wanted(Yield.STACKED, update, margins=writes.margins(carry))
+        self.buffers[j] = carry, writes.write_all
         self.orders[update] = writes.order(update)
         for read, lag in lags.items():
             if not lag:

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops.ir.domain import Shape
+from jaxops.ir.loop import NO_MARGINS, Margins
 from jaxops.jaxpr.flat import Equation, Var
 from jaxops.translate import limits
 from jaxops.translate.placed import reshaped
@@ -60,22 +61,38 @@ class Track(NamedTuple):
     def read(self, array: Array, place: int, like: Var) -> Array:
         return reshaped(lax.slice(array, self._at(place), self._end(place)), like.aval.shape)
 
-    def read_all(self, array: Array, like: Var) -> Array:
-        first, last = sorted((self.places[0], self.places[-1]))
-        strides = [abs(self.places.step) if a == self.axis else 1 for a in range(array.ndim)]
-        x = lax.slice(array, self._at(first), self._end(last), strides)
-        x = lax.rev(x, [self.axis]) if self.places.step < 0 else x
+    def margins(self, array: Var) -> Margins:
+        """Around its places, if a loop can take the array as it is."""
+        shape = array.aval.shape
+        is_whole = all(n == shape[a] for a, n in enumerate(self.sizes) if a != self.axis)
+        if not is_whole or self.places.step != 1:
+            return NO_MARGINS
+        return Margins(self.places.start, shape[self.axis] - self.places.stop)
+
+    def read_all(self, x: Array, like: Var, margins: Margins) -> Array:
+        if not any(margins):
+            first, last = sorted((self.places[0], self.places[-1]))
+            strides = [abs(self.places.step) if a == self.axis else 1 for a in range(x.ndim)]
+            x = lax.slice(x, self._at(first), self._end(last), strides)
+            x = lax.rev(x, [self.axis]) if self.places.step < 0 else x
         order = self.axis, *(a for a in range(x.ndim) if a != self.axis)
-        return reshaped(lax.transpose(x, order), (len(self.places), *like.aval.shape))
+        return reshaped(lax.transpose(x, order), (x.shape[self.axis], *like.aval.shape))
 
     def write_all(self, array: Array, stack: Array) -> Array:
-        """Its places are consecutive."""
+        """Its places are consecutive. A stack with margins takes the array's, and is not copied."""
         others = [a for a in range(array.ndim) if a != self.axis]
         x = reshaped(stack, (len(stack), *(self.sizes[a] for a in others)))
         x = lax.transpose(x, np.argsort([self.axis, *others]).tolist())
-        x = lax.rev(x, [self.axis]) if self.places.step < 0 else x
-        corner = self._at(min(self.places[0], self.places[-1]))
-        return lax.dynamic_update_slice(array, x, corner)
+        if len(stack) == len(self.places):
+            x = lax.rev(x, [self.axis]) if self.places.step < 0 else x
+            return lax.dynamic_update_slice(
+                array, x, self._at(min(self.places[0], self.places[-1]))
+            )
+        for start, end in (0, self.places.start), (self.places.stop, len(stack)):
+            if start < end:
+                kept = lax.slice_in_dim(array, start, end, axis=self.axis)
+                x = lax.dynamic_update_slice_in_dim(x, kept, start, self.axis)
+        return x
 
     def lag_behind(self, writes: Track, reverse: bool) -> int | None:
         """How many steps earlier what it reads was written: 0 if it never was."""

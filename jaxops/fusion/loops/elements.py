@@ -27,7 +27,7 @@ from jaxops.translate.axes import looped
 from jaxops.translate.loop import LoopFusion
 from jaxops.translate.region import bind_for_kernel
 from jaxops.translate.small import keys
-from jaxops.translate.step import Step, Wanted, traced
+from jaxops.translate.step import Step, traced
 
 _OF_RESULT, _OF_OPERAND = ("shape", "new_sizes"), ("limit_indices", "slice_sizes")
 
@@ -60,10 +60,11 @@ class Elements:
             {read[var]: role for var, role in body.roles.items()},
             dict(zip(map(read.__getitem__, body.nexts), yields, strict=False)),
             [
-                Wanted(x, read[var] if x is Yield.LAST else next(stacks))
-                for x, var, _ in body.results
+                x._replace(value=read[x.value] if x.kind is Yield.LAST else next(stacks))
+                for x in body.results
             ],
             body.goes_on and yields[-1],
+            margins={read[var]: each for var, each in body.margins.items()},
         )
 
     def _compute(self, targets: Sequence[Var], values: dict[Var, Any]) -> list[Any]:
@@ -96,6 +97,8 @@ class Elements:
             elif name in _OF_OPERAND:
                 pairs = zip(value, self.axes.of(equation.inputs[0]), strict=True)
                 params[name] = tuple(1 if looped([axis]) else n for n, axis in pairs)
+            elif name == "precision":
+                params[name] = (lax.Precision.HIGHEST,) * 2
             elif name == "sizes":
                 params[name] = tuple(self.axes.shape(y)[params["axis"]] for y in equation.outputs)
             elif name in ("sharding", "out_sharding"):

@@ -13,8 +13,11 @@ from jax.extend.random import threefry_prng_impl as threefry
 
 from jaxops.fusion.loops import equinox, unrolling
 from jaxops.jaxpr import compat, flat, sources
+from jaxops.lowering.space import varying_over
 from jaxops.translate import limits
 from jaxops.translate.small import keys
+
+_UPDATES = {lax.scatter_add_p: lax.add, lax.scatter_sub_p: lax.sub}
 
 
 def flatten(closed: Any) -> flat.Flat:
@@ -31,7 +34,7 @@ def _body_of(eqn: JaxprEqn) -> Any:
     if params.get("branches_platforms") == (("mosaic",), None):  # As in `jnp.diag`.
         default = jaxpr_as_fun(params["branches"][-1])
         return jax.make_jaxpr(lambda _, *xs: default(*xs))(*(atom.aval for atom in eqn.invars))
-    if function := _of_random_numbers(eqn) or equinox.definition_of(eqn):
+    if function := _of_random_numbers(eqn) or _as_store(eqn) or equinox.definition_of(eqn):
         with sources.in_place_of(eqn), flat.with_types_of(eqn):
             return jax.make_jaxpr(function)(*(atom.aval for atom in eqn.invars))
     return unrolling.straight_body(eqn)
@@ -45,6 +48,22 @@ def _is_short(scan: Any) -> bool:
     ends = unrolling.unstacked(scan, body.invars, body.outvars)
     has_streams = ends != (len(body.invars), len(body.outvars))
     return has_streams or steps * sum(1 for _ in flat.nested(scan)) <= limits.STRAIGHT_OPERATIONS
+
+
+def _as_store(eqn: Any) -> Callable[..., Any] | None:
+    """An update at one index is a read and a store, which a counter can follow."""
+    if (combine := _UPDATES.get(eqn.primitive)) is None or eqn.invars[1].aval.ndim != 1:
+        return None
+    numbers, extents = eqn.params["dimension_numbers"], iter(eqn.invars[2].aval.shape)
+    dropped, rank = numbers.inserted_window_dims, eqn.invars[0].aval.ndim
+    sizes = [1 if axis in dropped else next(extents) for axis in range(rank)]
+    options = {"mode": eqn.params["mode"], "unique_indices": True}
+
+    def stored(array: Array, index: Array, update: Array) -> Array:
+        old = lax.gather(array, index, lax.GatherDimensionNumbers(*numbers), sizes, **options)
+        return lax.scatter(array, index, combine(old, update), numbers, **options)
+
+    return stored
 
 
 def _of_random_numbers(eqn: Any) -> Callable[..., Any] | None:
@@ -71,8 +90,9 @@ def _counters(shape: tuple[int, ...]) -> tuple[Array, Array]:
     return jnp.zeros(shape, "uint32"), lax.iota("uint32", prod(shape)).reshape(shape)
 
 
-def _of_each_key(eqn: JaxprEqn, function: Callable[..., Array], *args: Array) -> Array:
+def _of_each_key(eqn: Any, function: Callable[..., Array], *args: Array) -> Array:
     args = tuple(jnp.broadcast_arrays(*args)) if len(args) > 1 else args
     for _ in args[0].shape:
         function = jax.vmap(function)
-    return keys.from_words(function(*map(keys.as_words, args)), eqn.outvars[0].aval)
+    words, like = function(*map(keys.as_words, args)), eqn.outvars[0].aval
+    return keys.from_words(varying_over(words, like.manual_axis_type.varying), like)

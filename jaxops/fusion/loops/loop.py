@@ -18,7 +18,7 @@ from jaxops.fusion.loops import equinox
 from jaxops.fusion.loops.axes import BodyAxes
 from jaxops.fusion.loops.body import OutermostBody
 from jaxops.fusion.loops.elements import Elements
-from jaxops.fusion.loops.obstacles import require_steps, to_threads
+from jaxops.fusion.loops.obstacles import require_steps, saves_more_than_jax, to_threads
 from jaxops.ir.graph import UnsupportedError
 from jaxops.ir.loop import Role, Timeline, Yield
 from jaxops.ir.types import DIFFERENTIABLE
@@ -26,7 +26,7 @@ from jaxops.jaxpr import flat, sources
 from jaxops.jaxpr.flat import Equation, Var
 from jaxops.lowering.space import Space, partitions_of, varying_over
 from jaxops.translate import limits
-from jaxops.translate.axes import Placing, SubAxis, finest, looped, order_of
+from jaxops.translate.axes import Placing, SubAxis, finest, looped, order_of, unrolled_shape
 from jaxops.translate.loop import LoopFusion
 from jaxops.translate.placed import reshaped
 from jaxops.translate.primitives import Kind, is_a
@@ -55,8 +55,10 @@ class FusedLoop:
         if obstacles:
             raise UnsupportedError(str(obstacles))
         self._step = Elements(self._axes, not self._axes.to_derivatives).step(self._body)
-        if self._step.graph().cost > limits.STEP_COST:
+        if (graph := self._step.graph()).cost > limits.STEP_COST:
             raise UnsupportedError("its body would not fit in one kernel")
+        if saves_more_than_jax(self._step, graph):
+            self._axes.to_derivatives.add("little of its state would be of use to that")
         changed = (j for j in range(len(equation.outputs)) if not self._body.is_unchanged(j))
         self._likes = {j: self._widest(j) for j in changed}
 
@@ -173,15 +175,15 @@ class FusedLoop:
         def operand(own: Var, var: Var) -> Array:
             x, is_scanned = arrays[var], step.roles[own] is Role.SCANNED
             if step.is_constant:  # Nothing reads it, and it may not fit the space.
-                shape = fusion.time.along((1,) * len(dimensions), fusion.steps if is_scanned else 1)
+                shape = fusion.time.along((1,) * len(dimensions), len(x) if is_scanned else 1)
                 return lax.broadcast(cast(0, own.aval.dtype), (*shape, own.elements))
             if not np.ndim(x) and not keys.is_key(var.aval):
                 return lax.broadcast(x, (*[1] * len(dimensions), own.elements))
             return _to_space(keys.as_words(x), self._placing(var, is_scanned), dimensions)
 
         def result(j: int, y: Array) -> Array:
-            kind, var, _ = body.results[j]
-            shape = (*[fusion.steps] * (kind is Yield.STACKED), *var.aval.shape)
+            kind, var, *_ = body.results[j]
+            shape = (*[y.shape[fusion.time.axis]] * (kind is Yield.STACKED), *var.aval.shape)
             y = _from_space(y, self._placing(var, kind is Yield.STACKED), dimensions)
             return keys.from_words(reshaped(y, (*shape, *[2] * keys.is_key(var.aval))), var.aval)
 
@@ -201,7 +203,7 @@ class FusedLoop:
             maker = outer.producer
             if body.roles.get(var) is Role.SCANNED and maker and is_a(maker, Kind.TRANSPOSE):
                 orders.append((var, np.argsort(order_of(maker)).tolist()))
-        for outer, (kind, var, _) in zip(equation.outputs, body.results, strict=True):
+        for outer, (kind, var, *_) in zip(equation.outputs, body.results, strict=True):
             reader = readers.get(outer)
             is_turned = reader and is_a(reader, Kind.TRANSPOSE) and reader.inputs == [outer]
             if reader and is_turned and kind is Yield.STACKED and var not in body.orders:
@@ -220,19 +222,19 @@ def _order(own: Sequence[SubAxis], dimensions: Sequence[SubAxis]) -> list[int]:
 
 
 def _to_space(x: Array, placing: Placing, dimensions: Sequence[SubAxis]) -> Array:
-    own = finest(placing)
-    x = lax.transpose(reshaped(x, tuple(each.extent for each in own)), _order(own, dimensions))
-    elements = prod(each.extent for each in own if each.is_unrolled)
-    return reshaped(x, (*(each.extent if each in own else 1 for each in dimensions), elements))
+    """Along time it may have margins."""
+    own, long = finest(placing), [n for n in x.shape if n != 1]
+    x = lax.transpose(reshaped(x, tuple(long)), _order(own, dimensions))
+    extents, elements = dict(zip(own, long, strict=True)), prod(unrolled_shape(placing))
+    return reshaped(x, (*(extents.get(each, 1) for each in dimensions), elements))
 
 
 def _from_space(y: Array, placing: Placing, dimensions: Sequence[SubAxis]) -> Array:
     """Without its axes of extent 1. Only a loop of Equinox's has threads along other dimensions,
     and they differ only in their count of steps."""
-    own = finest(placing)
+    own, extents = finest(placing), dict(zip(dimensions, y.shape, strict=False))
     if others := [d for d, each in enumerate(dimensions) if each not in own and y.shape[d] != 1]:
         y = lax.reduce_max(y, others)
     order = _order(own, dimensions)
-    return lax.transpose(
-        reshaped(y, tuple(own[k].extent for k in order)), np.argsort(order).tolist()
-    )
+    y = reshaped(y, tuple(extents.get(own[k], own[k].extent) for k in order))
+    return lax.transpose(y, np.argsort(order).tolist())

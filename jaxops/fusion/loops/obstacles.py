@@ -9,13 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
+from jaxops.cuda.loop.plan import chunk_in_shared_memory
 from jaxops.fusion.loops.body import Body, is_choice
-from jaxops.ir.graph import UnsupportedError
+from jaxops.ir import scalar
+from jaxops.ir.graph import Graph, Node, Op, UnsupportedError
+from jaxops.ir.types import FLOATS
 from jaxops.jaxpr import sources
 from jaxops.jaxpr.flat import Equation, Flat
 from jaxops.lowering.space import partitions_of
 from jaxops.translate import limits
 from jaxops.translate.axes import looped
+from jaxops.translate.step import Step
 
 if TYPE_CHECKING:
     from jaxops.fusion.loops.axes import BodyAxes
@@ -75,6 +79,21 @@ def to_threads(body: Body, axes: BodyAxes) -> Iterator[tuple[str, Equation | Non
         costs = [_cost(branch, axes) for branch in axes.inner[choice]]
         if sum(costs) - min(costs) > limits.UNTAKEN_COST:
             yield "it has a long branch, which only XLA can skip", choice
+
+
+def saves_more_than_jax(step: Step, graph: Graph) -> bool:
+    """JAX saves about one number a step for each operation that is not linear. The adjoint saves
+    all of the state once a chunk, even a table of which a step reads one row."""
+    floats = [(var.elements, var.aval.dtype) for var in step.nexts if var.aval.dtype in FLOATS]
+    saved = sum(size for size, _ in floats) / chunk_in_shared_memory(floats)
+
+    def is_linear(node: Node) -> bool:
+        if node.op in (scalar.MUL, scalar.FMA):
+            return any(graph.nodes[n].constant is not None for n in node.args[:2])
+        return node.op in (scalar.ADD, scalar.SUB, scalar.NEG, scalar.WHERE)
+
+    computed = (x for x in graph.nodes if isinstance(x.op, Op) and x.dtype in FLOATS)
+    return not step.goes_on and 0 < sum(not is_linear(x) for x in computed) < saved - 1
 
 
 def _cost(called: Flat | list[Flat], axes: BodyAxes) -> int:

@@ -68,7 +68,7 @@ def _emit(builder: Builder, equation: Equation, args: list[Unrolled], for_xla: b
         domain, chosen = fusion.space.shape, fusion.for_xla if for_xla else fusion
         equation = replace(equation, eqn=equation.eqn.replace(params={"fusion": chosen}))
     elif fusion:  # A loop inside the step.
-        return fusion.record(args, for_xla)
+        return fusion.record(args)
 
     *arrays, points = ([SubAxis(n, is_unrolled=True) for n in x] for x in (*shapes, domain))
     try:

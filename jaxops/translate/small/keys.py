@@ -47,6 +47,11 @@ def from_words(x: Array, like: Any) -> Array:
     return jax.random.wrap_key_data(x, impl="threefry2x32") if is_key(like) else x
 
 
+def of_word(word: Any) -> np.uint64:
+    """The key that has it twice."""
+    return np.uint64(word) << np.uint64(32) | np.uint64(word)
+
+
 def _words(x: Value) -> list[Value]:
     return x.args if x.node.op is _JOINED else [_HIGH(x, dtype=U32), _LOW(x, dtype=U32)]
 

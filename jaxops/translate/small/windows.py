@@ -20,6 +20,7 @@ from jaxops.translate.arithmetic import AT_LEAST
 from jaxops.translate.axes import Placing, SubAxis, unify
 from jaxops.translate.emit import Site, Unrolled, arranged, each_index
 from jaxops.translate.indexing import is_outside
+from jaxops.translate.small import keys
 
 Starts = Mapping[int, Value | int]  # Of a window, by axis. Along any other it starts at 0.
 Combine = Callable[[Value, Value], Value]  # From an element and its update.
@@ -103,8 +104,9 @@ def gather(site: Site, x: Unrolled, indices: Unrolled) -> list[Unrolled]:
     for at, starts in _entries(numbers, indices):
         taken = _read(x, starts, sizes)
         if params["mode"] == _MODE.FILL_OR_DROP:
-            like = taken.flat[0]
-            fill = arranged([like.constant(np.asarray(params["fill_value"]).astype(like.dtype))])
+            like, number = taken.flat[0], params["fill_value"]
+            number = keys.of_word(number) if keys.is_key(site.equation.inputs[0].aval) else number
+            fill = arranged([like.constant(np.asarray(number).astype(like.dtype))])
             for axis, start in zip(numbers.start_index_map, indices[at], strict=True):
                 taken = _where(is_outside(start, x.shape[axis] - sizes[axis] + 1), fill, taken)
         window = _window_of(numbers, result, at)
