@@ -8,7 +8,16 @@ from itertools import product
 from benchmarks.runner import job
 from benchmarks.runner.job import Job, Method
 from benchmarks.workload import Workload
-from benchmarks.workloads import blocks, indexing, layers, loops, operators, programs, simulations
+from benchmarks.workloads import (
+    blocks,
+    held_out_simulations,
+    indexing,
+    layers,
+    loops,
+    operators,
+    programs,
+    simulations,
+)
 
 # Nothing in jaxops was tuned on the widths that this draws.
 SEED = 11
@@ -87,6 +96,7 @@ SUITES: dict[str, Callable[[int], Jobs]] = {
     "index-sizes": lambda _: _jobs(indexing.of_every_size(), FUSED[:1], job.WALL_TIME),
     "loops": lambda _: _loops([*loops.LOOPS, loops.ASSOCIATIVE]),
     "simulations": lambda _: _jobs(simulations.SIMULATIONS, FUSED, job.WALL_TIME),
+    "held-out-simulations": lambda _: _jobs(held_out_simulations.SIMULATIONS, FUSED, job.WALL_TIME),
     "simulation-sizes": lambda _: _jobs(simulations.of_every_size(), FUSED, job.WALL_TIME),
     "loop-sizes": lambda _: _loops(loops.of_every_size()),
     "attention": lambda _: _attention("attention"),
