@@ -16,6 +16,8 @@ DRAWS = {
 }
 # With 16 bits, or a rounding, a gradient is only as good as those.
 BODIES = {name: body for name, body in SMALL.items() if name != "16 bits"}
+# Only the outer batch has an operand of a backward rule, so the gradient is JAX's.
+MISALIGNED = "operands that do not broadcast"
 
 
 def program(seed, dtype="float64"):
@@ -50,7 +52,7 @@ def program(seed, dtype="float64"):
         return last, stacked
 
     # Each of two batches may share the inputs and the matrix, and may lie along any axis.
-    shapes, function = [[4], [steps, 4], [4, 4], []], one
+    shapes, function, is_shared = [[4], [steps, 4], [4, 4], []], one, []
     for size in batch, copies:
         axes = [
             int(rng.integers(len(x) + 1)) if k in (0, 3) or rng.integers(2) else None
@@ -59,5 +61,7 @@ def program(seed, dtype="float64"):
         for shape, axis in zip(shapes, axes, strict=True):
             shape[axis or 0 : axis or 0] = [size] * (axis is not None)
         function = jax.vmap(function, axes)
+        is_shared.append(axes[1] is None)
+    used = {*names, draw, *[MISALIGNED] * ("a backward rule" in names and is_shared == [1, 0])}
     arrays = [rng.uniform(0.5, 2, shape).astype(dtype) for shape in shapes[:3]]
-    return function, [*arrays, random.split(random.key(seed), tuple(shapes[3]))], {*names, draw}
+    return function, [*arrays, random.split(random.key(seed), tuple(shapes[3]))], used

@@ -167,9 +167,9 @@ def test_each_benchmark_is_one_kernel_each_way(workload):
 @pytest.mark.parametrize("seed", range(30))
 def test_a_random_simulation_has_jaxs_values_and_derivatives(seed):
     with jax.enable_x64(True):
-        function, args, _ = drawn.program(seed)
+        function, args, used = drawn.program(seed)
         assert launches(jaxops.fuse(function), *args) == STEP[:1]
-        assert_same(function, *args, tolerance=1e-9)
+        assert_same(function, *args, tolerance=1e-9, fuses=drawn.MISALIGNED not in used)
 
 
 def test_the_random_simulations_use_everything():
