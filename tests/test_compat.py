@@ -159,6 +159,13 @@ def test_the_residuals_of_a_custom_vjp_come_before_its_tangents(either_form):
     assert [n for n in map(compat.residuals_of_tangent, eqns) if n is not None] == [1]
 
 
+def test_a_search_is_a_call_or_has_a_definition():
+    args = jnp.arange(4.0), jnp.float32(1.5)
+    (eqn,) = jax.make_jaxpr(jnp.searchsorted)(*args).eqns
+    found = [each(*args) for x in flat.nested(eqn) if (each := compat.definition_of(x))]
+    assert found == [2] * (jax.__version_info__ >= (0, 12))
+
+
 def test_a_sharding_tells_which_shard_each_device_has():
     mesh = jax.sharding.Mesh(np.reshape(jax.devices("cpu")[:4], (2, 2)), ("a", "b"))
     x = jax.device_put(np.ones((2, 2)), jax.NamedSharding(mesh, jax.P("b", "a")))

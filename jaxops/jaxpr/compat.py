@@ -112,6 +112,11 @@ def rule_body(eqn: JaxprEqn) -> Any:
     return eqn.params["_prim"].traced.jaxpr if "_prim" in eqn.params else eqn.params["call_jaxpr"]
 
 
+def definition_of(eqn: JaxprEqn) -> Any:
+    """The function of what is a high primitive from JAX 0.12 on, and has no derivative to keep."""
+    return eqn.params["_prim"].expand if name_of(eqn) == "SearchSorted" else None
+
+
 def residuals_of_tangent(eqn: JaxprEqn) -> int | None:
     """If it is the tangent of a `custom_vjp`, how many of its first operands are no tangents."""
     if eqn.primitive.name not in ("custom_lin", "call_hi_primitive_linearized"):

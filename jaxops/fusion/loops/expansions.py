@@ -34,7 +34,8 @@ def _body_of(eqn: JaxprEqn) -> Any:
     if params.get("branches_platforms") == (("mosaic",), None):  # As in `jnp.diag`.
         default = jaxpr_as_fun(params["branches"][-1])
         return jax.make_jaxpr(lambda _, *xs: default(*xs))(*(atom.aval for atom in eqn.invars))
-    if function := _of_random_numbers(eqn) or _as_store(eqn) or equinox.definition_of(eqn):
+    definitions = _of_random_numbers, _as_store, compat.definition_of, equinox.definition_of
+    if function := next(filter(None, (each(eqn) for each in definitions)), None):
         with sources.in_place_of(eqn), flat.with_types_of(eqn):
             return jax.make_jaxpr(function)(*(atom.aval for atom in eqn.invars))
     return unrolling.straight_body(eqn)
