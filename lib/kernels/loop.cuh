@@ -248,7 +248,7 @@ struct Loop<Spec, List<Inputs...>, List<Yields...>, List<Outputs...>> {
 #pragma unroll 1
     for (Index n = 0; n < count; ++n) {
       const Batch batch = ahead;
-      if (n + 1 < count) (fetch<Inputs, Steps>(ahead, nth(n + 1)), ...);
+      (fetch<Inputs, Steps>(ahead, nth(n + 1 < count ? n + 1 : n)), ...);
       visit(batch, nth(n));
     }
   }
