@@ -14,12 +14,11 @@ eqxi = pytest.importorskip("equinox.internal")
 pytestmark = [pytest.mark.slow, pytest.mark.emulated]
 
 ADAPTIVE = {"stepsize_controller": diffrax.PIDController(rtol=1e-6, atol=1e-6)}
+with jax.enable_x64(True):  # In float32 these would make every time of the solver one.
+    AT_TIMES = {"saveat": diffrax.SaveAt(ts=[0.3, 1, 2])}
 SOLVERS = {
     "Tsit5, adaptive": (diffrax.Tsit5(), ADAPTIVE),
-    "Dopri5, saved at times": (
-        diffrax.Dopri5(),
-        ADAPTIVE | {"saveat": diffrax.SaveAt(ts=[0.3, 1, 2])},
-    ),
+    "Dopri5, saved at times": (diffrax.Dopri5(), ADAPTIVE | AT_TIMES),
     "Bosh3, too few steps": (diffrax.Bosh3(), ADAPTIVE | {"max_steps": 12}),
     "Heun, fixed": (diffrax.Heun(), {}),
     "Euler, fixed": (diffrax.Euler(), {}),
@@ -47,6 +46,7 @@ def test_a_batch_of_solutions_is_one_kernel(name):
         function = solving(*SOLVERS[name])
         names = [op.name for op in hlo.operations(jax.jit(jaxops.fuse(function)).lower(*args))]
         assert names.count("jaxops_loop") == 1 and "stablehlo.while" not in names
+        assert jax.eval_shape(function, *args)[1].dtype == "float64"
         assert_same(function, *args, under=forward_only, tolerance=1e-9)
 
 
