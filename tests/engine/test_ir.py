@@ -83,10 +83,8 @@ def test_a_loop_is_a_node_whose_time_is_sequential():
 
     verify(graph := graph_of(recurrence, jnp.ones((8, 64))))
     assert graph.domain == Domain(parallel=J, sequential=I)
-    assert graph.loop.body.space == (1, 64)
-    assert re.search(
-        r"loop\(carried v\d <- store 0, scanned v\d\) over i\n +graph i=1", show(graph)
-    )
+    assert graph.loop.body.space == ()
+    assert re.search(r"loop\(carried v0 <- yield 0, scanned v1\) for 8 steps\n +graph", show(graph))
 
 
 def test_the_halves_of_a_split_are_unrolled():

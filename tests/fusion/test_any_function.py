@@ -126,15 +126,15 @@ def named(x, p):
 
 
 KEEP = jax.checkpoint_policies.save_only_these_names("kept")
-# A `cumsum` keeps a loop around it from being one kernel.
+# A `sort` keeps a loop around it from being one kernel.
 BODIES = {
     "jit": jax.jit(body),
-    "scan": lambda x, p: lax.scan(lambda c, row: (body(c, p).cumsum(), row + c), x[0], x),
-    "fori_loop": lambda x, p: lax.fori_loop(0, 3, lambda i, c: body(c, p).cumsum(0), x),
+    "scan": lambda x, p: lax.scan(lambda c, row: (body(c, p).sort(), row + c), x[0], x),
+    "fori_loop": lambda x, p: lax.fori_loop(0, 3, lambda i, c: body(c, p).sort(0), x),
     "cond": lambda x, p: lax.cond(p[0] > 0, body, lambda x, p: x, x, p),
     "checkpoint": jax.checkpoint(body),
     "checkpoint with a policy": jax.checkpoint(named, policy=KEEP),
-    "checkpoint in scan": lambda x, p: lax.map(jax.checkpoint(lambda y: body(y, p).cumsum()), x),
+    "checkpoint in scan": lambda x, p: lax.map(jax.checkpoint(lambda y: body(y, p).sort()), x),
     "fuse": jaxops.fuse(body),
     "fuse with a sum": jaxops.fuse(layer),
     "fuse without a power": jaxops.fuse(lambda x, p: jnp.exp(jaxops.clip(x, 1.0))),
@@ -151,7 +151,7 @@ def test_it_looks_into_bodies(name, args):
 def test_it_looks_into_a_while_loop(args):
     def function(x, p):
         return lax.while_loop(
-            lambda c: c[0] < 3, lambda c: (c[0] + 1, body(c[1], p).cumsum(0)), (0, x)
+            lambda c: c[0] < 3, lambda c: (c[0] + 1, body(c[1], p).sort(0)), (0, x)
         )
 
     assert regions(function, *args) == ["pow tanh add"]
