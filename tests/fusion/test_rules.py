@@ -71,6 +71,8 @@ def two_derivatives(function):
 
 @pytest.mark.parametrize("name", LINEAR)
 @pytest.mark.thorough
+@pytest.mark.slow
+@pytest.mark.unsampled
 def test_a_rule_holds_in_first_and_second_derivatives(name):
     function = around(LINEAR[name])
     assert len(regions(function, TIES)) == 1

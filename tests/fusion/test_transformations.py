@@ -40,6 +40,8 @@ TRANSFORMATIONS = {
 
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 @pytest.mark.thorough
+@pytest.mark.slow
+@pytest.mark.unsampled
 def test_a_transformation_gives_the_same_results_from_fused_kernels(name):
     under, args = TRANSFORMATIONS[name], (uniform(4, 4, 4), uniform(4, 4))
     launched = hlo.kernels(under(jaxops.fuse(layer)), *args)

@@ -36,6 +36,8 @@ PATTERNS = [
 
 
 @pytest.mark.parametrize(("x_shape", "y_shape"), PATTERNS)
+@pytest.mark.slow
+@pytest.mark.unsampled
 def test_gradients_are_summed_over_broadcast_axes(check, x_shape, y_shape):
     # Unlike add's, maximum's gradients depend on where each operand is read.
     check("maximum", whole_numbers(x_shape), whole_numbers(y_shape, seed=1))

@@ -150,6 +150,8 @@ def test_either_gradient_can_be_asked_for_alone(check, wrt):
         ("float64", 2.4),
     ],
 )
+@pytest.mark.slow
+@pytest.mark.unsampled
 def test_python_exponents_keep_the_same_rules(check, dtype, exponent):
     bases = [special_values(dtype), positive_numbers(dtype), uniform(-2, 2, 20_000, dtype)]
     cotangent, x = grid(array([1, INF], dtype), np.concatenate(bases))

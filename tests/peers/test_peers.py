@@ -69,6 +69,8 @@ def assert_matches(actual, expected, operator, part):
 
 
 @pytest.mark.parametrize(("peer", "name"), MATCHING)
+@pytest.mark.slow
+@pytest.mark.unsampled
 def test_matches_the_peer(implementation, peer, name):
     case = RECORDED[peer, name]
     results, theirs = ours(case, implementation), recorded(case)
