@@ -142,6 +142,8 @@ BODIES = {
 
 
 @pytest.mark.parametrize("name", BODIES)
+@pytest.mark.slow
+@pytest.mark.unsampled
 def test_it_looks_into_bodies(name, args):
     launched = hlo.kernels(with_gradients(jaxops.fuse(BODIES[name])), *args)
     assert set(launched) == {"jaxops_fused", "jaxops_fused_backward"}

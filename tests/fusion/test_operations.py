@@ -117,6 +117,8 @@ def pairs(values, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+@pytest.mark.slow
+@pytest.mark.unsampled
 def test_floats_have_jaxs_values_and_gradients(dtype, unlimited):
     operands = dict.fromkeys(OF_FLOATS, pairs(SPECIAL, dtype))
     fused = jaxops.fuse(functools.partial(in_one_kernel, OF_FLOATS))

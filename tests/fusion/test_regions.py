@@ -50,6 +50,8 @@ FOUND = {
 
 
 @pytest.mark.parametrize("name", FOUND)
+@pytest.mark.slow
+@pytest.mark.unsampled
 def test_the_regions_found(name):
     function, expected = FOUND[name]
     assert regions(function, X) == expected

@@ -111,6 +111,8 @@ class Model:
 @pytest.mark.parametrize("under", [lambda f: f, jax.grad], ids=["call", "grad"])
 @pytest.mark.parametrize("method", [Model.plain, Model.jitted, Model.ruled, Model.looping])
 @pytest.mark.thorough
+@pytest.mark.slow
+@pytest.mark.unsampled
 def test_an_instance_and_its_arrays_are_let_go(method, under):
     fused, model = jaxops.fuse(method), Model()
     under(lambda x, model=model: fused(model, x).sum())(uniform(4, 8))

@@ -38,6 +38,8 @@ pytestmark = pytest.mark.usefixtures("emulated_cpu")
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("case", OPERATORS)
 @pytest.mark.thorough
+@pytest.mark.slow
+@pytest.mark.unsampled
 def test_each_device_runs_the_kernels_on_its_shard(case, kind):
     mesh, args = make_mesh(kind), operands(SHAPE)
     expected = unsharded(case, args)
