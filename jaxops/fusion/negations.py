@@ -5,7 +5,6 @@ subtraction of it. For that it has no instruction, so its threads retry a compar
 common index takes thousands of times as long as a rare one. A product with -1 it leaves alone.
 """
 
-from collections import defaultdict
 from collections.abc import Container, Sequence
 from typing import Any
 
@@ -35,15 +34,11 @@ class _Multiplied(Equation):
 
 def without_negated_terms(body: Flat, kept: Container[Equation]) -> Any:
     """The new jaxpr, or None if it has none. It leaves the equations that are to be `kept`."""
-    readers: dict[Var, list[Equation]] = defaultdict(list)
-    for each in body.equations:
-        for var in each.inputs:
-            readers[var].append(each)
+    readers = body.readers()
 
     def has_negated_gradient(var: Var) -> bool:
-        if len(readers[var]) != 1 or var in body.outputs:
+        if len(readers[var]) != 1 or (reader := readers[var][0]) is None:
             return False
-        (reader,) = readers[var]
         if is_a(reader, _MOVES):
             return has_negated_gradient(reader.outputs[0])
         return reader.eqn.primitive in (lax.sub_p, lax.div_p) and reader.inputs[1] is var

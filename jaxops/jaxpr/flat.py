@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from math import prod
@@ -86,6 +87,16 @@ class Flat(NamedTuple):
 
     def run(self, args: Iterable[Any], binder: Binder | None = None) -> list[Any]:
         return compute(self.outputs, dict(zip(self.inputs, args, strict=True)), binder or bind)
+
+    def readers(self) -> dict[Var, list[Equation | None]]:
+        """Those of each value. None is the function's caller."""
+        found: dict[Var, list[Equation | None]] = defaultdict(list)
+        for equation in self.equations:
+            for var in equation.inputs:
+                found[var].append(equation)
+        for var in self.outputs:
+            found[var].append(None)
+        return found
 
 
 class Runnable(Protocol):

@@ -1,6 +1,5 @@
 """Finds the equations between a product and a second one that takes all that follows from it."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -33,12 +32,7 @@ class Function:
             self.calls |= dict.fromkeys(body, equation)
         self.places = {each: i for i, each in enumerate(self.equations)}
         self.makers = {var: each for each in self.equations for var in each.outputs}
-        self.readers: dict[Var, list[Equation | None]] = defaultdict(list)
-        for equation in self.equations:
-            for var in equation.inputs:
-                self.readers[var].append(equation)
-        for var in function.outputs:
-            self.readers[var].append(None)
+        self.readers = function._replace(equations=self.equations).readers()
 
     def between(self, given: Sequence[Var], targets: Sequence[Var]) -> Any:
         """As a jaxpr."""
