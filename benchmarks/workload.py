@@ -89,6 +89,7 @@ class Workload:
     """Whether it has intermediates. Rounding one may turn a near-tie, which changes single
     elements entirely, so such a workload is checked by its mean error and not its largest."""
     allowed_error: float | None = None
+    is_ill_conditioned: bool = False  # Whether XLA's float32 is too far off to check against.
     checked_every: int = 1  # The check takes one row in so many. Only for rows that never meet.
     fixed: tuple[int, ...] = ()  # Extents that the function relies on, and that do not shrink.
     takes_ops: bool = True  # If not, it is `function(*operands)` in plain JAX.

@@ -151,6 +151,12 @@ def _mean_errors(*sides: Sequence[jax.Array]) -> list[jax.Array]:
     return [relative_error(*pair, mean=True) for pair in pairs]
 
 
+def _in_float64(function: Callable[..., Any], arguments: Sequence[jax.Array]) -> list[jax.Array]:
+    with jax.enable_x64(True):
+        wide = (x.astype("float64") if x.dtype == "float32" else x for x in arguments)
+        return [y.astype("float32") for y in function(*wide)]
+
+
 def wall_time(job: Job) -> Measure:
     """For loops, which in XLA wait on the host. Any other variant is checked against XLA's results,
     of the workload's "reference" among its peers if it has one.
@@ -168,6 +174,8 @@ def wall_time(job: Job) -> Measure:
     def measure() -> Record:
         arguments = make_arrays(operands)
         results = {variant: each(*arguments) for variant, each in functions.items()}
+        if workload.is_ill_conditioned and job.variant != "xla":
+            results["xla"] = _in_float64(functions["xla"], arguments)
         error = float(np.max(_mean_errors(results[job.variant], results["xla"])))
         wall_us = timing.steady_time(functions[job.variant], arguments)
         return {"wall_us": wall_us} | temporaries(compiled[job.variant]) | workload.verdict(error)

@@ -108,6 +108,7 @@ SIMULATIONS = [
         "Hodgkin-Huxley",
         hodgkin_huxley,
         (normal(1000, 2**15), Operand((3, 2**15), "float32", 0.9, 1.1)),
+        is_ill_conditioned=True,  # A rounding moves a spike.
     ),
     simulation(
         "cart-pole",
