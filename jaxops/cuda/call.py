@@ -24,7 +24,7 @@ from jaxops.ir.domain import Domain, Shape
 from jaxops.ir.graph import Graph
 from jaxops.ir.printer import show
 from jaxops.ir.types import MASKS, register
-from jaxops.ir.views import PLAIN, View
+from jaxops.ir.views import PLAIN, Margins, View
 
 
 class Call(NamedTuple):
@@ -71,13 +71,9 @@ def _describe_loop(name: str, arrays: Arrays, device: Device) -> Call:
     planner = Planner(arrays)
     program = LoopProgram(arrays, planner.gathered)
     chosen = planner.plan(program.layout, device)
-    operands, results = (
-        list(map(arrays.read, arrays.operands)),
-        list(map(arrays.written, arrays.outputs)),
-    )
-    attributes = _attributes(name, program, chosen, [*operands, *results])
-    views = [PLAIN] * len(operands), [PLAIN] * len(results)
-    return Call(chosen, attributes, results, *views, arrays.finished)
+    attributes = _attributes(name, program, chosen, [*arrays.read, *arrays.written])
+    views = [PLAIN] * len(arrays.read), [PLAIN] * len(arrays.written)
+    return Call(chosen, attributes, arrays.written, *views, arrays.finished)
 
 
 def _attributes(
@@ -144,7 +140,5 @@ def _custom_call(
 def _with_margins(array: jax.Array, view: View, space: Shape) -> jax.Array:
     """XLA writes the zeros outside the kernel's windows, in place. Unrolled axes have no gaps."""
     for d, length, start in (window for window in view.windows if space[window.dimension] != 1):
-        for first, end in (0, start), (start + space[d], length):
-            zeros = jnp.zeros_like(jax.lax.slice_in_dim(array, first, end, axis=d))
-            array = jax.lax.dynamic_update_slice_in_dim(array, zeros, first, d)
+        array = Margins(start, length - start - space[d]).filled(array, jnp.zeros_like(array), d)
     return array

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise, starmap
 from typing import TYPE_CHECKING, NamedTuple
 
-from jax import Array, lax
-
 from jaxops.ir.domain import Shape, ceil_div
+from jaxops.ir.views import NO_MARGINS, Margins
 
 if TYPE_CHECKING:
     from jaxops.ir.graph import Graph
@@ -31,27 +30,6 @@ class Yield(enum.Enum):
     LAST = enum.auto()  # A carry after the last step.
     STACKED = enum.auto()  # A value at each step.
     SAVED = enum.auto()  # A carry at the start of each chunk of steps.
-
-
-class Margins(NamedTuple):
-    """An array is so much longer along time than its loop."""
-
-    before: int = 0
-    after: int = 0
-
-    def cropped(self, array: Array, axis: int) -> Array:
-        return (
-            lax.slice_in_dim(array, self.before, array.shape[axis] - self.after, axis=axis)
-            if any(self)
-            else array
-        )
-
-    def padded(self, array: Array, axis: int) -> Array:
-        widths = [(*self, 0) if d == axis else (0, 0, 0) for d in range(array.ndim)]
-        return lax.pad(array, lax.full_like(array, 0, shape=()), widths) if any(self) else array
-
-
-NO_MARGINS = Margins()
 
 
 class Timeline(NamedTuple):

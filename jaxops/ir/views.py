@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from math import gcd, prod
 from typing import NamedTuple
 
+from jax import Array, lax
+
 from jaxops.ir.domain import Axes, Dims, Shape
 from jaxops.ir.types import DType
 
@@ -22,6 +24,36 @@ class Window(NamedTuple):
     dimension: int
     length: int
     start: int
+
+
+class Margins(NamedTuple):
+    """An array is so much longer along an axis than the part that a kernel reads or writes."""
+
+    before: int = 0
+    after: int = 0
+
+    def cropped(self, array: Array, axis: int) -> Array:
+        return (
+            lax.slice_in_dim(array, self.before, array.shape[axis] - self.after, axis=axis)
+            if any(self)
+            else array
+        )
+
+    def filled(self, array: Array, source: Array, axis: int) -> Array:
+        """With the margins of `source`. XLA writes them in place."""
+        length = array.shape[axis]
+        for start, end in (0, self.before), (length - self.after, length):
+            if start < end:
+                margin = lax.slice_in_dim(source, start, end, axis=axis)
+                array = lax.dynamic_update_slice_in_dim(array, margin, start, axis)
+        return array
+
+    def padded(self, array: Array, axis: int) -> Array:
+        widths = [(*self, 0) if d == axis else (0, 0, 0) for d in range(array.ndim)]
+        return lax.pad(array, lax.full_like(array, 0, shape=()), widths) if any(self) else array
+
+
+NO_MARGINS = Margins()
 
 
 class Stride(NamedTuple):

@@ -23,8 +23,9 @@ from jaxops.cuda.loop.arrays import Sharing
 from jaxops.ir import scalar
 from jaxops.ir.domain import Axes, dims_of, long_dims
 from jaxops.ir.graph import Builder, Graph, UnsupportedError
-from jaxops.ir.loop import NO_MARGINS, Loop, Margins, Result, Role, Timeline, Yield
+from jaxops.ir.loop import Loop, Result, Role, Timeline, Yield
 from jaxops.ir.types import RECORD, Type
+from jaxops.ir.views import NO_MARGINS, Margins
 from jaxops.jaxpr.flat import Var
 from jaxops.lowering.fusion import Fusion
 from jaxops.lowering.space import Space

@@ -15,8 +15,9 @@ from jax.extend.core import JaxprEqn
 from jaxops.cuda.tiling import SECTOR
 from jaxops.ir.domain import Axes
 from jaxops.ir.graph import Graph
-from jaxops.ir.loop import NO_MARGINS, Margins, Role, Yield, spans
+from jaxops.ir.loop import Role, Yield, spans
 from jaxops.ir.types import DType, register
+from jaxops.ir.views import NO_MARGINS, Margins
 from jaxops.jaxpr import flat
 from jaxops.jaxpr.flat import Var
 from jaxops.passes import pipeline

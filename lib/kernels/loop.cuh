@@ -103,7 +103,7 @@ struct Loop<Spec, List<Inputs...>, List<Yields...>, List<Outputs...>> {
   JAXOPS_FN void prefetch(Index time) const {
     if constexpr (In::kRole == Role::kScanned && Spec::kAhead > 0) {
       const Index then = Spec::kReverse ? time - Spec::kAhead : time + Spec::kAhead;
-      if (then < kSteps) In::prefetch(buffers, offset<In>(then, kSteps));
+      In::prefetch(buffers, offset<In>(then < kSteps ? then : time, kSteps));
     }
   }
 
@@ -141,6 +141,11 @@ struct Loop<Spec, List<Inputs...>, List<Yields...>, List<Outputs...>> {
 
   static JAXOPS_FN Index thread() { return Index(blockIdx.x) * Spec::kThreads + threadIdx.x; }
 
+  // Whole blocks need no test, which would cost instructions at every step.
+  JAXOPS_FN bool is_needed() const {
+    return threads() % (Spec::kThreads * kWidth) == 0 || thread() * kWidth < threads();
+  }
+
   template <class Out, Kind Only, class From>
   JAXOPS_FN void store(From& from, Index time, Index length, int later = 0) const {
     if constexpr (Out::kKind == Only) {
@@ -158,7 +163,7 @@ struct Loop<Spec, List<Inputs...>, List<Yields...>, List<Outputs...>> {
       } else if constexpr (Out::kShared) {
         const Index group =
             (time + later + Index(Out::kBefore)) * (threads() / kLanes) + thread() / kLanes;
-        Out::template store_totals<kLanes>(buffers, group, elements, is_real, thread() < threads());
+        Out::template store_totals<kLanes>(buffers, group, elements, is_real, is_needed());
       } else if (is_real) {
         Out::store_own(buffers, offset<Out, kAlong>(time, length), elements,
                        later * stride<kAlong>());
@@ -263,9 +268,9 @@ struct Loop<Spec, List<Inputs...>, List<Yields...>, List<Outputs...>> {
     Index first = thread() * kWidth;
     if constexpr (kLanes > 1 || ((Outputs::kGathered > 0) || ...)) {
       const Index real = geometry.space.template size<Spec::kSharingDims>();
-      is_real = first < threads() && first % sharers() < real;
+      is_real = is_needed() && first % sharers() < real;
       first = is_real ? first / sharers() * real + first % sharers() : 0;
-    } else if (first >= threads()) {
+    } else if (!is_needed()) {
       return;
     }
     point = geometry.space.template point<kAll & ~kTime>(first);

@@ -35,8 +35,7 @@ class LoopCase(NamedTuple):
         return self.graph.space
 
     def data(self):
-        arrays = Arrays(self.graph)
-        return [np.ones(x.shape, x.dtype) for x in map(arrays.read, arrays.operands)]
+        return [np.ones(x.shape, x.dtype) for x in Arrays(self.graph).read]
 
     def check(self, outputs):
         for output in outputs:

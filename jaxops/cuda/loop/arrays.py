@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxops.cuda.layout import WARP, power_of_two
 from jaxops.ir.domain import Dims, Shape, axes_of, ceil_div, long_dims, shape_along, size_along
 from jaxops.ir.graph import Graph, Reduce
-from jaxops.ir.loop import Margins, Result, Role, Yield
+from jaxops.ir.loop import Result, Role, Yield
 from jaxops.ir.types import DType, register
+from jaxops.ir.views import Margins
 
 FEWEST_LANES = 4
 
@@ -56,7 +57,11 @@ class Output(NamedTuple):
 
 
 class Arrays:
-    """Of a graph that is one loop."""
+    """Of a graph that is one loop.
+
+    Attributes:
+        read, written: The kernel's buffers, for the operands and for the outputs.
+    """
 
     def __init__(self, whole: Graph) -> None:
         assert whole.loop
@@ -73,6 +78,8 @@ class Arrays:
         self.sharing = Sharing.of(
             whole.space, self.loop.time.axis, (x.summed for x in self.outputs)
         )
+        self.read = list(map(self._read, self.operands))
+        self.written = list(map(self._written, self.outputs))
 
     def _output(self, whole: Graph, n: int, dtype: DType) -> Output:
         op, args, _, _ = whole.nodes[n]
@@ -85,11 +92,11 @@ class Arrays:
     def _shape(self, of: Role | Yield, dims: Dims, size: int, margins: Margins) -> Shape:
         return *shape_along(self.loop.time.shape(self.space, of, margins), dims)[:-1], size
 
-    def read(self, operand: Operand) -> jax.ShapeDtypeStruct:
+    def _read(self, operand: Operand) -> jax.ShapeDtypeStruct:
         role, dtype, dims, size, margins = operand
         return jax.ShapeDtypeStruct(self._shape(role, dims, size, margins), dtype)
 
-    def written(self, output: Output) -> jax.ShapeDtypeStruct:
+    def _written(self, output: Output) -> jax.ShapeDtypeStruct:
         """The totals of lanes have time first, and their groups in place of the last dimension."""
         shape, (dims, lanes) = (
             self._shape(output.kind, -1, output.size, output.margins),
@@ -108,12 +115,8 @@ class Arrays:
 
     def _finished(self, array: Array, output: Output) -> Array:
         """With its sums added up, and zeros in its margins."""
-        time, (before, after) = self.loop.time.axis, output.margins
+        time = self.loop.time.axis
         array = jnp.moveaxis(array, 0, time) if self.sharing.serves(output.summed) else array
         if axes := axes_of(output.summed):
             array = array.sum(axes, register(output.dtype), keepdims=True).astype(output.dtype)
-        for first, count in (0, before), (before + self.loop.steps, after):
-            if count:
-                zeros = jnp.zeros_like(lax.slice_in_dim(array, 0, count, axis=time))
-                array = lax.dynamic_update_slice_in_dim(array, zeros, first, time)
-        return array
+        return output.margins.filled(array, jnp.zeros_like(array), time)

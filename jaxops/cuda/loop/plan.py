@@ -85,7 +85,9 @@ class Planner:
         own = output.size * output.dtype.itemsize
         if output.kind is Yield.STACKED and self._last < self._loop.time.axis and own < RUN_BYTES:
             return power_of_two(2 * RUN_BYTES / own - 1)
-        return int(own // gcd(own, VECTOR_BITS // 8) >= MANY_STORES)
+        # Saved carries hold up the loop as they are gathered, so it takes a store for each step.
+        fewest = max(MANY_STORES, self._chunk * (output.kind is Yield.SAVED))
+        return int(own // gcd(own, VECTOR_BITS // 8) >= fewest)
 
     def _width(self, device: Device) -> int:
         """Steps wait for each other, so threads come before wide vectors. But a warp should fill a

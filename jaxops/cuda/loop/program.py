@@ -7,8 +7,9 @@ from jaxops.cuda.layout import Layout
 from jaxops.cuda.loop.arrays import Arrays
 from jaxops.cuda.loop.step import StepStatements
 from jaxops.cuda.program import Program, function
-from jaxops.ir.loop import Margins, Yield, spans
+from jaxops.ir.loop import Yield, spans
 from jaxops.ir.types import register, spell
+from jaxops.ir.views import Margins
 
 
 def _spell(margins: Margins) -> str:
@@ -20,8 +21,8 @@ class LoopProgram(Program):
 
     def __init__(self, arrays: Arrays, gathered: Sequence[int]) -> None:
         self._arrays, loop, space = arrays, arrays.loop, arrays.space
-        each = *map(arrays.read, arrays.operands), *map(arrays.written, arrays.outputs)
-        longest = max(2 * prod(space), *(x.size for x in each))  # The first counts idle lanes.
+        sizes = (x.size for x in (*arrays.read, *arrays.written))
+        longest = max(2 * prod(space), *sizes)  # The first counts idle lanes.
         super().__init__(loop.body, Layout(space, (), (), 4, longest, tuple(range(len(space)))))
 
         self._types = [self.type_of(loop.body.stores[x[0]].node) for x in spans(loop.yield_sizes)]
@@ -38,7 +39,7 @@ class LoopProgram(Program):
         self.outputs = []
         for j, (output, steps) in enumerate(zip(arrays.outputs, gathered, strict=True)):
             of = (self._yields if output.kind is Yield.STACKED else self.inputs)[output.source]
-            stored = spell(arrays.written(output).dtype)
+            stored = spell(arrays.written[j].dtype)
             array = f"Output<{len(self.inputs) + j}, {stored}, {of}::Value>"
             how = f"{arrays.sharing.serves(output.summed):d}, {steps}, {_spell(output.margins)}"
             self.outputs.append(f"OfKind<{array}, Kind::k{output.kind.name.title()}, {of}, {how}>")
@@ -54,7 +55,7 @@ class LoopProgram(Program):
             for side, sizes in [("in", loop.input_sizes), ("out", loop.yield_sizes)]
         )
         step = StepStatements(loop, inputs)
-        lines = step.lines("return") + [f"{x} = {step.stored(j)};" for j, x in enumerate(outputs)]
+        lines = step.lines() + [f"{x} = {step.stored(j)};" for j, x in enumerate(outputs)]
         return (
             f"  using Yields = List<{', '.join(self._yields)}>;\n"
             f"  using GoesOn = {'void' if loop.goes_on is None else self._yields[loop.goes_on]};\n"

@@ -19,13 +19,13 @@ class StepStatements(Statements):
     def stored(self, j: int) -> str:
         return f"{self.prefix}{self.graph.stores[j].node}"
 
-    def lines(self, stop: str) -> list[str]:
+    def lines(self, is_inner: bool = False) -> list[str]:
         """It takes no step after its test has failed, since a loop in that might never end."""
         every = set(range(len(self.graph.nodes)))
-        if (test := self._loop.test) is None or not (stop == "break" or self.graph.loop):
+        if (test := self._loop.test) is None or not (is_inner or self.graph.loop):
             return self.statements(every)
         first = self.graph.ancestors([self.graph.stores[test].node])
-        check = f"if (!{self.stored(test)}) {stop};"
+        check = f"if (!{self.stored(test)}) {'break' if is_inner else 'return'};"
         return [*self.statements(first), check, *self.statements(every - first)]
 
     def statement(self, n: int) -> Iterator[str]:
@@ -51,7 +51,7 @@ class StepStatements(Statements):
         yield (
             f"for (u32 t = 0; t < {loop.steps}; ++t) {{" if loop.test is None else "while (true) {"
         )
-        yield from (f"  {line}" for line in inner.lines("break"))
+        yield from (f"  {line}" for line in inner.lines(is_inner=True))
         for i, j in loop.carries.items():
             yield f"  {names[i]} = convert<{spell(loop.body.stores[j].dtype)}>({inner.stored(j)});"
         yield "}"

@@ -1,5 +1,6 @@
 """The body of a `scan` or a `while` equation, on the user's own shapes."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
@@ -12,8 +13,9 @@ from jaxops.fusion.fusible import FusibleOps
 from jaxops.fusion.loops import counters, rules
 from jaxops.fusion.loops.expansions import flatten
 from jaxops.fusion.loops.unrolling import unstacked
-from jaxops.ir.loop import Margins, Role, Yield
+from jaxops.ir.loop import Role, Yield
 from jaxops.ir.types import BOOL, INTEGERS
+from jaxops.ir.views import Margins
 from jaxops.jaxpr import flat
 from jaxops.jaxpr.flat import Equation, Var
 from jaxops.translate import limits
@@ -96,13 +98,13 @@ class OutermostBody(Body):
         for each in filter(counters.is_read, equations):
             if each.inputs[0] not in self._changing and (track := counted.track(each)):
                 self._scan(each, track)
+        uses = Counter([*self.yields, *(var for x in equations for var in x.inputs)])
         for j, (carry, written) in enumerate(dict(self.nexts).items()):
             store, update = written.producer, counters.update_of(written.producer)
             if not (store and update and store.inputs[0] is carry):
                 continue
             reads = [x for x in equations if carry in x.inputs and x is not store]
-            uses = [*self.yields, *(var for x in equations for var in x.inputs)]
-            is_private = uses.count(written) == 1 and uses.count(carry) == len(reads) + 1
+            is_private = uses[written] == 1 and uses[carry] == len(reads) + 1
             if is_private and (track := counted.track(store)) and abs(track.places.step) == 1:
                 self._stack(
                     j, update, track, {x: counters.is_read(x) and counted.track(x) for x in reads}

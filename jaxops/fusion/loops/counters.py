@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops.ir.domain import Shape
-from jaxops.ir.loop import NO_MARGINS, Margins
+from jaxops.ir.views import NO_MARGINS, Margins
 from jaxops.jaxpr.flat import Equation, Var
 from jaxops.translate import limits
 from jaxops.translate.placed import reshaped
@@ -88,11 +88,8 @@ class Track(NamedTuple):
             return lax.dynamic_update_slice(
                 array, x, self._at(min(self.places[0], self.places[-1]))
             )
-        for start, end in (0, self.places.start), (self.places.stop, len(stack)):
-            if start < end:
-                kept = lax.slice_in_dim(array, start, end, axis=self.axis)
-                x = lax.dynamic_update_slice_in_dim(x, kept, start, self.axis)
-        return x
+        margins = Margins(self.places.start, len(stack) - self.places.stop)
+        return margins.filled(x, array, self.axis)
 
     def lag_behind(self, writes: Track, reverse: bool) -> int | None:
         """How many steps earlier what it reads was written: 0 if it never was."""
