@@ -8,7 +8,7 @@ import jax
 from jaxops.cuda.layout import Layout
 from jaxops.cuda.statements import Statements
 from jaxops.ir.domain import Dims, shape_along
-from jaxops.ir.graph import Graph, Iota
+from jaxops.ir.graph import Graph, Iota, Load
 from jaxops.ir.types import MASKS, U8, DType, size_in_bytes, spell
 from jaxops.ir.views import Stride, View, grain_of, steps_of, strides_of
 
@@ -31,7 +31,7 @@ class Program(Statements):
         self.sums = [i for i, write in enumerate(graph.writes) if self.is_sum(write.node)]
         self.outputs = list(map(self._output, range(len(graph.writes))))
 
-        self._buffers = {load: i for i, load in enumerate(graph.loads.values())}
+        self._buffers = {operand: i for i, operand in enumerate(graph.loads)}
         self.inputs = {n: self._input(n) for n in graph.reads}
         for n, node in enumerate(graph.nodes):
             if isinstance(node.op, Iota):
@@ -52,9 +52,14 @@ class Program(Statements):
             return jax.ShapeDtypeStruct((size_in_bytes(prod(shape), dtype),), U8)
         return jax.ShapeDtypeStruct(shape, dtype if view.pairs_of is None else view.pairs_of)
 
+    def _buffer(self, n: int) -> int:
+        load = self.graph.nodes[n].op
+        assert isinstance(load, Load)
+        return self._buffers[load.operand]
+
     def _input(self, n: int) -> str:
         _, args, dtype, dims = self.graph.nodes[n]
-        buffer = self._buffers[self.graph.nodes[args[0] if args else n]]
+        buffer = self._buffer(args[0] if args else n)
         arguments = f"{buffer}, {spell(dtype)}, {self.layout.merged(dims)}"
         if args:
             return f"InputThrough<{arguments}, Indexed<{self._indexing(dims, *args)}>>"
@@ -68,7 +73,7 @@ class Program(Statements):
         # A vector may hold only consecutive elements that share their index.
         shared = entry[0].extent if entry and entry[0].step == 0 else 1
         slices = f"{spell_view(within, grain_of(within, steps[d], shared))}, {length}, {steps[d]}"
-        indices = f"{self._buffers[graph.nodes[index]]}, {spell(graph.nodes[index].dtype)}"
+        indices = f"{self._buffer(index)}, {spell(graph.nodes[index].dtype)}"
         return f"{slices}, {indices}, {spell_view(entry, start=start)}"
 
     def _output(self, i: int) -> str:

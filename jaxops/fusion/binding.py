@@ -27,8 +27,9 @@ from jaxops.translate.region import RegionFusion, bind_for_kernel
 class Binder:
     """For the regions of one function."""
 
-    def __init__(self, ops: FusibleOps, borders: Borders) -> None:
-        self._ops, self._borders, self._shared = ops, borders, SharedFusions()
+    def __init__(self, ops: FusibleOps, borders: Borders, spared: Container[Var]) -> None:
+        self._ops, self._borders, self._spared = ops, borders, spared
+        self._shared = SharedFusions()
 
     def __call__(
         self, region: Region, results: FirstReaders, passed: Passed, values: dict[Var, Any]
@@ -81,7 +82,7 @@ class Binder:
             has_statistics=region.has_statistics,
             saves_work=profit.saves_work(region),
             is_on_trial=not profit.is_demanded(region),
-            borders=tuple(self._borders.of(region, results, passed)),
+            borders=tuple(self._borders.of(region, results, passed, self._spared)),
             convolutions=self._borders.convolutions([*(x.source for x in region.inputs), *results]),
             allowance=self._borders.allowance(region),
             is_repeated=bool(region.repeated),

@@ -28,13 +28,14 @@ class Borders:
         self.storage, self._drawn = storage, drawn
         convolved = [bytes_of(x.outputs[0]) for x in storage.stores if products.is_convolution(x)]
         self._convolved = fmean(convolved or [0])
-        self._hosts = storage.hosts()
         made = (x for x in storage.stored if x.producer and None not in storage.readers[x])
         self._made = sum(map(bytes_of, made))
         points = (points_of(x) for x in storage.stores if is_a(x, Kind.INDEXING))
         self._indexing = sum(is_large(x.aval.shape) for x in points) or 1
 
-    def of(self, region: Region, results: Collection[Var], passed: Passed) -> list[Border]:
+    def of(
+        self, region: Region, results: Collection[Var], passed: Passed, spared: Container[Var] = ()
+    ) -> list[Border]:
         """Of its operands, its results, and then the operands that it passes on."""
         own = {op.equation for op in region.ops}
         fetched = {region.operands[op, var] for op in region.ops for var in op.fetches}
@@ -47,7 +48,7 @@ class Borders:
                 return self._of_table(region, x, passed_to if is_passed else ())
             if x in fetched:
                 return Border()
-            return self._of_operand(x.source, own, passed_to, results)
+            return self._of_operand(x.source, own, passed_to, spared)
 
         found = list(map(of_input, region.inputs))
         found += [self._of_result(var, self._readers(var) - own) for var in results]
@@ -69,6 +70,12 @@ class Borders:
             if sends and var is var.origin and var.aval.dtype in FLOATS:
                 found[var] = later
         return found
+
+    def private(self, region: Region) -> list[Var]:
+        """The arrays that it may overwrite, since nothing else needs them."""
+        own = {op.equation for op in region.ops}
+        arrays = (self.storage.array(x.source) for x in region.inputs if region.is_whole(x.placed))
+        return [x for x in dict.fromkeys(arrays) if self._is_private(x, own)]
 
     def order_of(self, var: Var) -> list[int] | None:
         """If only a product reads it, and XLA would transpose it for that, the order of its axes in
@@ -111,12 +118,20 @@ class Borders:
     def _readers(self, var: Var) -> set[Reader]:
         return set(self.storage.readers[self.storage.array(var)])
 
+    def _is_private(self, array: Var, own: Set[Equation]) -> bool:
+        return _writes_afresh(array.producer) and self._readers(array) <= own
+
+    def _ends_a_kernel(self, array: Var) -> bool:
+        """Whether one of XLA's elementwise kernels stores it, which could go on from there."""
+        is_elementwise = is_a(array.producer, Kind.ELEMENTWISE)
+        return is_elementwise and array not in self.storage.epilogues
+
     def _waits(self, array: Var) -> bool:
         """Whether it outlives a layer, so that its gradient has to as well."""
         return array in self.storage.stored and self.storage.is_long_lived(array)
 
     def _of_operand(
-        self, var: Var, own: Set[Equation], passed_to: Container[Reader], results: Iterable[Var]
+        self, var: Var, own: Set[Equation], passed_to: Container[Reader], spared: Container[Var]
     ) -> Border:
         storage, array = self.storage, self.storage.array(var)
         others = [x for x in storage.readers[array] if x not in own]
@@ -128,17 +143,18 @@ class Borders:
         beside = merging[0] if array in storage.with_cotangent and merging else array.producer
 
         border = self._border(array, beside, is_taken or joins_product or self._waits(array))
-        is_shared = self._merge([x for x in storage.readers[array] if x in own], others)
-        is_private = _writes_afresh(array.producer) and not others
+        inside = [x for x in storage.readers[array] if x in own]
+        is_shared = self._merge(inside, others) or self._ends_a_kernel(array)
+        is_private = self._is_private(array, own)
         maker = array.producer if is_private and is_a(array.producer, Kind.PRODUCT) else None
         narrow = products.factor_type(maker) if maker else None
-        alike = (storage.array(y) for y in results if bytes_of(y) == bytes_of(array))
-        made = (y for x in storage.readers[array] if x and x in own for y in x.outputs)
+        made = (y for x in inside if x for y in x.outputs)
         return border._replace(
             is_free=is_shared,
             has_epilogue=not storage.epilogues.isdisjoint(made),
             is_private=is_private,
-            is_vacated=self._hosts.get(array) not in map(self._hosts.get, alike),
+            is_spared=array in spared,
+            has_other_readers=bool(others),
             gradient_type=narrow,
         )
 

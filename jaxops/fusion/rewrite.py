@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jaxops.attention.primitive import Pass
-from jaxops.fusion import bodies, notes, profit
+from jaxops.fusion import bodies, lending, notes, profit
 from jaxops.fusion.binding import Binder
 from jaxops.fusion.borders import Borders
 from jaxops.fusion.fusible import FusibleOps
@@ -79,7 +79,8 @@ def run(
         return flat.flatten(closed, lambda _: None).run(args)
 
     # Aliases are made only when something reads them, since a region looks through them.
-    values, bind_region = dict(zip(inputs, args, strict=True)), Binder(ops, borders)
+    values = dict(zip(inputs, args, strict=True))
+    bind_region = Binder(ops, borders, lending.spared(units[::-1], results, borders))
     done: set[Equation] = set()
     for each, wanted in reversed(units):
         if isinstance(each, Equation):

@@ -5,7 +5,7 @@ Where that is in doubt an array counts as merged, which tells against a kernel o
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
-from math import inf, prod
+from math import prod
 from typing import Any
 
 import jax
@@ -47,7 +47,7 @@ class Storage:
         self._arrays: dict[Var, Var] = {}
         self._stopped: set[Var] = set()  # Those through which no gradient reaches their array.
         self._differentiated: set[Var] = set()  # The arrays that some gradient reaches.
-        self._find_arrays(function.equations)
+        self._find_arrays(function)
         equations = [x for x in function.equations if not self.is_alias(x)]
 
         self.readers: dict[Var, list[Reader]] = defaultdict(list)
@@ -91,56 +91,19 @@ class Storage:
     def merges_beside(self, equation: Equation) -> bool:
         """Whether XLA would store some large operand or result only for a kernel of ours."""
         arrays = map(self.array, (*equation.inputs, *equation.outputs))
-        return any(x not in self.stored and is_large(_end_of(x.aval)[0]) for x in arrays)
+        return any(x not in self.stored and is_large_array(x) for x in arrays)
 
-    def hosts(self) -> dict[Var, int]:
-        """For each large array that takes no temporary memory, the result in whose memory it lies.
-
-        XLA lends that memory until the result is written, to the largest and earliest arrays first.
-        """
-        lives = self._lives()
-        arrays = sorted(lives, key=bytes_of, reverse=True)
-        results = [x for x in arrays for reader in self.readers[x] if reader is None]
-        found = {x: j for j, x in reversed(list(enumerate(results)))}  # A repeated one is a copy.
-        taken = [[(lives[x][0], inf)] * (found[x] == j) for j, x in enumerate(results)]
-        for array in (x for x in arrays if x not in found):
-            start, end = lives[array]
-            for j in reversed(range(len(results))):
-                is_free = all(end <= first or last <= start for first, last in taken[j])
-                if is_free and bytes_of(array) <= bytes_of(results[j]):
-                    taken[j].append((start, end))
-                    found[array] = j
-                    break
-        return found
-
-    def _lives(self) -> dict[Var, tuple[float, float]]:
-        """When each large array that the function stores is written, and when it is last read.
-
-        XLA's own kernels can overwrite what they read, but a library needs its operands to the end.
-        """
-        lives: dict[Var, tuple[float, float]] = {}
-        sources: dict[Var, set[Var]] = {}
-        for time, each in enumerate(x for x in self.stores if not self.is_alias(x)):
-            read = {y for x in map(self.array, each.inputs) for y in sources.get(x, ())}
-            end = time + 0.5 * (Stores.OPERANDS in self.stores[each])
-            for var in each.outputs:
-                if var not in self.stored:
-                    sources[var] = read
-                    continue
-                lives.update({x: (lives[x][0], end) for x in read})
-                if is_large(_end_of(var.aval)[0]):
-                    lives[var], sources[var] = (time, time), {var}
-        return lives
-
-    def _find_arrays(self, equations: Sequence[Equation]) -> None:
-        readers = defaultdict(list)
-        for equation in equations:
+    def _find_arrays(self, function: flat.Flat) -> None:
+        readers, returned = defaultdict(list), {var.origin for var in function.outputs}
+        for equation in function.equations:
             for var in equation.inputs:
                 readers[var.origin].append(equation)
-        for equation in equations:
+        for equation in function.equations:
             is_same = self.stores[equation] is Stores.ALIAS
             if is_a(equation, Kind.TRANSPOSE):
-                is_alone = len(readers[equation.inputs[0]]) == 1
+                is_alone = (
+                    len(readers[source := equation.inputs[0]]) == 1 and source not in returned
+                )
                 is_same = products.fold(equation, is_alone, readers[equation.outputs[0]])
             pairs = zip(equation.inputs, equation.outputs, strict=True) if is_same else ()
             for before, after in (each for each in pairs if not _is_broadcast(each[0])):
@@ -223,6 +186,10 @@ def bytes_of(var: Var) -> int:
     """A symbolic extent counts as 1."""
     shape, dtype = _end_of(var.aval)
     return prod(n if isinstance(n, int) else 1 for n in shape) * getattr(dtype, "itemsize", 0)
+
+
+def is_large_array(var: Var) -> bool:
+    return is_large(_end_of(var.aval)[0])
 
 
 def has_gradient(reader: Reader) -> bool:

@@ -7,7 +7,7 @@ the rank of the space, with extent 1 along the others, unless a view of it says 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, NoReturn
 
@@ -216,7 +216,7 @@ class Graph:
 
     @functools.cached_property
     def loads(self) -> dict[int, Node]:
-        """By the number of their operands, which `subgraph` makes distinct."""
+        """One for each operand, by its number. Others may see it through other views."""
         loads = {node.op.operand: node for node in self.nodes if isinstance(node.op, Load)}
         return dict(sorted(loads.items()))
 
@@ -250,6 +250,17 @@ class Graph:
             parts = zip(args, op.views, strict=True) if isinstance(op, Join) else whole
             writes += [Write(part, dtype, dims, view, j) for part, view in parts]
         return writes
+
+    def unchanged(self, store: int) -> int | None:
+        """If this store puts each element of an operand back in its place, a load of that one."""
+        operands = set()
+        for n, dtype, dims, view, _ in (x for x in self.writes if x.store == store):
+            op, _, *array = self.nodes[n]
+            has_margins = not view.is_table and view.unsharded & self.every
+            if not isinstance(op, Load) or has_margins or [op.view, *array] != [view, dtype, dims]:
+                return None
+            operands.add(op.operand)
+        return n if len(operands) == 1 else None
 
     @property
     def views_read(self) -> list[View]:
@@ -315,12 +326,16 @@ class Graph:
         """The part that leads from the given nodes to these stores.
 
         It loads each of those nodes from the array given, as the operand of that node's number.
+        Views of one array share the number of the first.
         """
+        numbers: dict[Hashable, int] = {}
 
         def rule(builder: Builder, n: int, _: Sequence[Value]) -> Value | None:
             if n not in given:
                 return None
-            return builder.load(n, given[n].dtype, given[n].dims, self.view_of(n))
+            op, (dtype, dims), view = self.nodes[n].op, given[n][1:], self.view_of(n)
+            array = (op.operand, dtype, dims, view.order) if isinstance(op, Load) else n
+            return builder.load(numbers.setdefault(array, n), dtype, dims, view)
 
         return Graph(self.space, self.nodes, tuple(stores)).rewritten(rule)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jaxops.cuda.device import H200
 from jaxops.ir.domain import Dims, are_innermost, size_along
-from jaxops.ir.graph import Graph, Load, Write
+from jaxops.ir.graph import Graph, Write
 from jaxops.ir.types import F32, DType, size_in_bytes
 from jaxops.passes import stages
 
@@ -51,8 +51,8 @@ class Border(NamedTuple):
     has_epilogue: bool = False  # Whether an operand's product would do the region's first steps.
     # Whether nothing else needs an operand, or a result's cotangent, so a kernel may overwrite it.
     is_private: bool = False
-    # Whether XLA would put the results elsewhere all the same, which lets it pack the rest closer.
-    is_vacated: bool = False
+    is_spared: bool = False  # Whether a forward pass alone needs less memory if it does not.
+    has_other_readers: bool = False  # Of an operand, in the same function.
     # The share by which a table that the function makes is larger than what is gathered from it.
     # XLA would keep only that for the backward pass.
     excess: float = 0
@@ -166,7 +166,7 @@ def _bytes(graph: Graph, nodes: Iterable[int]) -> int:
 
 
 def _writes(graph: Graph) -> list[Write]:
-    return [x for x in graph.writes if not _is_given(graph, x.store)]
+    return [x for x in graph.writes if graph.unchanged(x.store) is None]
 
 
 def _written(graph: Graph) -> int:
@@ -175,12 +175,6 @@ def _written(graph: Graph) -> int:
         return prod(graph.shape_of(write.node)) if is_table else size_along(graph.space, write.dims)
 
     return sum(size_in_bytes(elements(x), x.dtype) for x in _writes(graph))
-
-
-def _is_given(graph: Graph, store: int) -> bool:
-    n, dtype, dims = graph.stores[store]
-    op, _, *array = graph.nodes[n]
-    return isinstance(op, Load) and (op.view.is_table or not op.view) and array == [dtype, dims]
 
 
 def _read_by_xla(graph: Graph, is_forward: bool, has_epilogue: bool) -> int:
@@ -199,7 +193,7 @@ def _read_by_xla(graph: Graph, is_forward: bool, has_epilogue: bool) -> int:
         stage = ready[n] - 1 if n in awaited else max([ready[n] - 1, *(ready[k] for k in whole)])
         kernels[stage, graph.reductions[n].over] += graph.nodes[n].args
     for j, (n, _, _) in enumerate(graph.stores):
-        if n not in barriers and n not in graph.scatters and not _is_given(graph, j):
+        if n not in barriers and n not in graph.scatters and graph.unchanged(j) is None:
             kernels[min((x for x in kernels if x[0] == ready[n]), default=(ready[n], 0))].append(n)
 
     loads = set(graph.reads)

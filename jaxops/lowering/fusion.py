@@ -97,6 +97,11 @@ class Fusion(Computation):
         """The operands that nothing else is known to need, which its kernels may overwrite."""
         return frozenset()
 
+    @property
+    def shared(self) -> frozenset[int]:
+        """Those that something else is known to read."""
+        return frozenset()
+
     def as_stored(self, outputs: list[ShapedArray]) -> list[ShapedArray]:
         masks = dict(self.masks_written)
         return [

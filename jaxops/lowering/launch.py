@@ -38,19 +38,18 @@ class Launcher:
         with jax.enable_x64(True):  # Scratch space and coordinates may need it.
             graph, operands = _counting_from_shard(graph, space, shard, operands)
             graph, stages = split(graph, shard.shape, self.device)
-            arrays = {
-                array_of(graph, n): operands[node.op.operand]
+            numbers = {
+                array_of(graph, n): node.op.operand
                 for n, node in enumerate(graph.nodes)
                 if isinstance(node.op, Load)
             }
-            # XLA copies an array that a kernel takes twice, as it does one with several views.
-            viewed = {x[1:] for x in arrays if graph.view_of(x.node)}
-            plain = set(map(Load, self.spent))
-            spent = {x for x in arrays if graph.nodes[x.node].op in plain and x[1:] not in viewed}
+            arrays = {x: operands[i] for x, i in numbers.items()}
             for k, stage in enumerate(stages):
                 given = [arrays[each] for each in stage.operands]
-                needed = {*graph.stores, *(x for later in stages[k + 1 :] for x in later.operands)}
-                results = self._run(stage, space, shard, given, spent - needed)
+                needed = *graph.stores, *(x for later in stages[k + 1 :] for x in later.operands)
+                free = self.spent.difference(map(numbers.get, needed))
+                spent = {x for x in stage.operands if numbers.get(x) in free}
+                results = self._run(stage, space, shard, given, spent)
                 arrays.update(zip(stage.results, results, strict=True))
         return [arrays[store] for store in graph.stores]
 
@@ -109,13 +108,19 @@ class Launcher:
 
 def _overwrites(stage: Stage, spent: set[Store]) -> tuple[tuple[int, int], ...]:
     """A thread reads an element before it writes that one, and no other thread uses it. A long
-    row is read again at each pass, so there it must be the last pass that writes."""
+    row is read again at each pass, so there it must be the last pass that writes.
+
+    Operands that are alike may be one array, so all of them must be read as the result is written.
+    """
     graph, row = stage.graph, stage.domain.row if stage.domain else 0
     passes = graph.stages(along_row(graph, row))
     last = max(row_passes(graph, row), default=0) if row else 0
     pairs: dict[int, int] = {}
-    for j, (n, dtype, dims) in enumerate(graph.stores):
-        if dims == graph.every and passes[n] == last and not graph.view_of(n):
+    for j, (_, dtype, dims) in enumerate(graph.stores):
+        writes = [x for x in graph.writes if x.store == j]
+        read = {x.op.view for x in graph.nodes if isinstance(x.op, Load) and x[2:] == (dtype, dims)}
+        is_last = all(passes[x.node] == last for x in writes)
+        if dims == graph.every and is_last and read <= {x.view for x in writes}:
             alike = (
                 i for i, x in enumerate(stage.operands) if x in spent and x[1:] == (dtype, dims)
             )

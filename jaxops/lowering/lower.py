@@ -11,6 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxops.cuda.device import ANY_GPU, Device, common_to
+from jaxops.ir.domain import Shape, long_dims
 from jaxops.ir.graph import UnsupportedError
 from jaxops.jaxpr import compat
 from jaxops.lowering import masks, sharding
@@ -86,11 +87,16 @@ def _spent(fusion: Fusion, operands: Sequence[Any], values: Sequence[Any]) -> fr
         name = getattr(value.owner, "name", None)  # A block, for an argument.
         return maker(value.owner.operands[0]) if name in _RENAMING else name
 
-    whole = [i for i, x in enumerate(operands) if x.shape == fusion.space.shape]
+    whole = [i for i, x in enumerate(operands) if _covers(x.shape, fusion.space.shape)]
     has_large_cotangent = len(operands) - 1 in whole  # Cotangents come last.
     is_loss = fusion.direction is Direction.BACKWARD and not has_large_cotangent
-    unneeded = whole if is_loss else fusion.spent
+    unneeded = set(whole) - fusion.shared if is_loss else fusion.spent
     return frozenset(i for i in unneeded if maker(values[i]) in _OVERWRITTEN)
+
+
+def _covers(shape: Shape, space: Shape) -> bool:
+    """One that is seen through views is longer along some dimensions."""
+    return len(shape) == len(space) and not long_dims(space) & ~long_dims(shape)
 
 
 def target(ctx: Any) -> Device:

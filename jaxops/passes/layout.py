@@ -43,7 +43,9 @@ def paired(graph: Graph, _: Facts) -> Graph:
         both = builder.load(op.operand, _pair_type(dtype), dims, pair[0])
         return _of_pair(dtype, pair[1])(both, dtype=dtype)
 
-    def store(value: Value, dtype: DType, dims: Dims) -> tuple[Value, DType, Dims]:
+    def store(n: int, dtype: DType, dims: Dims) -> tuple[Value, DType, Dims]:
+        is_operand = isinstance(graph.nodes[n].op, Load)
+        value = builder.copy(graph.nodes[n], ()) if is_operand else values[n]
         views: Sequence[View] = value.node.op.views if isinstance(value.node.op, Join) else ()
         pairs: dict[View, list[Value]] = {}
         for view, part in zip(views, value.args, strict=False):
@@ -57,20 +59,23 @@ def paired(graph: Graph, _: Facts) -> Graph:
 
     builder = Builder(graph.space)
     values = builder.copy_all(graph, load)
-    return builder.finish([store(values[n], dtype, dims) for n, dtype, dims in graph.stores])
+    return builder.finish([store(*each) for each in graph.stores])
 
 
 def copying_views(graph: Graph, _: Facts) -> Graph:
-    """A store of what a view sees must not be taken for the operand that it is a view of."""
+    """From here on a load that is stored is its whole operand, which needs no kernel. So a store of
+    no more than what a view sees becomes a copy."""
     builder = Builder(graph.space)
     values = builder.copy_all(graph)
 
-    def stored(n: int) -> Value:
+    def stored(j: int, n: int) -> Value:
+        if (load := graph.unchanged(j)) is not None:
+            return values[load]
         is_seen = isinstance(graph.nodes[n].op, Load) and graph.view_of(n)
         is_copied = is_seen and not graph.nodes[n].is_table
         return builder.join({PLAIN: values[n]}) if is_copied else values[n]
 
-    return builder.finish([(stored(n), dtype, dims) for n, dtype, dims in graph.stores])
+    return builder.finish([(stored(j, x.node), *x[1:]) for j, x in enumerate(graph.stores)])
 
 
 VECTOR = 8  # Of 16-bit elements.

@@ -26,7 +26,7 @@ class Stage(NamedTuple):
     """Operands and results are named by the `Store` of the whole graph that would write them."""
 
     graph: Graph
-    operands: tuple[Store, ...]  # One for each load.
+    operands: tuple[Store, ...]  # One for each of the graph's `loads`.
     results: tuple[Store, ...]
     domain: Domain | None  # None if it is XLA's.
 
@@ -77,6 +77,11 @@ def _stored(graph: Graph, dims: Dims) -> dict[int, Store]:
     return found
 
 
+def _read(graph: Graph, dims: Dims) -> int:
+    """The bytes at each point, from arrays with these dimensions."""
+    return sum(x.dtype.itemsize for x in graph.nodes if isinstance(x.op, Load) and x.dims == dims)
+
+
 def _stages(graph: Graph, row: Dims, merged: Dims) -> list[Stage]:
     """A store that equals an operand needs none."""
     large = _large_domains(graph)
@@ -110,10 +115,7 @@ def _stages(graph: Graph, row: Dims, merged: Dims) -> list[Stage]:
             given[n] = array._replace(dims=layout.repeated(graph, array.dims, merged))
         written = {n: x for n, x in _stored(graph, dims).items() if ready[n] < turn} if turn else {}
         choices = [given, written | given] if written else [given]
-        best = min(
-            (stage(results, each) for each in choices),
-            key=lambda each: sum(x.dtype.itemsize for x in each.operands if x.dims == dims),
-        )
+        best = min((stage(results, each) for each in choices), key=lambda x: _read(x.graph, dims))
         held = row if along_row(best.graph, row) else 0
         return best._replace(domain=best.graph.domain._replace(row=held))
 

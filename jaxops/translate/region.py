@@ -255,7 +255,11 @@ class RegionFusion(Fusion):
     @property
     def spent(self) -> frozenset[int]:
         """Only with no derivative is it known where XLA would keep an array."""
-        return frozenset(i for i in self.private if self.primal or not self.borders[i].is_vacated)
+        return frozenset(i for i in self.private if self.primal or not self.borders[i].is_spared)
+
+    @property
+    def shared(self) -> frozenset[int]:
+        return frozenset(i for i, x in enumerate(self.borders) if x.has_other_readers)
 
     def shapes_as_made(self, operands: Sequence[Any]) -> list[Shape]:
         return [flat.before_reshapes(var).aval.shape for var in self._plain_body.outputs]
