@@ -35,6 +35,12 @@ KINDS = {
     "XLA writes both copies of such a result at once": (8098, False),
     "an argument is returned too": (9077, True),
     "XLA saves a narrower cast": (483, True),
+    "XLA overwrites an array that a kernel sees in halves": (10061, True),
+    "or transposed": (9163, True),
+    "a gather cannot overwrite its table": (10532, False),
+    "an argument that is returned lends its memory": (10526, False),
+    "XLA goes on from an array that it stores": (10122, False),
+    "a product that is returned cannot be written transposed": (10005, True),
     "the parts of sums outgrow the arrays": (5249, True),
 }
 
