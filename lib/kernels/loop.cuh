@@ -254,6 +254,7 @@ struct Loop<Spec, List<Inputs...>, List<Yields...>, List<Outputs...>> {
     for (Index n = 0; n < count; ++n) {
       const Batch batch = ahead;
       (fetch<Inputs, Steps>(ahead, nth(n + 1 < count ? n + 1 : n)), ...);
+      hardware::issue_loads();
       visit(batch, nth(n));
     }
   }

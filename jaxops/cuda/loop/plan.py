@@ -15,9 +15,12 @@ SHORTEST_CHUNK, LONGEST_CHUNK = 8, 16  # One that is shorter in registers waits 
 BATCH_REGISTERS = 128  # For a batch, the one that is loaded meanwhile, and the resumed carries.
 STATE_REGISTERS = 192  # For those and all other inputs. A thread has 255.
 AHEAD = 2 * LONGEST_CHUNK  # Steps. An adjoint reads a whole chunk's inputs before its first step.
-# An H200's L2 takes about 45 stores a nanosecond, however little each holds. So a warp gathers its
-# stores if they would take so many for each thread, or if each has less than so many bytes.
-MANY_STORES, RUN_BYTES = 4, 64
+# An H200's L2 takes so many stores a nanosecond, however little each holds. In that time up to so
+# many threads do an instruction each.
+STORES_AT_ONCE, THREADS_AT_ONCE = 45, 2**15
+# So a warp gathers its stores if they would take so many for each thread, or if each has less than
+# so many bytes. Not if they fill whole sectors, and the arithmetic hides them.
+MANY_STORES, RUN_BYTES, SECTOR_BYTES = 4, 64, 32
 
 
 def batch_for(cost: float, registers: float, budget: float = BATCH_REGISTERS) -> int:
@@ -83,11 +86,17 @@ class Planner:
         if prod(self._each_step) < WARP or self._arrays.sharing.serves(output.summed):
             return 0
         own = output.size * output.dtype.itemsize
+        stores = own // gcd(own, VECTOR_BITS // 8)
+        if own % SECTOR_BYTES == 0 and self._are_hidden(stores, output.kind):
+            return 0
         if output.kind is Yield.STACKED and self._last < self._loop.time.axis and own < RUN_BYTES:
             return power_of_two(2 * RUN_BYTES / own - 1)
-        # Saved carries hold up the loop as they are gathered, so it takes a store for each step.
-        fewest = max(MANY_STORES, self._chunk * (output.kind is Yield.SAVED))
-        return int(own // gcd(own, VECTOR_BITS // 8) >= fewest)
+        return int(stores >= MANY_STORES)
+
+    def _are_hidden(self, stores: int, kind: Yield) -> bool:
+        steps = {Yield.STACKED: 1, Yield.SAVED: self._chunk, Yield.LAST: self._loop.steps}[kind]
+        threads = min(prod(self._each_step), THREADS_AT_ONCE)
+        return stores * threads / STORES_AT_ONCE < steps * self._loop.body.cost
 
     def _width(self, device: Device) -> int:
         """Steps wait for each other, so threads come before wide vectors. But a warp should fill a
