@@ -254,7 +254,8 @@ struct Loop<Spec, List<Inputs...>, List<Yields...>, List<Outputs...>> {
     for (Index n = 0; n < count; ++n) {
       const Batch batch = ahead;
       (fetch<Inputs, Steps>(ahead, nth(n + 1 < count ? n + 1 : n)), ...);
-      hardware::issue_loads();
+      // Registers keep such a batch short, so the compiler would put its loads off to save some.
+      if (1 < Steps && Steps <= 4) hardware::issue_loads();
       visit(batch, nth(n));
     }
   }
