@@ -13,11 +13,10 @@ from jaxops.autodiff.regions import FUSED
 from jaxops.fusion import profit
 from jaxops.fusion.borders import Borders, Passed
 from jaxops.fusion.fusible import FusibleOps
-from jaxops.fusion.loops.loop import FirstReaders
 from jaxops.fusion.region import Operand, Region
 from jaxops.fusion.sharing import SharedFusions
 from jaxops.jaxpr import flat, sources
-from jaxops.jaxpr.flat import Equation, Var
+from jaxops.jaxpr.flat import Equation, FirstReaders, Var
 from jaxops.lowering.space import partitions_of, varying_over
 from jaxops.translate.placed import reshaped
 from jaxops.translate.primitives import Kind, is_a

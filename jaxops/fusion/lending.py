@@ -11,14 +11,12 @@ from typing import NamedTuple
 
 from jaxops.fusion import profit
 from jaxops.fusion.borders import Borders
-from jaxops.fusion.region import Region
+from jaxops.fusion.region import Unit
 from jaxops.fusion.storage import Storage, bytes_of, is_large_array
 from jaxops.jaxpr.flat import Equation, Var
 from jaxops.translate.primitives import Kind, Stores, is_a
 
 MOST_CHOICES = 3  # Those of the last kernels, each tried both ways. Earlier ones overwrite.
-
-Unit = tuple[Region | Equation, Collection[Var]]  # With what a region makes for others.
 
 
 class Life(NamedTuple):

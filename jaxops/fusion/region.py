@@ -12,7 +12,7 @@ from jaxops.fusion.fusible import FusibleOp
 from jaxops.ir.domain import axes_of, long_dims
 from jaxops.ir.graph import UnsupportedError
 from jaxops.ir.views import Window
-from jaxops.jaxpr.flat import Var
+from jaxops.jaxpr.flat import Equation, FirstReaders, Var
 from jaxops.lowering.space import Space, partitions_of
 from jaxops.translate import indexing, limits
 from jaxops.translate.axes import Placing, SubAxis, finest, fresh, looped, unify, unrolled_shape
@@ -240,3 +240,6 @@ class Region:
             for var in op.equation.outputs:
                 cut_from[var] = {var} if op.rule.kind is Kind.SLICE else met
         return False
+
+
+Unit = tuple[Region | Equation, FirstReaders]  # With what a region makes for others.

@@ -7,20 +7,20 @@ from typing import Any
 import jax
 
 from jaxops.attention.primitive import Pass
-from jaxops.fusion import bodies, lending, notes, profit
+from jaxops.fusion import bodies, calls, lending, notes, profit
 from jaxops.fusion.binding import Binder
 from jaxops.fusion.borders import Borders
 from jaxops.fusion.fusible import FusibleOps
-from jaxops.fusion.loops.loop import FirstReaders, FusedLoop
+from jaxops.fusion.loops.loop import FusedLoop
 from jaxops.fusion.loops.unrolling import is_unrolled, straight_body
 from jaxops.fusion.negations import without_negated_terms
-from jaxops.fusion.region import Region
+from jaxops.fusion.region import Region, Unit
 from jaxops.fusion.rematerialise import Rematerialiser
 from jaxops.fusion.schedule import schedule
 from jaxops.fusion.storage import End, Storage
 from jaxops.ir.graph import UnsupportedError
 from jaxops.jaxpr import compat, flat, sources
-from jaxops.jaxpr.flat import Equation
+from jaxops.jaxpr.flat import Equation, FirstReaders
 from jaxops.matching.rewrite import with_attention
 from jaxops.translate.primitives import Kind, is_a
 from jaxops.translate.region import bind_for_xla
@@ -60,7 +60,7 @@ def run(
 
     # Backwards, to learn what each unit must produce, and which are needed at all.
     readers: FirstReaders = {var.origin: None for var in results}
-    units: list[tuple[Region | Equation, FirstReaders]] = []
+    units: list[Unit] = []
     for unit in reversed(schedule(function, ops, remat, borders)):
         if isinstance(unit, Region):
             own = (each.equation for each in unit.ops[unit.repeated :])
@@ -71,6 +71,7 @@ def run(
         elif unit.is_ordered or any(var in readers for var in unit.outputs):
             units.append((unit, {}))
             readers.update((var.origin, unit) for var in unit.inputs)
+    units.reverse()
     for equation, reason in ops.refusals.items():
         if not _is_free(equation):
             notes.of_equations([equation], reason)
@@ -80,12 +81,16 @@ def run(
 
     # Aliases are made only when something reads them, since a region looks through them.
     values = dict(zip(inputs, args, strict=True))
-    bind_region = Binder(ops, borders, lending.spared(units[::-1], results, borders))
+    bind_region = Binder(ops, borders, lending.spared(units, results, borders))
     done: set[Equation] = set()
-    for each, wanted in reversed(units):
+    for each, wanted in calls.restored(units, ops, storage):
         if isinstance(each, Equation):
             done.add(each)
             operands = flat.compute(each.inputs, values)
+            if each.is_written_out:  # It may return one of its operands.
+                for var, y in zip(each.outputs, each.bind(operands), strict=True):
+                    values.setdefault(var, y)
+                continue
             if flat.is_loop(each.eqn) and each not in kept and (loop := _as_loop(each, storage)):
                 values.update(loop(operands, readers, run))
                 continue
@@ -110,8 +115,8 @@ def run(
 
 
 def _is_untouched(closed: Any, units: Sequence[Region | Equation], ops: FusibleOps) -> bool:
-    """XLA then gets the very program, since its choices depend even on where calls begin."""
-    if any(isinstance(x, Region) or (x not in ops and bodies.is_open(x.eqn)) for x in units):
+    """XLA then gets the very program."""
+    if any(isinstance(x, Region) or calls.changes(x, ops) for x in units):
         return False
     return not any("fusion" in x.params for eqn in closed.eqns for x in flat.nested(eqn))
 

@@ -53,6 +53,7 @@ class Equation:
     inputs: list[Var]
     position: int
     outputs: list[Var] = field(default_factory=list)
+    calls: tuple[Equation, ...] = ()  # Those that it was written out of, the outermost first.
 
     @property
     def name(self) -> str:
@@ -71,6 +72,11 @@ class Equation:
         return bool(self.outputs and self.outputs[0].aliased)
 
     @property
+    def is_written_out(self) -> bool:
+        """Whether it is a call, whose body's equations make its outputs."""
+        return any(var.producer is not self for var in self.outputs)
+
+    @property
     def is_ordered(self) -> bool:
         """Whether it must run, and in its turn. Not all that touches a ref declares an effect."""
         refs = (isinstance(var.aval, jax.ref.AbstractRef) for var in (*self.inputs, *self.outputs))
@@ -78,6 +84,9 @@ class Equation:
 
     def bind(self, operands: Sequence[Any]) -> list[Any]:
         return bind(self.eqn, operands)
+
+
+FirstReaders = dict[Var, Equation | None]  # The first to read each value. None is the caller.
 
 
 class Flat(NamedTuple):
@@ -159,8 +168,8 @@ def flatten(closed: Any, body_of: Callable[[JaxprEqn], Any] = jit_body) -> Flat:
     """`body_of` gives the jaxpr that takes an equation's place, or None."""
     equations: list[Equation] = []
 
-    def visit(closed: Any, inputs: Sequence[Var], caller: JaxprEqn | None) -> list[Var]:
-        jaxpr = closed.jaxpr
+    def visit(closed: Any, inputs: Sequence[Var], *calls: Equation) -> list[Var]:
+        jaxpr, caller = closed.jaxpr, calls[-1].eqn if calls else None
         env = dict(zip(jaxpr.invars, inputs, strict=True))
         for var, const in zip(jaxpr.constvars, closed.consts, strict=True):
             env[var] = Var(var.aval, value=const)
@@ -170,19 +179,18 @@ def flatten(closed: Any, body_of: Callable[[JaxprEqn], Any] = jit_body) -> Flat:
 
         for eqn in map(_cropping_by_slice, with_callers_source(jaxpr, caller)):
             operands = list(map(read, eqn.invars))
-            body = body_of(eqn)
+            body, equation = body_of(eqn), Equation(eqn, operands, len(equations), calls=calls)
             if body is not None and len(body.in_avals) == len(operands):
-                outputs = visit(body, operands, eqn)
+                equation.outputs = visit(body, operands, *calls, equation)
             else:
-                equations.append(equation := Equation(eqn, operands, len(equations)))
+                equations.append(equation)
                 aliased = operands[0] if _is_alias(eqn) else None
-                outputs = [Var(var.aval, equation, aliased=aliased) for var in eqn.outvars]
-                equation.outputs = outputs
-            env.update(zip(eqn.outvars, outputs, strict=True))
+                equation.outputs = [Var(var.aval, equation, aliased=aliased) for var in eqn.outvars]
+            env.update(zip(eqn.outvars, equation.outputs, strict=True))
         return list(map(read, jaxpr.outvars))
 
     inputs = [Var(var.aval) for var in closed.jaxpr.invars]
-    outputs = visit(closed, inputs, None)
+    outputs = visit(closed, inputs)
     ordered = [each for each in equations if each.is_ordered]
     live = {*ordered, *needed([*outputs, *(var for each in ordered for var in each.inputs)])}
     return Flat(inputs, outputs, [each for each in equations if each in live])

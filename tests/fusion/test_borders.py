@@ -133,6 +133,11 @@ def test_a_kernel_spares_its_operand_if_all_arrays_can_then_borrow_the_results_m
     assert [overwritten(each, X, W, MATRIX) for each in models] == [1, 0, 1]
 
 
+def test_a_gather_cannot_overwrite_its_table_so_the_result_is_free_for_a_later_array():
+    fused = jaxops.fuse(lambda x, w, matrix, order: rms((x @ matrix)[order] @ matrix, w))
+    assert overwritten(fused, X, W, MATRIX, ORDER) == 1
+
+
 def test_a_result_that_is_returned_twice_would_be_copied_and_its_cotangents_added():
     fused = jaxops.fuse(lambda x, w: (rms(x, w),) * 2)
     assert hlo.kernels(fused, X, W) == hlo.kernels(with_gradients(fused), X, W) == []
@@ -259,6 +264,45 @@ def test_a_loss_does_not_overwrite_what_something_else_reads():
         step = jax.grad(jaxops.fuse(functools.partial(loss, is_read_again=is_read_again)), 1, True)
         assert set(hlo.kernels(step, X, MATRIX)) == set(BOTH)
         assert overwritten(step, X, MATRIX) == (not is_read_again)
+
+
+@jax.jit
+def summed(x, unchanged):
+    return jnp.sin(x).cumsum(0), unchanged
+
+
+def far_from_a_call(x, w, matrix):
+    h, matrix = summed(x, matrix)
+    return rms(h @ matrix, w)
+
+
+def calls_of(function, *args):
+    return [x.params["name"] for x in jax.make_jaxpr(function)(*args).eqns if "name" in x.params]
+
+
+def test_xla_gets_a_call_back_unless_a_kernel_touches_it():
+    assert hlo.kernels(jaxops.fuse(far_from_a_call), X, W, MATRIX) == BOTH[:1]
+    assert "summed" in calls_of(jaxops.fuse(far_from_a_call), X, W, MATRIX)
+
+    beside = jaxops.fuse(lambda x, w, matrix: rms(jax.jit(lambda x: x @ matrix)(x), w))
+    assert "<lambda>" not in calls_of(beside, X, W, MATRIX)
+    assert overwritten(beside, X, W, MATRIX) == 1
+
+
+def around_a_call(x, w, matrix):
+    """The region both feeds the call and reads it, so the call cannot run whole."""
+    inner = jax.jit(lambda a, b: (a.cumsum(0), jnp.sort(b)))
+    first, second = inner(x, rms(x, w) @ matrix)
+    return rms(x, w) * (first @ matrix), second
+
+
+@pytest.mark.emulated
+@pytest.mark.usefixtures("every_region")
+@pytest.mark.parametrize(
+    "function", [far_from_a_call, pytest.param(around_a_call, marks=pytest.mark.slow)]
+)
+def test_calls_keep_values_and_gradients(function):
+    assert_same(function, uniform(12, 24), uniform(24), uniform(24, 24) / 5, tolerance=1e-4)
 
 
 @pytest.mark.parametrize(("rows", "launches"), [(32, False), (128, True)])

@@ -37,10 +37,10 @@ KINDS = {
     "XLA saves a narrower cast": (483, True),
     "XLA overwrites an array that a kernel sees in halves": (10061, True),
     "or transposed": (9163, True),
-    "a gather cannot overwrite its table": (10532, False),
-    "an argument that is returned lends its memory": (10526, False),
+    "an argument that is returned lends its memory": (10054, False),
     "XLA goes on from an array that it stores": (10122, False),
     "a product that is returned cannot be written transposed": (10005, True),
+    "XLA stores more once calls are written out": (11033, True),
     "the parts of sums outgrow the arrays": (5249, True),
 }
 

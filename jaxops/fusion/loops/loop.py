@@ -23,7 +23,7 @@ from jaxops.ir.graph import UnsupportedError
 from jaxops.ir.loop import Role, Timeline, Yield
 from jaxops.ir.types import DIFFERENTIABLE
 from jaxops.jaxpr import flat, sources
-from jaxops.jaxpr.flat import Equation, Var
+from jaxops.jaxpr.flat import Equation, FirstReaders, Var
 from jaxops.lowering.space import Space, partitions_of, varying_over
 from jaxops.translate import limits
 from jaxops.translate.axes import Placing, SubAxis, finest, looped, order_of, unrolled_shape
@@ -33,8 +33,6 @@ from jaxops.translate.primitives import Kind, is_a
 from jaxops.translate.region import as_dead_code
 from jaxops.translate.small import keys
 from jaxops.translate.step import Step, cast
-
-FirstReaders = dict[Var, Equation | None]  # The first to read each value. None is the caller.
 
 
 class FusedLoop:
