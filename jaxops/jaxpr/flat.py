@@ -73,7 +73,7 @@ class Equation:
 
     @property
     def is_written_out(self) -> bool:
-        """Whether it is a call, whose body's equations make its outputs."""
+        """Whether its outputs are those of a call's body, which has taken its place."""
         return any(var.producer is not self for var in self.outputs)
 
     @property

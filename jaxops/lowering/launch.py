@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any
 
 import jax
@@ -12,10 +13,11 @@ from jaxops.cuda import call
 from jaxops.cuda.device import Device
 from jaxops.cuda.rows import along_row, row_passes
 from jaxops.ir import scalar
-from jaxops.ir.domain import axes_of, shape_along
-from jaxops.ir.graph import Builder, Graph, Iota, Load, Node, Reduce, Store, Value
+from jaxops.ir.domain import Dims, axes_of, shape_along
+from jaxops.ir.graph import Builder, Graph, Iota, Load, Node, Reduce, Store, Value, Write
 from jaxops.ir.indexing import Scatter
-from jaxops.ir.types import MASKS, U64, register
+from jaxops.ir.types import MASKS, U64, DType, register, size_in_bytes
+from jaxops.ir.views import View
 from jaxops.lowering import scatter, xla
 from jaxops.lowering.space import Space, names_of
 from jaxops.passes.stages import Stage, array_of, split
@@ -108,25 +110,35 @@ class Launcher:
 
 def _overwrites(stage: Stage, spent: set[Store]) -> tuple[tuple[int, int], ...]:
     """A thread reads an element before it writes that one, and no other thread uses it. A long
-    row is read again at each pass, so there it must be the last pass that writes.
-
-    Operands that are alike may be one array, so all of them must be read as the result is written.
-    """
+    row is read again at each pass, so there it must be the last pass that writes."""
     graph, row = stage.graph, stage.domain.row if stage.domain else 0
     passes = graph.stages(along_row(graph, row))
     last = max(row_passes(graph, row), default=0) if row else 0
     pairs: dict[int, int] = {}
     for j, (_, dtype, dims) in enumerate(graph.stores):
         writes = [x for x in graph.writes if x.store == j]
-        read = {x.op.view for x in graph.nodes if isinstance(x.op, Load) and x[2:] == (dtype, dims)}
         is_last = all(passes[x.node] == last for x in writes)
-        if dims == graph.every and is_last and read <= {x.view for x in writes}:
+        if dims == graph.every and is_last and _is_read_as_written(graph, writes):
             alike = (
                 i for i, x in enumerate(stage.operands) if x in spent and x[1:] == (dtype, dims)
             )
             if (i := next((i for i in alike if i not in pairs), None)) is not None:
                 pairs[i] = j
     return tuple(pairs.items())
+
+
+def _is_read_as_written(graph: Graph, writes: Sequence[Write]) -> bool:
+    """Whether every operand that is like this result is seen through its views. XLA may find that
+    two operands are one array, in any shape or type."""
+
+    def size(dtype: DType, dims: Dims, view: View) -> int:
+        shape = view.shape(shape_along(graph.space, dims))
+        return size_in_bytes(prod(shape), view.pairs_of or dtype)
+
+    written = [x[1:4] for x in writes]
+    read = ((x.dtype, x.dims, x.op.view) for x in graph.nodes if isinstance(x.op, Load))
+    alike = (x for x in read if x[:2] == written[0][:2] or size(*x) == size(*written[0]))
+    return all(x in written for x in alike)
 
 
 def _counting_from_shard(

@@ -199,12 +199,34 @@ def test_a_row_that_is_read_at_each_pass_may_be_overwritten_at_the_last():
     assert_same(function, *args, under=lambda f: f, tolerance=1e-4)
 
 
-@pytest.mark.emulated
-@pytest.mark.usefixtures("every_region")
-def test_an_array_that_xla_finds_twice_is_not_overwritten_under_its_view():
-    def function(x, matrix):
-        return x @ matrix + jnp.flip(jnp.sin(x @ matrix), 0)
+def beside_its_flip(x, matrix):
+    return x @ matrix + jnp.flip(jnp.sin(x @ matrix), 0)
 
+
+def in_pairs_and_in_halves(x, matrix):
+    a, b = jnp.unstack((x @ matrix).reshape(len(x), -1, 2), axis=-1)
+    c, d = jnp.split(x @ matrix, 2, -1)
+    return jnp.stack([jax.nn.softmax(a + c), b * d], -1).reshape(len(x), -1)
+
+
+def beside_a_gather(x, matrix):
+    h = x @ matrix
+    return jax.nn.softmax(h + h[jnp.arange(len(h)) * 7 % len(h)])
+
+
+@pytest.mark.emulated
+@pytest.mark.usefixtures("every_region", "every_index")
+@pytest.mark.parametrize(
+    "function",
+    [
+        beside_its_flip,
+        *(
+            pytest.param(x, marks=pytest.mark.slow)
+            for x in (in_pairs_and_in_halves, beside_a_gather)
+        ),
+    ],
+)
+def test_an_array_that_xla_finds_twice_is_not_overwritten_under_its_view(function):
     args = uniform(2048, 2), uniform(2, 64)
     assert not overwritten(jaxops.fuse(function), *args)
     assert_same(function, *args)
@@ -236,7 +258,7 @@ def test_an_array_is_overwritten_through_the_views_that_it_is_read_through(layer
     def function(x, w, matrix):
         return layer(x @ matrix, w)
 
-    args = uniform(1200, 4), uniform(width) / width**0.5, uniform(4, width)
+    args = uniform(1200, 4), uniform(width) / width**0.5, uniform(4, width) / 32
     assert overwritten(with_gradients(jaxops.fuse(function)), *args) == 1
     assert overwritten(jaxops.fuse(function), *args) == 1
     assert_same(function, *args, tolerance=1e-4)
