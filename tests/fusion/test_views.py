@@ -153,7 +153,7 @@ def test_views_hold_under_transformations(name, under):
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_xla_moves_no_large_array(name):
-    x, w = abstract(16, 1024, 4, 128, dtype="bfloat16"), abstract(128, dtype="bfloat16")
+    x, w = abstract(32, 1024, 4, 128, dtype="bfloat16"), abstract(128, dtype="bfloat16")
     fused = jaxops.fuse(LAYERS[name])
 
     def step(x, w, cotangent):
