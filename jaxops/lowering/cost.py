@@ -15,9 +15,9 @@ from jaxops.passes import stages
 SHARE, SLACK = 0.02, 2**20
 # No CUDA graph holds a convolution, nor fewer than five kernels between two. The host launches
 # those one by one, and ours more slowly than XLA's. That is hidden only if a layer's arrays have so
-# many bytes: `python -m benchmarks launches` finds the size, with this set to 0. At half of it,
-# kernels win with one host and lose with another.
-HIDES_LAUNCHES = 2**25
+# many bytes: `python -m benchmarks launches` finds the size, with this set to 0. On a slow host
+# kernels lose at 16 MiB and win at 32, and a line between the two crosses at about 20.
+HIDES_LAUNCHES = 24 * 2**20
 # A scatter's allowance: so many bytes for each index, or this share of its terms. Its sort and the
 # ends of its runs take nearly as much.
 ENTRY_BYTES, TERMS_SHARE = 128, 1 / 8
