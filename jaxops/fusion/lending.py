@@ -32,9 +32,11 @@ class Life(NamedTuple):
 
 def spared(units: Sequence[Unit], results: Sequence[Var], borders: Borders) -> set[Var]:
     """The arrays that kernels could overwrite, at the price of more temporary memory."""
-    steps = _Steps(borders, units)
     arrays = [x for x in map(borders.storage.array, results) if is_large_array(x)]
-    choices = list(steps.heirs)[-MOST_CHOICES:] if arrays else []
+    if not arrays:  # A loss has no memory to lend.
+        return set()
+    steps = _Steps(borders, units)
+    choices = list(steps.heirs)[-MOST_CHOICES:]
     options = (
         {x for x, is_spared in zip(choices, each, strict=True) if is_spared}
         for each in product([False, True], repeat=len(choices))

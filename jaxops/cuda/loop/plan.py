@@ -7,6 +7,7 @@ from jaxops.cuda.device import Device
 from jaxops.cuda.layout import WARP, Layout, power_of_two
 from jaxops.cuda.loop.arrays import Arrays, Output
 from jaxops.cuda.plan import SHARED_BYTES, UNROLLED_COST, VECTOR_BITS, Grid, Plan
+from jaxops.cuda.tiling import SECTOR
 from jaxops.ir.domain import axes_of, ceil_div, long_dims, size_along
 from jaxops.ir.loop import Role, Yield
 from jaxops.ir.types import DType, bits, register
@@ -20,7 +21,7 @@ AHEAD = 2 * LONGEST_CHUNK  # Steps. An adjoint reads a whole chunk's inputs befo
 STORES_AT_ONCE, THREADS_AT_ONCE = 45, 2**15
 # So a warp gathers its stores if they would take so many for each thread, or if each has less than
 # so many bytes. Not if they fill whole sectors, and the arithmetic hides them.
-MANY_STORES, RUN_BYTES, SECTOR_BYTES = 4, 64, 32
+MANY_STORES, RUN_BYTES = 4, 64
 
 
 def batch_for(cost: float, registers: float, budget: float = BATCH_REGISTERS) -> int:
@@ -87,7 +88,7 @@ class Planner:
             return 0
         own = output.size * output.dtype.itemsize
         stores = own // gcd(own, VECTOR_BITS // 8)
-        if own % SECTOR_BYTES == 0 and self._are_hidden(stores, output.kind):
+        if own % SECTOR == 0 and self._are_hidden(stores, output.kind):
             return 0
         if output.kind is Yield.STACKED and self._last < self._loop.time.axis and own < RUN_BYTES:
             return power_of_two(2 * RUN_BYTES / own - 1)
