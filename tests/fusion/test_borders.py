@@ -1,6 +1,5 @@
 """A region beside what XLA would merge with it, and what a kernel does to fit its neighbours."""
 
-import functools
 import re
 
 import jax
@@ -12,15 +11,8 @@ from jax.sharding import PartitionSpec as P
 import jaxops
 from tests import hlo
 from tests.fusion.checks import abstract, assert_same, uniform, with_gradients
+from tests.fusion.neighbours import BOTH, MATRIX, ORDER, W, X, in_place, rms
 from tests.transformations.meshes import make_mesh, place
-
-X, W, MATRIX = abstract(8192, 1024), abstract(1024), abstract(1024, 1024)
-ORDER = abstract(len(X), dtype="int32")
-BOTH = ["jaxops_fused", "jaxops_fused_backward"]
-
-
-def rms(x, w):
-    return x * lax.rsqrt((x * x).mean(-1, keepdims=True)) * w
 
 
 def with_a_rule(function):
@@ -97,14 +89,6 @@ def by_head(x, w, matrix):
     return jnp.einsum("bthd,bhde->bhte", heads, jnp.tile(matrix, (2, 2, 1, 1)))
 
 
-def in_place(x, w, matrix):
-    return jax.nn.softmax(rms(x @ matrix, w)) @ matrix[:, :8]
-
-
-def overwritten(function, *args):
-    return hlo.lower(function, *args).as_text().count("output_operand_aliases")
-
-
 def test_a_later_readers_gradient_is_added_in_the_backward_kernel():
     def block(x, w, matrix):
         return x + rms(x, w) @ matrix
@@ -120,22 +104,6 @@ def test_a_product_does_the_transposes_beside_it():
 def test_a_kernel_writes_in_the_order_that_a_product_reads():
     lowered = hlo.lower(jaxops.fuse(by_head), X, W, MATRIX).as_text()
     assert "result_layouts = [dense<[3, 1, 2, 0]>" in lowered
-
-
-def test_a_kernel_spares_its_operand_if_all_arrays_can_then_borrow_the_results_memory():
-    def model(x, w, matrix, depth):
-        h = rms(x @ matrix, w)
-        for _ in range(depth):
-            h = h @ matrix
-        return h, x
-
-    models = (jaxops.fuse(functools.partial(model, depth=depth)) for depth in (1, 2, 3))
-    assert [overwritten(each, X, W, MATRIX) for each in models] == [1, 0, 1]
-
-
-def test_a_gather_cannot_overwrite_its_table_so_the_result_is_free_for_a_later_array():
-    fused = jaxops.fuse(lambda x, w, matrix, order: rms((x @ matrix)[order] @ matrix, w))
-    assert overwritten(fused, X, W, MATRIX, ORDER) == 1
 
 
 def test_a_result_that_is_returned_twice_would_be_copied_and_its_cotangents_added():
@@ -168,13 +136,6 @@ def test_a_saved_cast_keeps_the_gradients(function):
     assert_same(function, uniform(8, 16), uniform(16), uniform(16, 16) / 8, tolerance=2**-7)
 
 
-def test_a_kernel_overwrites_what_only_it_needs():
-    assert overwritten(jaxops.fuse(in_place), X, W, MATRIX) == 1
-    assert overwritten(with_gradients(jaxops.fuse(in_place)), X, W, MATRIX) == 1
-    assert not overwritten(jaxops.fuse(lambda x, w, m: (h := x @ m, rms(h, w))), X, W, MATRIX)
-    assert not overwritten(jaxops.fuse(rms), X, W)
-
-
 @pytest.mark.emulated
 @pytest.mark.usefixtures("every_region")
 @pytest.mark.parametrize(
@@ -184,147 +145,6 @@ def test_a_kernel_overwrites_what_only_it_needs():
 def test_all_that_keeps_values_and_gradients(function, width):
     matrix = uniform(width, width, low=-1, high=1) / width**0.5
     assert_same(function, uniform(12, width), uniform(width), matrix, tolerance=1e-4)
-
-
-@pytest.mark.slow
-@pytest.mark.emulated
-@pytest.mark.usefixtures("every_region")
-def test_a_row_that_is_read_at_each_pass_may_be_overwritten_at_the_last():
-    def function(x, matrix):
-        h = x @ matrix
-        return jnp.sin(h), jax.nn.standardize(h)
-
-    args = uniform(140, 2), uniform(2, 70_001)
-    assert overwritten(jaxops.fuse(function), *args) == 1
-    assert_same(function, *args, under=lambda f: f, tolerance=1e-4)
-
-
-def beside_its_flip(x, matrix):
-    return x @ matrix + jnp.flip(jnp.sin(x @ matrix), 0)
-
-
-def in_pairs_and_in_halves(x, matrix):
-    a, b = jnp.unstack((x @ matrix).reshape(len(x), -1, 2), axis=-1)
-    c, d = jnp.split(x @ matrix, 2, -1)
-    return jnp.stack([jax.nn.softmax(a + c), b * d], -1).reshape(len(x), -1)
-
-
-def beside_a_gather(x, matrix):
-    h = x @ matrix
-    return jax.nn.softmax(h + h[jnp.arange(len(h)) * 7 % len(h)])
-
-
-@pytest.mark.emulated
-@pytest.mark.usefixtures("every_region", "every_index")
-@pytest.mark.parametrize(
-    "function",
-    [
-        beside_its_flip,
-        *(
-            pytest.param(x, marks=pytest.mark.slow)
-            for x in (in_pairs_and_in_halves, beside_a_gather)
-        ),
-    ],
-)
-def test_an_array_that_xla_finds_twice_is_not_overwritten_under_its_view(function):
-    args = uniform(2048, 2), uniform(2, 64)
-    assert not overwritten(jaxops.fuse(function), *args)
-    assert_same(function, *args)
-
-
-def rotated(h, w):
-    (a, b), (cos, sin) = jnp.split(h, 2, -1), jnp.split(w, 2)
-    return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1)
-
-
-def swapped(h, w):
-    """Neither half of the result depends on the elements that it overwrites."""
-    a, b = jnp.split(h, 2, -1)
-    return jnp.concatenate([jax.nn.softmax(b), jax.nn.softmax(a)], -1) * w
-
-
-def interleaved(h, w):
-    a, b = jnp.unstack(h.reshape(len(h), -1, 2), axis=-1)
-    return rms(jnp.stack([a - b, a + b], -1).reshape(h.shape), w)
-
-
-@pytest.mark.emulated
-@pytest.mark.usefixtures("every_region")
-@pytest.mark.parametrize("width", [24, pytest.param(2008, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(
-    "layer", [swapped, *(pytest.param(x, marks=pytest.mark.slow) for x in (rotated, interleaved))]
-)
-def test_an_array_is_overwritten_through_the_views_that_it_is_read_through(layer, width):
-    def function(x, w, matrix):
-        return layer(x @ matrix, w)
-
-    args = uniform(1200, 4), uniform(width) / width**0.5, uniform(4, width) / 32
-    assert overwritten(with_gradients(jaxops.fuse(function)), *args) == 1
-    assert overwritten(jaxops.fuse(function), *args) == 1
-    assert_same(function, *args, tolerance=1e-4)
-
-
-@pytest.mark.emulated
-@pytest.mark.usefixtures("every_region")
-def test_an_operand_that_is_passed_on_through_views_is_not_copied():
-    def function(x, w):
-        return rotated(x, w), x.cumsum(0)
-
-    args = uniform(12, 24), uniform(24)
-    (forward,) = jaxops.explain(jaxops.fuse(function), *args).forward
-    assert len(forward.writes) == 2  # The halves of one result.
-    assert_same(function, *args, tolerance=1e-4)
-
-
-@pytest.mark.usefixtures("every_region")
-def test_a_loss_does_not_overwrite_what_something_else_reads():
-    def loss(x, matrix, is_read_again):
-        logits = x @ matrix
-        return jax.nn.logsumexp(logits, 1).sum(), [jnp.sort(logits)] * is_read_again
-
-    for is_read_again in False, True:
-        step = jax.grad(jaxops.fuse(functools.partial(loss, is_read_again=is_read_again)), 1, True)
-        assert set(hlo.kernels(step, X, MATRIX)) == set(BOTH)
-        assert overwritten(step, X, MATRIX) == (not is_read_again)
-
-
-@jax.jit
-def summed(x, unchanged):
-    return jnp.sin(x).cumsum(0), unchanged
-
-
-def far_from_a_call(x, w, matrix):
-    h, matrix = summed(x, matrix)
-    return rms(h @ matrix, w)
-
-
-def calls_of(function, *args):
-    return [x.params["name"] for x in jax.make_jaxpr(function)(*args).eqns if "name" in x.params]
-
-
-def test_xla_gets_a_call_back_unless_a_kernel_touches_it():
-    assert hlo.kernels(jaxops.fuse(far_from_a_call), X, W, MATRIX) == BOTH[:1]
-    assert "summed" in calls_of(jaxops.fuse(far_from_a_call), X, W, MATRIX)
-
-    beside = jaxops.fuse(lambda x, w, matrix: rms(jax.jit(lambda x: x @ matrix)(x), w))
-    assert "<lambda>" not in calls_of(beside, X, W, MATRIX)
-    assert overwritten(beside, X, W, MATRIX) == 1
-
-
-def around_a_call(x, w, matrix):
-    """The region both feeds the call and reads it, so the call cannot run whole."""
-    inner = jax.jit(lambda a, b: (a.cumsum(0), jnp.sort(b)))
-    first, second = inner(x, rms(x, w) @ matrix)
-    return rms(x, w) * (first @ matrix), second
-
-
-@pytest.mark.emulated
-@pytest.mark.usefixtures("every_region")
-@pytest.mark.parametrize(
-    "function", [far_from_a_call, pytest.param(around_a_call, marks=pytest.mark.slow)]
-)
-def test_calls_keep_values_and_gradients(function):
-    assert_same(function, uniform(12, 24), uniform(24), uniform(24, 24) / 5, tolerance=1e-4)
 
 
 @pytest.mark.parametrize(("rows", "launches"), [(32, False), (128, True)])
