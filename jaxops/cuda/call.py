@@ -102,19 +102,31 @@ def launch(
             of the program.
     """
     record.require_to_run([graph], device)
-    chosen, attributes, *_ = describe(name, graph, device, domain)
+    chosen, attributes, _, _, written, finish = describe(name, graph, device, domain)
     if prefetch:
         runtime.prefetch(attributes, device)
     record.dump(attributes, chosen, lambda: show(graph, domain))
-    return _custom_call(name, graph, device, domain, overwrites, *operands)
+    values = _custom_call(name, graph, device, domain, overwrites, *operands)
+    outputs = [_with_margins(*each, graph.space) for each in zip(values, written, strict=True)]
+    if not operands:
+        return outputs
+    # XLA would have `x.at[1:].set(f(x[:-1]))` write into x while the kernel still reads it. It
+    # looks through bitcasts, so that holds for a result of any type. Only a mask is safe, since no
+    # user sees one, and a scan's kernels may write theirs straight into its stack.
+    masks = {write.store for write in graph.writes if write.dtype in MASKS}
+    return finish(
+        [y if j in masks else jax.lax.optimization_barrier(y) for j, y in enumerate(outputs)]
+    )
 
 
 # As a function of the module, a kernel's source stands there once, however often it is launched.
+# The barriers stay outside it. XLA reorders the readers of a function's results as it inlines that,
+# and breaks ties in its schedule by their order: a weight's gradient would wait, and hold memory.
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
 def _custom_call(
     name: str, graph: Graph, device: Device, domain: Domain, overwrites: Any, *operands: jax.Array
 ) -> list[jax.Array]:
-    _, attributes, results, read, written, finish = describe(name, graph, device, domain)
+    _, attributes, results, read, written, _ = describe(name, graph, device, domain)
     # In these layouts, the transposes that XLA has beside the call move nothing.
     values = record.call(
         attributes,
@@ -125,16 +137,7 @@ def _custom_call(
         + [None] * len(results[len(written) :]),
         input_output_aliases=dict(overwrites),
     )
-    outputs = [_with_margins(*each, graph.space) for each in zip(values, written, strict=False)]
-    if not operands:
-        return outputs
-    # XLA would have `x.at[1:].set(f(x[:-1]))` write into x while the kernel still reads it. It
-    # looks through bitcasts, so that holds for a result of any type. Only a mask is safe, since no
-    # user sees one, and a scan's kernels may write theirs straight into its stack.
-    masks = {write.store for write in graph.writes if write.dtype in MASKS}
-    return finish(
-        [y if j in masks else jax.lax.optimization_barrier(y) for j, y in enumerate(outputs)]
-    )
+    return list(values[: len(written)])
 
 
 def _with_margins(array: jax.Array, view: View, space: Shape) -> jax.Array:

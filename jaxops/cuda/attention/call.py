@@ -73,14 +73,14 @@ def launch(
     record.dump(
         attributes, plan, lambda: "\n".join(f"{x} {show(y.general)}" for x, y in kernel.holes)
     )
-    results = custom_call(kernel, plan, *(arrays[each.name] for each in kernel.operands))
+    # Without the barriers, XLA could hand over slices of other arrays, at any address.
+    whole = (lax.optimization_barrier(arrays[each.name]) for each in kernel.operands)
+    results = map(lax.optimization_barrier, custom_call(kernel, plan, *whole))
     return {each.name: y for each, y in zip(kernel.results, results, strict=True)}
 
 
 # As a function of the module, a kernel's source stands there once, however often it is launched.
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def custom_call(kernel: Kernel, plan: Plan, *operands: Array) -> list[Array]:
-    """Without the barriers, XLA could hand over slices of other arrays, at any address."""
     attributes, _, results = describe(kernel, plan)
-    whole = list(map(lax.optimization_barrier, operands)) or [jnp.zeros((), _ANCHOR.dtype)]
-    return list(map(lax.optimization_barrier, record.call(attributes, whole, results)))
+    return list(record.call(attributes, operands or [jnp.zeros((), _ANCHOR.dtype)], results))
