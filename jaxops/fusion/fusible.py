@@ -140,8 +140,9 @@ class FusibleOps(dict[Equation, FusibleOp]):
         casts: Those of tables, which their gathers do to the elements that they take.
     """
 
-    def __init__(self, equations: Sequence[Equation]) -> None:
-        self._reads = Counter(var for each in equations for var in each.inputs)
+    def __init__(self, equations: Sequence[Equation], results: Sequence[Var] = ()) -> None:
+        read = *(var for each in equations for var in each.inputs), *results
+        self._reads = Counter(var.origin for var in read)
         self._contended = contention.contended(equations)
         self.casts: set[Equation] = set()
         self.refusals: dict[Equation, str] = {}

@@ -49,7 +49,7 @@ def run(
         for equation in ordered:
             notes.of_loops_in(equation.eqn, profit.DIFFERENTIATED)
     equations = [each for each in every if not each.is_alias]
-    ops = FusibleOps([each for each in equations if each not in kept])
+    ops = FusibleOps([each for each in equations if each not in kept], results)
     function, drawn = flat.Flat(inputs, results, equations), profit.of_random_bits(equations, ops)
     storage = Storage(function, merged)
     borders = Borders(storage, drawn)
