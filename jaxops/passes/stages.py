@@ -3,7 +3,7 @@
 Large values are a kernel's, and a reduction ends it. The results of reductions are small, so XLA
 does the work on them, and the next kernel loads what it needs. A reduction along rows that fit on
 the chip ends nothing: its kernel goes on. A scatter takes its points in another order, so it has a
-kernel of its own, which comes last and works its terms out again.
+kernel of its own, which comes last and works its terms out again, unless they are a result.
 """
 
 import functools
@@ -143,7 +143,13 @@ def _stages(graph: Graph, row: Dims, merged: Dims) -> list[Stage]:
         totals = (n for n in graph.descendants(graph.reductions) if graph.nodes[n].dims != visited)
         given = {*loads, *graph.reductions, *totals} - {result.node}
         given.update([base] * (graph.nodes[base].constant is None))
-        own = stage([result], {n: array_of(graph, n) for n in given})
+        arrays, term = {n: array_of(graph, n) for n in given}, graph.nodes[result.node].args[-1]
+        # Terms that are a result too are rounded there as JAX rounds them.
+        as_result = Store(term, graph.nodes[term].dtype, visited)
+        choices = [{term: as_result} | arrays] * (as_result in graph.stores) + [arrays]
+        own = min(
+            (stage([result], each) for each in choices), key=lambda x: _read(x.graph, visited)
+        )
         return own._replace(domain=own.graph.domain)
 
     scatters = [scatter_of(x) for x in dict.fromkeys(graph.stores) if x.node in graph.scatters]

@@ -8,7 +8,7 @@ from jax.ops import segment_max, segment_sum
 
 import jaxops
 from tests import hlo
-from tests.fusion.checks import abstract, with_gradients
+from tests.fusion.checks import abstract, assert_same, uniform, with_gradients
 from tests.indexing.spellings import NEGATED
 
 TOKENS = abstract(16, 1024, dtype="int32")
@@ -50,6 +50,19 @@ def test_a_float32_sum_is_sorted_if_its_index_is_sorted_anyway():
 def test_a_float32_sum_is_sorted_if_it_has_many_wide_terms(entries, width, left):
     args = abstract(entries, width), abstract(entries, dtype="int32")
     assert left_to_xla(lambda x, i: segment_sum(x, i, 5000), *args) == left
+
+
+@pytest.mark.emulated
+@pytest.mark.usefixtures("every_region", "every_index")
+def test_a_scatter_reads_terms_that_are_a_result_too():
+    def function(x, y, index):
+        terms = jnp.tanh(x) * y
+        return terms, segment_sum(terms, index, 50)
+
+    args = uniform(900, 24), uniform(900, 24, seed=1), jnp.arange(900) ** 2 % 50
+    _, scatter, *_ = jaxops.explain(jaxops.fuse(function), *args).forward
+    assert sum(each.startswith("f32") for each in scatter.reads) == 1
+    assert_same(function, *args, tolerance=1e-4)
 
 
 def test_xla_keeps_a_forward_pass_that_gathers_into_a_sum():
