@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxops.cuda import call
 from jaxops.cuda.device import Device
-from jaxops.cuda.rows import along_row, row_passes
+from jaxops.cuda.rows import along_row, rereads, row_passes
 from jaxops.ir import scalar
 from jaxops.ir.domain import Dims, axes_of, shape_along
 from jaxops.ir.graph import Builder, Graph, Iota, Load, Node, Reduce, Store, Value, Write
@@ -94,7 +94,8 @@ class Launcher:
             for store, node in zip(graph.stores, nodes, strict=True)
         )
         local = replace(graph, stores=stores).resized(domain.extents(shard.shape))
-        overwrites = () if domain.sequential else _overwrites(stage, spent)
+        is_reread = bool(domain.row and spent) and rereads(local, domain.row, self.device)
+        overwrites = () if domain.sequential else _overwrites(stage, spent, is_reread)
         values = call.launch(
             self.name, local, self.device, domain, operands, overwrites, self.prefetch
         )
@@ -108,17 +109,17 @@ class Launcher:
         ]
 
 
-def _overwrites(stage: Stage, spent: set[Store]) -> tuple[tuple[int, int], ...]:
-    """A thread reads an element before it writes that one, and no other thread uses it. A long
-    row is read again at each pass, so there it must be the last pass that writes."""
+def _overwrites(stage: Stage, spent: set[Store], is_reread: bool) -> tuple[tuple[int, int], ...]:
+    """A thread reads an element before it writes that one, and no other thread uses it. Where a
+    row is read again at each pass, it must be the last pass that writes."""
     graph, row = stage.graph, stage.domain.row if stage.domain else 0
     passes = graph.stages(along_row(graph, row))
     last = max(row_passes(graph, row), default=0) if row else 0
     pairs: dict[int, int] = {}
     for j, (_, dtype, dims) in enumerate(graph.stores):
         writes = [x for x in graph.writes if x.store == j]
-        is_last = all(passes[x.node] == last for x in writes)
-        if dims == graph.every and is_last and _is_read_as_written(graph, writes):
+        is_early = is_reread and any(passes[x.node] != last for x in writes)
+        if dims == graph.every and not is_early and _is_read_as_written(graph, writes):
             alike = (
                 i for i, x in enumerate(stage.operands) if x in spent and x[1:] == (dtype, dims)
             )

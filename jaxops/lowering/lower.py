@@ -90,8 +90,10 @@ def _spent(fusion: Fusion, operands: Sequence[Any], values: Sequence[Any]) -> fr
     whole = [i for i, x in enumerate(operands) if _covers(x.shape, fusion.space.shape)]
     has_large_cotangent = len(operands) - 1 in whole  # Cotangents come last.
     is_loss = fusion.direction is Direction.BACKWARD and not has_large_cotangent
-    unneeded = set(whole) - fusion.shared if is_loss else fusion.spent
-    return frozenset(i for i in unneeded if maker(values[i]) in _OVERWRITTEN)
+    if is_loss:
+        return frozenset(i for i in set(whole) - fusion.shared if maker(values[i]) in _OVERWRITTEN)
+    # The fusion knows what ends a call: one of those operations, or our own scatter.
+    return frozenset(i for i in fusion.spent if maker(values[i]) in {*_OVERWRITTEN, "func.call"})
 
 
 def _covers(shape: Shape, space: Shape) -> bool:

@@ -48,6 +48,22 @@ def test_a_row_that_is_read_at_each_pass_may_be_overwritten_at_the_last():
     assert_same(function, *args, under=lambda f: f, tolerance=1e-4)
 
 
+@pytest.mark.emulated
+@pytest.mark.usefixtures("every_region")
+@pytest.mark.parametrize(
+    "shape",
+    [(300, 64), *(pytest.param(x, marks=pytest.mark.slow) for x in [(5000, 7), (70, 4099)])],
+)
+def test_a_row_that_is_read_once_may_be_overwritten_at_any_pass(shape):
+    def function(x, w, matrix):
+        h = x @ matrix
+        return jnp.sin(h), (jax.nn.standardize(h) * w).max(1)
+
+    args = uniform(shape[0], 2), uniform(shape[1]), uniform(2, shape[1])
+    assert overwritten(jaxops.fuse(function), *args) == 1
+    assert_same(function, *args, under=lambda f: f, tolerance=1e-4)
+
+
 def beside_its_flip(x, matrix):
     return x @ matrix + jnp.flip(jnp.sin(x @ matrix), 0)
 
