@@ -1,6 +1,7 @@
 """What a kernel would change at each operand and result of a region, given what XLA stores."""
 
 from collections.abc import Collection, Container, Iterable, Set
+from math import inf
 from statistics import fmean
 
 from jax import lax
@@ -30,6 +31,8 @@ class Borders:
         self._convolved = fmean(convolved or [0])
         made = (x for x in storage.stored if x.producer and None not in storage.readers[x])
         self._made = sum(map(bytes_of, made))
+        copied = (x for x, by in storage.readers.items() if by.count(None) > bool(x.producer))
+        self._copied = max(map(bytes_of, copied), default=0)
         points = (points_of(x) for x in storage.stores if is_a(x, Kind.INDEXING))
         self._indexing = sum(is_large(x.aval.shape) for x in points) or 1
 
@@ -48,10 +51,15 @@ class Borders:
                 return self._of_table(region, x, passed_to if is_passed else ())
             if x in fetched:
                 return Border()
-            return self._of_operand(x.source, own, passed_to, spared)
+            border = self._of_operand(x.source, own, passed_to, spared)
+            return border._replace(is_gradient_merged=True) if x == postponed else border
 
+        postponed = self._postponed(region, results)
         found = list(map(of_input, region.inputs))
-        found += [self._of_result(var, self._readers(var) - own) for var in results]
+        ends = [self._of_result(var, self._readers(var) - own) for var in results]
+        if self._ends_before_copy(region):
+            ends = [border._replace(is_private=False) for border in ends]
+        found += ends
         if region.has(Kind.SCATTER):  # XLA shares that kernel with nothing.
             found = [border._replace(is_free=False) for border in found]
         for border in map(self._of_result, passed, passed.values()):
@@ -129,6 +137,25 @@ class Borders:
     def _waits(self, array: Var) -> bool:
         """Whether it outlives a layer, so that its gradient has to as well."""
         return array in self.storage.stored and self.storage.is_long_lived(array)
+
+    def _ends_before_copy(self, region: Region) -> bool:
+        """Whether it makes an argument's gradient, and XLA then copies a result of the function.
+
+        That copy's memory is lent first. XLA's own last kernel reads its cotangent from there, and
+        so leaves the gradient's memory free for the array before."""
+        arrays = (self.storage.array(x.source) for x in region.inputs if region.is_whole(x.placed))
+        return any(not x.producer and bytes_of(x) <= self._copied for x in arrays)
+
+    def _postponed(self, region: Region, results: Iterable[Var]) -> Operand | None:
+        """The one whole operand of a region that only reduces, if a small one comes from further
+        on. A kernel makes both gradients at once, and the large one then waits. XLA can make that
+        last, from small cotangents."""
+        whole = [x for x in region.inputs if region.is_whole(x.placed)]
+        if len(whole) != 1 or any(region.is_whole(region.made[var]) for var in results):
+            return None
+        floats = (x for x in region.inputs if x.source.aval.dtype in FLOATS)
+        depths = {x: self.storage.depths[self.storage.array(x.source).producer] for x in floats}
+        return whole[0] if max(depths.values(), default=0) > depths.get(whole[0], inf) else None
 
     def _of_operand(
         self, var: Var, own: Set[Equation], passed_to: Container[Reader], spared: Container[Var]

@@ -6,7 +6,7 @@ only where that suits. Ours must choose beforehand, so this plays the lending th
 
 from collections.abc import Collection, Iterable, Sequence
 from itertools import accumulate, product
-from math import inf
+from math import floor, inf
 from typing import NamedTuple
 
 from jaxops.fusion import profit
@@ -17,6 +17,7 @@ from jaxops.jaxpr.flat import Equation, Var
 from jaxops.translate.primitives import Kind, Stores, is_a
 
 MOST_CHOICES = 3  # Those of the last kernels, each tried both ways. Earlier ones overwrite.
+PLACE_BYTES = 4  # A stable sort takes each element's place along.
 
 
 class Life(NamedTuple):
@@ -25,6 +26,7 @@ class Life(NamedTuple):
     size: int
     start: float
     end: float
+    is_of_product: bool = False  # In temporary memory, XLA's kernels do not overwrite it.
 
     def meets(self, other: "Life") -> bool:
         return self.start < other.end and other.start < self.end
@@ -55,6 +57,7 @@ class _Steps:
         self._lives: dict[Var, Life] = {}
         # The stored arrays that each value is made from, and whether element by element.
         self._sources: dict[Var, dict[Var, bool]] = {}
+        self._scratch: list[Life] = []
         self._now = 0
         for unit, made in units:
             if isinstance(unit, Equation):
@@ -71,6 +74,9 @@ class _Steps:
             stored = self._storage.stored.intersection(equation.outputs)
             is_elementwise = _is_elementwise(equation, self._storage)
             self._run(equation.inputs, equation.outputs, stored, is_elementwise)
+            if equation.name == "sort" and is_large_array(keys := equation.inputs[0]):
+                size = PLACE_BYTES * bytes_of(keys) // keys.aval.dtype.itemsize
+                self._scratch.append(Life(size, self._now, self._now + 0.5))
 
     def _run(
         self,
@@ -93,7 +99,8 @@ class _Steps:
                 end = self._now + 0.5 * (not may_overwrite)
                 self._lives[source] = self._lives[source]._replace(end=end)
             if is_large_array(var) and self._storage.array(var) is var:
-                self._lives[var] = Life(bytes_of(var), self._now, self._now + 0.5)
+                is_of_product = is_a(var.producer, Kind.PRODUCT)
+                self._lives[var] = Life(bytes_of(var), self._now, self._now + 0.5, is_of_product)
                 self._sources[var] = {var: True}
 
     def _bequeath(self, operands: Iterable[Var], results: list[Var]) -> None:
@@ -112,7 +119,7 @@ class _Steps:
             if array not in spared:
                 lives[heir] = lives[heir]._replace(start=lives.pop(array).start)
         own = [lives.pop(x, Life(bytes_of(x), self._now + 1, inf)) for x in results]
-        return [x._replace(end=inf) for x in own], list(lives.values())
+        return [x._replace(end=inf) for x in own], [*lives.values(), *self._scratch]
 
 
 def _is_elementwise(equation: Equation, storage: Storage) -> bool:
@@ -136,5 +143,6 @@ def _temporary(results: Iterable[Life], others: Iterable[Life]) -> int:
         if host := next(free, None):
             host.append(life)
         else:
-            changes += (life.start, life.size), (life.end, -life.size)
+            end = floor(life.end) + 0.5 if life.is_of_product else life.end
+            changes += (life.start, life.size), (end, -life.size)
     return max(accumulate(change for _, change in sorted(changes)), default=0)

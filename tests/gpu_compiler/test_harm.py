@@ -42,6 +42,16 @@ KINDS = {
     "a product that is returned cannot be written transposed": (10005, True),
     "XLA stores more once calls are written out": (11033, True),
     "the parts of sums outgrow the arrays": (5249, True),
+    "a weight's gradient ties with its input's in XLA's order": (10099, True),
+    "a table that is cast is returned too": (12278, True),
+    "the terms of two scatters are a result too": (10081, True),
+    "XLA puts off a large gradient": (12212, True),
+    "or adds it to another on the way": (10496, True),
+    "a row's first pass writes a result": (10196, False),
+    "XLA does not overwrite a product's result": (11164, False),
+    "a sort needs room for its places": (11147, False),
+    "a copy lends its memory to the last cotangent": (10346, True),
+    "a kernel follows a scatter of ours": (13289, False),
 }
 
 
