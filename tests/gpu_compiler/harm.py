@@ -20,6 +20,8 @@ from tests.gpu_compiler.compiler import array, compile_for_gpu
 from tests.gpu_compiler.mixtures import mixture
 
 SLACK = 4 * 2**20  # Bytes.
+# The last is a control: it shows how far XLA's own choices vary when nothing of substance changes.
+MODES = "forward", "with the gradient", "with the gradient, no fuse, and the arguments reversed"
 
 
 class Needs(NamedTuple):
@@ -86,9 +88,12 @@ def compared(function, arguments, gradient):
 
 
 def _of_seed(seed):
+    """Its pairs, in the order of `MODES`."""
     steps, function, arguments = mixture(seed)
     try:
-        return seed, steps, [compared(function, arguments, gradient) for gradient in (False, True)]
+        forward, step = (compared(function, arguments, gradient) for gradient in (False, True))
+        reordered = needs(lambda *args: function(*args[::-1]), arguments[::-1], gradient=True)
+        return seed, steps, [forward, step, [reordered, step[1]]]
     except jax.errors.JaxRuntimeError:
         for gradient in False, True:
             try:
@@ -101,8 +106,8 @@ def _of_seed(seed):
 def report(seeds):
     with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
         results = [each for each in pool.map(_of_seed, seeds) if each[2]]
-    for k, mode in enumerate(["forward", "with the gradient"]):
-        pairs = [both[k] for _, _, both in results]
+    for k, mode in enumerate(MODES):
+        pairs = [every[k] for _, _, every in results]
         moved = geometric_mean(ours.moved / plain.moved for ours, plain in pairs)
         kept = sum(ours.temporary for ours, _ in pairs) / sum(x.temporary for _, x in pairs)
         kernels = sum(bool(ours.kernels) for ours, _ in pairs)
