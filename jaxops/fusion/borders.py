@@ -31,8 +31,6 @@ class Borders:
         self._convolved = fmean(convolved or [0])
         made = (x for x in storage.stored if x.producer and None not in storage.readers[x])
         self._made = sum(map(bytes_of, made))
-        copied = (x for x, by in storage.readers.items() if by.count(None) > bool(x.producer))
-        self._copied = max(map(bytes_of, copied), default=0)
         points = (points_of(x) for x in storage.stores if is_a(x, Kind.INDEXING))
         self._indexing = sum(is_large(x.aval.shape) for x in points) or 1
 
@@ -56,10 +54,7 @@ class Borders:
 
         postponed = self._postponed(region, results)
         found = list(map(of_input, region.inputs))
-        ends = [self._of_result(var, self._readers(var) - own) for var in results]
-        if self._ends_before_copy(region):
-            ends = [border._replace(is_private=False) for border in ends]
-        found += ends
+        found += [self._of_result(var, self._readers(var) - own) for var in results]
         if region.has(Kind.SCATTER):  # XLA shares that kernel with nothing.
             found = [border._replace(is_free=False) for border in found]
         for border in map(self._of_result, passed, passed.values()):
@@ -137,14 +132,6 @@ class Borders:
     def _waits(self, array: Var) -> bool:
         """Whether it outlives a layer, so that its gradient has to as well."""
         return array in self.storage.stored and self.storage.is_long_lived(array)
-
-    def _ends_before_copy(self, region: Region) -> bool:
-        """Whether it makes an argument's gradient, and XLA then copies a result of the function.
-
-        That copy's memory is lent first. XLA's own last kernel reads its cotangent from there, and
-        so leaves the gradient's memory free for the array before."""
-        arrays = (self.storage.array(x.source) for x in region.inputs if region.is_whole(x.placed))
-        return any(not x.producer and bytes_of(x) <= self._copied for x in arrays)
 
     def _postponed(self, region: Region, results: Iterable[Var]) -> Operand | None:
         """The one whole operand of a region that only reduces, if a small one comes from further

@@ -50,7 +50,6 @@ KINDS = {
     "a row's first pass writes a result": (10196, False),
     "XLA does not overwrite a product's result": (11164, False),
     "a sort needs room for its places": (11147, False),
-    "a copy lends its memory to the last cotangent": (10346, True),
     "a kernel follows a scatter of ours": (13289, False),
 }
 
