@@ -120,8 +120,8 @@ def launch(
 
 
 # As a function of the module, a kernel's source stands there once, however often it is launched.
-# The barriers stay outside it. XLA reorders the readers of a function's results as it inlines that,
-# and breaks ties in its schedule by their order: a weight's gradient would wait, and hold memory.
+# The barriers stay outside it. Otherwise XLA's schedule breaks ties among the readers of a result
+# the other way round, so that a weight's gradient waits and holds memory.
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
 def _custom_call(
     name: str, graph: Graph, device: Device, domain: Domain, overwrites: Any, *operands: jax.Array

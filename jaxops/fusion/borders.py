@@ -1,7 +1,6 @@
 """What a kernel would change at each operand and result of a region, given what XLA stores."""
 
 from collections.abc import Collection, Container, Iterable, Set
-from math import inf
 from statistics import fmean
 
 from jax import lax
@@ -135,14 +134,20 @@ class Borders:
 
     def _postponed(self, region: Region, results: Iterable[Var]) -> Operand | None:
         """The one whole operand of a region that only reduces, if a small one comes from further
-        on. A kernel makes both gradients at once, and the large one then waits. XLA can make that
-        last, from small cotangents."""
+        on. A kernel makes both gradients at once, and the large one then waits, unless it takes
+        its operand's place. XLA can make that last, from small cotangents."""
+        storage = self.storage
+
+        def depth(x: Operand) -> int:
+            return storage.depths[storage.array(x.source).producer]
+
         whole = [x for x in region.inputs if region.is_whole(x.placed)]
-        if len(whole) != 1 or any(region.is_whole(region.made[var]) for var in results):
+        is_reduced = not any(region.is_whole(region.made[var]) for var in results)
+        if len(whole) != 1 or not is_reduced or self.private(region):
             return None
         floats = (x for x in region.inputs if x.source.aval.dtype in FLOATS)
-        depths = {x: self.storage.depths[self.storage.array(x.source).producer] for x in floats}
-        return whole[0] if max(depths.values(), default=0) > depths.get(whole[0], inf) else None
+        moving = (x for x in floats if not storage.has_no_gradient(x.source))
+        return whole[0] if any(depth(x) > depth(whole[0]) for x in moving) else None
 
     def _of_operand(
         self, var: Var, own: Set[Equation], passed_to: Container[Reader], spared: Container[Var]

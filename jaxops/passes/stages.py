@@ -147,9 +147,7 @@ def _stages(graph: Graph, row: Dims, merged: Dims) -> list[Stage]:
         # Terms that are a result too are rounded there as JAX rounds them.
         as_result = Store(term, graph.nodes[term].dtype, visited)
         choices = [{term: as_result} | arrays] * (as_result in graph.stores) + [arrays]
-        own = min(
-            (stage([result], each) for each in choices), key=lambda x: _read(x.graph, visited)
-        )
+        own = min((stage([result], x) for x in choices), key=lambda x: _read(x.graph, visited))
         return own._replace(domain=own.graph.domain)
 
     scatters = [scatter_of(x) for x in dict.fromkeys(graph.stores) if x.node in graph.scatters]

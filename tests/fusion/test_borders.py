@@ -245,3 +245,17 @@ def test_an_argument_that_is_returned_too_gets_both_cotangents_in_one_kernel():
     operations = hlo.operations(hlo.lower(with_gradients(jaxops.fuse(block)), x, w))
     backward = next(k for k, op in enumerate(operations) if op.name == "jaxops_fused_backward")
     assert "stablehlo.add" not in [op.name for op in operations[backward:]]
+
+
+@pytest.mark.parametrize(
+    ("is_made", "is_stopped", "kernels"),
+    [(True, False, BOTH), (False, True, BOTH), (False, False, [])],
+)
+def test_no_large_gradient_waits_for_that_of_a_deeper_weight(is_made, is_stopped, kernels):
+    def loss(logits, x, matrix):
+        logits = logits @ matrix if is_made else logits
+        scales = (x @ matrix @ matrix[:, :2]).cumsum(1)[:, 1:] @ matrix[:1, :1]
+        scales = lax.stop_gradient(scales) if is_stopped else scales
+        return jax.nn.logsumexp(logits * scales, 1)
+
+    assert hlo.kernels(with_gradients(jaxops.fuse(loss)), X, X, MATRIX) == kernels
