@@ -99,7 +99,7 @@ def test_a_result_that_is_stored_over_its_operand_through_a_bitcast(name):
 
 def test_a_barrier_keeps_a_result_out_of_the_array_that_the_kernel_reads():
     lowered = hlo.lower(lambda x: stencil(jaxops, x), numbers(66, 64))
-    names = [op.name for op in hlo.operations(lowered)]
+    names = [op.name for op in hlo.operations(lowered) if op.name != "func.return"]
     assert names[names.index("jaxops_maximum") + 1] == "stablehlo.optimization_barrier"
 
 
