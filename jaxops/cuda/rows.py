@@ -289,10 +289,9 @@ def can_plan(graph: Graph, row: Dims, device: Device) -> bool:
     return RowPlanner(graph, Layout.of(graph), row, device).choose() is not None
 
 
-def rereads(graph: Graph, row: Dims, device: Device) -> bool:
-    """Whether each pass reads the row again. Otherwise all of it is read before the first."""
-    group = RowPlanner(graph, Layout.of(graph), row, device).choose()
-    return group is None or group.chunks > 1
+def rereads(plan: Plan) -> bool:
+    """Whether each pass reads a row again. Otherwise all of it is read before the first."""
+    return plan.template == "Rows" and plan.spec["chunks"] > 1
 
 
 def plan_rows(graph: Graph, layout: Layout, row: Dims, device: Device) -> Plan:

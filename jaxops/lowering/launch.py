@@ -94,8 +94,8 @@ class Launcher:
             for store, node in zip(graph.stores, nodes, strict=True)
         )
         local = replace(graph, stores=stores).resized(domain.extents(shard.shape))
-        is_reread = bool(domain.row and spent) and rereads(local, domain.row, self.device)
-        overwrites = () if domain.sequential else _overwrites(stage, spent, is_reread)
+        plan = call.describe(self.name, local, self.device, domain).plan
+        overwrites = () if domain.sequential else _overwrites(stage, spent, rereads(plan))
         values = call.launch(
             self.name, local, self.device, domain, operands, overwrites, self.prefetch
         )
